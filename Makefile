@@ -1,0 +1,51 @@
+# Each target sets up what it needs, inside this folder.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
+EXTRAS := postgres,desk,otel,pydantic-ai,langgraph,adk,http,mcp
+
+.PHONY: demo test lint bench soak simulate constraints
+
+demo: .venv/.base
+	$(BIN)/surefoot demo
+
+test: .venv/.dev
+	bash .ci/tools
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	bash .ci/tools
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/.dev
+	bash .ci/tools
+	$(BIN)/python -m tests.soak $(ARGS)
+
+simulate: .venv/.dev
+	$(BIN)/python -m surefoot.proof.simulator $(ARGS)
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group dev --group bench --output-file constraints.txt pyproject.toml
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[$(EXTRAS)]' --group dev
+	touch $@
+
+.venv/.bench: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[postgres,desk]' --group bench
+	touch $@

@@ -1,0 +1,49 @@
+"""Durable runs and guarded side effects for AI agents. Names that the reference does not list are private."""
+
+from surefoot.core.errors import (
+    Blocked,
+    Cancelled,
+    Conflict,
+    Error,
+    Invalid,
+    NoRun,
+    NotApplied,
+    NotFound,
+    OutcomeUnknown,
+    StepFailed,
+    StoreError,
+)
+from surefoot.core.report import Pending
+from surefoot.core.status import Status
+from surefoot.core.updates import Update
+from surefoot.runtime.app import App
+from surefoot.runtime.handle import Handle
+from surefoot.runtime.inside import aio, current, emit, now, patched, progress, sleep, uuid, wait
+
+__all__ = [
+    "App",
+    "Blocked",
+    "Cancelled",
+    "Conflict",
+    "Error",
+    "Handle",
+    "Invalid",
+    "NoRun",
+    "NotApplied",
+    "NotFound",
+    "OutcomeUnknown",
+    "Pending",
+    "Status",
+    "StepFailed",
+    "StoreError",
+    "Update",
+    "aio",
+    "current",
+    "emit",
+    "now",
+    "patched",
+    "progress",
+    "sleep",
+    "uuid",
+    "wait",
+]

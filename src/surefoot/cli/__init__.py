@@ -1,0 +1,45 @@
+"""The `surefoot` command. Exit 0: fine. 1: a finding. 2: a wrong call or unreadable input."""
+
+import importlib
+import os
+import sys
+
+# Each module has a function for each of its commands. Only the module that is needed is imported.
+COMMANDS = {
+    "demo": ("demo",),
+    "runs": ("runs", "show", "watch"),
+    "actions": ("resolve", "cancel", "retry", "signal", "approve", "reject"),
+    "worker": ("worker",),
+    "state": ("streams", "state"),
+    "transfer": ("export", "import"),
+    "upkeep": ("verify", "prune"),
+    "crashtest": ("crashtest",),
+    "check": ("check",),
+    "desk": ("desk",),
+    "mcp": ("mcp",),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    import keyword
+
+    import typer
+
+    from surefoot.cli.common import root, warn
+    from surefoot.core.errors import Blocked, Error
+
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(root)
+    needed = [module for module, names in COMMANDS.items() if arguments[:1] and arguments[0] in names]
+    for module in needed or COMMANDS:
+        functions = importlib.import_module(f"surefoot.cli.{module}")
+        for name in COMMANDS[module]:
+            app.command(name)(getattr(functions, name + "_" * keyword.iskeyword(name)))
+    try:
+        app(arguments, prog_name="surefoot")
+    except Error as error:
+        warn(str(error))
+        sys.exit(1 if isinstance(error, Blocked) else 2)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,68 @@
+"""What the commands share: their options, opening a store, and printing users' text as text."""
+
+import json
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from surefoot.runtime.app import App
+from surefoot.runtime.flow import block
+from surefoot.runtime.place import Place
+
+StoreOption = Annotated[
+    str | None,
+    typer.Option("--store", help="A file or a postgresql:// URL. Default: SUREFOOT_STORE, or else ./surefoot.db."),
+]
+TenantOption = Annotated[str, typer.Option("--tenant", help="The tenant to look in.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"surefoot {metadata.version('surefoot')}")
+        raise typer.Exit
+
+
+def root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    """Durable runs and guarded side effects for AI agents."""
+
+
+def open_place(store: str | None, tenant: str, *, create: bool = False) -> Place:
+    place = App(store, tenant=tenant)._place()
+    block(place.engine.open(create=create))
+    return place
+
+
+def printable(value: object, *, lines: bool = False) -> str:
+    """Escape control characters, so that stored text cannot move the cursor or pass for another line of output."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or (lines and char == "\n") else ascii(char)[1:-1] for char in text)
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text(printable(value), style)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Strings are never read as markup, and lines are not wrapped, so that a printed command can be pasted."""
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    width = None if stream.isatty() else 10_000
+    return Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
+
+
+def warn(message: str) -> None:
+    console(stderr=True).print(printable(message, lines=True))
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2 if sys.stdout.isatty() else None))

@@ -1,0 +1,1 @@
+"""The rules, as pure functions of events and time. Nothing here does I/O, reads a clock or starts a thread."""

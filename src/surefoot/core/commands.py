@@ -1,0 +1,182 @@
+"""What someone other than a run's owner may do to it. Each function returns the events to append, or refuses."""
+
+import shlex
+
+from msgspec import Raw
+
+from surefoot.core import events, shapes
+from surefoot.core.codec import preview
+from surefoot.core.errors import Conflict, Invalid, NotFound
+from surefoot.core.events import ABSENT, Event, RunRef
+from surefoot.core.run import Call, Run, wait_id
+from surefoot.core.status import ENDED, STUCK, Status, status_of
+
+MAX_CRASHES = 5
+MAX_CRASHES_WHILE_WAITING = 50  # a long wait sits through many deploys
+OUTCOMES = ("applied", "not_applied", "fail")
+
+
+def check_same_call(run: Run, workflow: str, fingerprint: str, arguments: str) -> None:
+    """An id is bound to one function and its arguments."""
+    if (run.start.workflow, run.start.fingerprint) != (workflow, fingerprint):
+        expected, found = f"{run.start.workflow}({preview(run.start.arguments)})", f"{workflow}({arguments})"
+        raise Conflict(
+            f"The id {run.ref.id!r} is bound to {expected}, but this call is {found}. "
+            "Pass the same arguments to resume it, or use a new id for new work.",
+            expected=expected,
+            found=found,
+        )
+
+
+def crash_limit(run: Run) -> list[Event]:
+    """Block a run that keeps killing its process without advancing."""
+    if run.crashes < (MAX_CRASHES_WHILE_WAITING if run.waits else MAX_CRASHES) or run.blocked:
+        return []
+    return [events.Blocked(reason=f"its process died {run.crashes} times in a row without the run advancing")]
+
+
+def retry(run: Run, by: str) -> list[Event]:
+    status = status_of(run)
+    if status is Status.FAILED or (status is Status.BLOCKED and not _lacking_result(run)):
+        if run.owner is not None:
+            raise Conflict(f"Run {run.ref.id!r} is still finishing calls that it had started. Retry once they end.")
+        return [events.Retried(by=by)]
+    remedy = "Only a failed or blocked run can be retried."
+    if status in STUCK:
+        remedy = f"Retrying could repeat an effect. Settle it instead: {command('show', run.ref)}"
+    raise Conflict(f"Run {run.ref.id!r} is {status}. {remedy}", expected="failed or blocked", found=status.value)
+
+
+def is_retried_by_calling_again(run: Run) -> bool:
+    """A single effect that certainly did nothing may be tried afresh."""
+    call = run.calls.get(1)
+    has_failed = run.start.once and run.end is not None and run.end.failure is not None
+    return has_failed and call is not None and all(each.state != "unknown" for each in call.attempts)
+
+
+def cancel(run: Run, by: str) -> list[Event]:
+    _refuse_if_ended(run, "cancel")
+    return [] if run.cancelled_at is not None else [events.CancelRequested(by=by)]
+
+
+def signal(run: Run, name: str, value: Raw, by: str, now: float) -> list[Event]:
+    """`name` is a wait's name or its id. With no such wait open, the signal is kept for a later one."""
+    _refuse_if_ended(run, "signal")
+    call = _addressed_wait(run, name)
+    if call is None or call.waiting is None:
+        return [events.Signalled(name=name, value=value, by=by)]
+    if call.waiting.until is not None and now > call.waiting.until:
+        raise Conflict(f"The wait {wait_id(call)!r} of run {run.ref.id!r} has timed out, so it takes no answer.")
+    shapes.check_kind(value, call.waiting.expects, f"The signal {call.site.name!r}")
+    return [events.Signalled(name=call.site.name, value=value, by=by, to=call.number)]
+
+
+def unanswered_waits(run: Run) -> list[Call]:
+    if status_of(run) in ENDED:
+        return []
+    answered = {signal.event.to for signal in run.inbox.values()}
+    return [call for call in run.waits.values() if call.site.kind == "wait" and call.number not in answered]
+
+
+def _addressed_wait(run: Run, name: str) -> Call | None:
+    unanswered = unanswered_waits(run)
+    _, mark, number = name.rpartition("#")
+    call = run.calls.get(int(number)) if mark and number.isdecimal() and len(number) < 12 else None
+    if call is not None and call.site.kind == "wait" and wait_id(call) == name:
+        if not any(call is each for each in unanswered):
+            raise Conflict(f"The wait {name!r} of run {run.ref.id!r} is over: it was answered or it timed out.")
+        return call
+    named = [call for call in unanswered if call.site.name == name]
+    if len({bytes(call.waiting.details) for call in named if call.waiting}) > 1:
+        ids = ", ".join(repr(wait_id(call)) for call in named[:10])
+        raise Conflict(f"Run {run.ref.id!r} has several waits named {name!r}. Signal one by its id: {ids}.")
+    return named[0] if named else None
+
+
+def resolve(
+    run: Run, outcome: str, by: str, *, call: int | None, attempt: int | None, value: Raw = ABSENT, note: str = ""
+) -> events.Settled:
+    """A compare-and-swap on the attempt: `attempt`, when given, is the one that the person was looking at."""
+    if outcome not in OUTCOMES:
+        raise Invalid(f"The outcome must be one of {', '.join(map(repr, OUTCOMES))}, but it is {outcome!r}.")
+    if len(value) and outcome != "applied":
+        raise Invalid(f"A result goes only with the outcome 'applied', not {outcome!r}.")
+    target = _call_to_resolve(run, call, replaces=bool(len(value)))
+    subject = f"{target.site.name} (call {target.number}) of run {run.ref.id!r}"
+    found = len(target.attempts)
+    if attempt not in (None, found):
+        message = f"{subject} was sent again since you looked: expected attempt {attempt}, found {found}. Look again."
+        raise Conflict(message, expected=attempt, found=found)
+    if outcome == "not_applied" and not target.is_unknown:
+        raise Conflict(f"{subject} has a receipt, so it was applied. Supply its result with --applied --result JSON.")
+    if len(value) and target.intent and bytes(value) != b"null":
+        shapes.check_kind(value, target.intent.expects, f"The result of {target.site.name}")
+    return events.Settled(target.number, attempt=found, outcome=outcome, by=by, value=value, note=note)  # type: ignore[arg-type]
+
+
+def calls_to_resolve(run: Run) -> list[Call]:
+    return [call for call in run.unknown_calls() if call.number not in run.in_flight] + _lacking_result(run)
+
+
+def _lacking_result(run: Run) -> list[Call]:
+    return [call for call in run.troubled.values() if call.problem and run.cancelled_at is None]
+
+
+def _call_to_resolve(run: Run, number: int | None, *, replaces: bool) -> Call:
+    if number is not None and number not in run.calls:
+        raise NotFound(f"Run {run.ref.id!r} has no call {number}. See its calls with: {command('show', run.ref)}")
+    candidates = [call for call in calls_to_resolve(run) if number in (None, call.number)]
+    if replaces and not candidates:
+        candidates = _replaceable(run, number)
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        listed = ", ".join(f"{call.number} ({call.site.name})" for call in candidates)
+        raise Conflict(f"Run {run.ref.id!r} has several unsettled calls: {listed}. Name one with --call.")
+    if sending := [call for call in run.effects_in_flight() if number in (None, call.number)]:
+        raise Conflict(
+            f"The owner of run {run.ref.id!r} is alive and still in {sending[0].site.name} (call {sending[0].number}). "
+            "Wait for it, or cancel the run."
+        )
+    what = "it has no unknown effect" if number is None else f"call {number} is not unknown"
+    raise Conflict(f"Run {run.ref.id!r} is {status_of(run)} and {what}, so there is nothing to resolve.")
+
+
+def _replaceable(run: Run, number: int | None) -> list[Call]:
+    """An effect whose result the code cannot read: it blocks the run, or a person gave it as the run's whole result."""
+    blocking = run.blocked.call if run.blocked else None
+    call = run.calls.get(number or blocking or 0)
+    if call is None or call.site.kind != "effect" or call.outcome is None:
+        return []
+    was_given = run.start.once and call.settlements and call.settlements[-1].by and not call.outcome.failure
+    return [call] if was_given or call.number == blocking else []
+
+
+def _refuse_if_ended(run: Run, verb: str) -> None:
+    if (status := status_of(run)) in ENDED:
+        raise Conflict(f"Run {run.ref.id!r} has ended ({status}), so there is nothing to {verb}.", found=status.value)
+
+
+def is_news(status: Status, saw: str) -> bool:
+    """Whether a run that waits on another, and last saw it as `saw`, must now look again."""
+    if status == saw or status in (Status.RUNNING, Status.STALLED):
+        return False
+    return status in ENDED or status in STUCK or saw in STUCK
+
+
+def command(verb: str, ref: RunRef, *options: str, store: str | None = None) -> str:
+    """A `surefoot` command about a run, safe to paste into a shell."""
+    scope = [*(["--store", store] if store else []), *(["--tenant", ref.tenant] if ref.tenant != "default" else [])]
+    words = [*options, *scope, "--", ref.id] if ref.id.startswith("-") else [ref.id, *options, *scope]
+    return " ".join(["surefoot", verb, *map(_shell_word, words)])
+
+
+def _shell_word(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = set(range(32, 127)) - set(b"'\\")
+    return (
+        "$'"
+        + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in word.encode("utf-8", "surrogateescape"))
+        + "'"
+    )

@@ -1,0 +1,67 @@
+"""Every error that Surefoot raises. A message names the ids, expected against found, and the remedy."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of Surefoot's errors. Facts are keyword attributes, so that every subclass pickles."""
+
+    def __init__(self, message: str = "", /, **facts: Any) -> None:
+        super().__init__(message)
+        self.__dict__.update(facts)
+
+
+class Conflict(Error):
+    """The request contradicts what is stored: a reused id, a stale revision, a run that has ended."""
+
+    expected: Any = None
+    found: Any = None
+
+
+class OutcomeUnknown(Error):
+    """An effect may or may not have happened. Its run is parked until that is settled."""
+
+    run_id: str = ""
+    call: int = 0
+    key: str = ""
+
+
+class Blocked(Error):
+    """A history is damaged, or does not fit today's code."""
+
+    revision: int | None = None
+
+
+class Cancelled(Error):
+    """The run was cancelled. That says nothing about work which it had already sent."""
+
+
+class NotFound(Error):
+    """No such run, stream or revision in this tenant."""
+
+
+class NotApplied(Error):
+    """Raise this from an effect or a lookup to say that the provider certainly did nothing."""
+
+
+class StepFailed(Error):
+    """Stands in for an exception whose type is not kept in the log."""
+
+    type_name: str = ""
+    message: str = ""
+    traceback: str = ""
+
+
+class NoRun(Error):
+    """A call that needs a run was made outside one."""
+
+
+class Invalid(Error, ValueError, TypeError):
+    """A wrong argument, option or input file. Nothing was run or stored."""
+
+
+class StoreError(Error):
+    """The store cannot be used. Nothing that it acknowledged is lost."""
+
+    transient: bool = False
+    missing: bool = False

@@ -1,0 +1,378 @@
+"""What each event does to a run. Every process reaches its view of a run through these functions alone.
+
+Writers append facts and may race: a result can arrive after its attempt was given up, or after a person spoke. The
+fold decides, from the order of the log, which result is accepted and which is only evidence.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw
+
+from surefoot.core import codec, errors, events, failures
+from surefoot.core.chain import Inconsistent
+from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
+from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn
+
+_NULL = Raw(codec.NULL)
+
+
+def begin(ref: RunRef, event: Event, time: float) -> Run:
+    if not isinstance(event, events.Started):
+        raise Inconsistent("a run must begin with run.started")
+    return Run(ref, event, created=time, changed=time, latest=time)
+
+
+def apply(run: Run, event: Event, time: float) -> None:
+    if not is_quiet(run, event):
+        run.changed = time
+    run.revision += 1
+    if time > run.latest:
+        run.latest = time
+    if not isinstance(event, CallEvent):
+        _RUN_RULES[type(event)](run, event, time)
+        return
+    call = run.calls.get(event.call)
+    if call is None:
+        if event.site is None:
+            raise Inconsistent(f"call {event.call} was never made")
+        call = run.calls[event.call] = Call(event.call, event.site, run.revision, time)
+    _CALL_RULES[type(event)](run, call, event, time)
+    _reindex(run, call)
+
+
+def is_quiet(run: Run, event: Event) -> bool:
+    """Whether the event leaves the run's listing as it is, so that it can be appended without a look at it."""
+    kind = type(event)
+    if kind is events.Returned:
+        call = run.calls.get(event.call)  # type: ignore[attr-defined]
+        if event.problem or (call is not None and call.outcome is not None):  # type: ignore[attr-defined]
+            return False
+    elif kind is not events.Intent and kind is not events.Noted and kind is not events.Began:
+        return False
+    return run.owner is not None and not (run.troubled or run.waits or run.start.once or run.cancelled_at is not None)
+
+
+def _reindex(run: Run, call: Call) -> None:
+    attempts = call.attempts
+    last = attempts[-1] if attempts else None
+    is_running = last is not None and last.state == "running"
+    is_open = call.outcome is None and (call.awaited or call.outlives_await)
+    is_troubled = is_open and last is not None and (len(attempts) > 1 or not is_running or last.stalled_at is not None)
+    for index, belongs in (
+        (run.in_flight, is_running),
+        (run.troubled, is_troubled),
+        (run.waits, is_open and call.waiting is not None),
+    ):
+        if belongs:
+            index[call.number] = call
+        elif index:
+            index.pop(call.number, None)
+
+
+def _conclude(run: Run, call: Call, outcome: Outcome, time: float) -> None:
+    call.outcome, call.ended, call.problem = outcome, time, ""
+    run.crashes = 0
+    if call.awaited:
+        run.turns.append(Turn(call.number, call.detaches, False, run.revision))
+    if run.start.once and run.cancelled_at is None:
+        run.causes = [call.number]
+        _end(run, outcome)
+
+
+def _end(run: Run, outcome: Outcome) -> None:
+    run.end, run.owner, run.blocked = outcome, None, None
+
+
+# Attempts
+
+
+def _attempt(run: Run, call: Call, number: int, began: float) -> Attempt:
+    if number == len(call.attempts) + 1:
+        call.attempts.append(Attempt(number, run.fence, began))
+        call.began = min(call.began, began)
+        call.asked = None
+    elif not 1 <= number <= len(call.attempts):
+        raise Inconsistent(f"call {call.number} has no attempt {number}")
+    return call.attempts[number - 1]
+
+
+def _began(run: Run, call: Call, event: events.Began, time: float) -> None:
+    _attempt(run, call, event.attempt, event.at).deadline = event.deadline
+
+
+def _intent(run: Run, call: Call, event: events.Intent, time: float) -> None:
+    _attempt(run, call, event.attempt, time).deadline = event.deadline
+    call.intent = call.intent or event
+
+
+def _returned(run: Run, call: Call, event: events.Returned, time: float) -> None:
+    if not event.attempt:  # a child's result, or a read or write of state
+        _conclude(run, call, Outcome(event.value), time)
+        return
+    attempt = _attempt(run, call, event.attempt, event.began or time)
+    is_open = call.outcome is None and not call.problem
+    if call.site.kind == "effect":
+        _report_receipt(run, call, attempt, event.value)
+        is_accepted = is_open  # however late, a receipt settles an effect that is still open
+    else:
+        is_accepted = is_open and attempt.state == "running" and run.cancelled_at is None
+    attempt.state, attempt.ended, attempt.stopped = "returned", time, True
+    attempt.value, attempt.is_stale = event.value, not is_accepted
+    if is_accepted and event.problem:
+        call.problem = event.problem
+    elif is_accepted:
+        _conclude(run, call, Outcome(event.value), time)
+
+
+def _report_receipt(run: Run, call: Call, attempt: Attempt, value: Raw) -> None:
+    if attempt.state == "running" and call.outcome is None:
+        return
+    subject = f"{call.site.name} (call {call.number}, attempt {attempt.number})"
+    others = [each for each in call.attempts if each.state == "returned"]
+    settled = call.settlements[-1] if call.settlements else None
+    if attempt.state == "cleared":
+        run.findings.append(f"contradiction: {subject} was applied, after it was declared not applied")
+    if others and not (call.intent and call.intent.window and all(each.value == value for each in others)):
+        run.findings.append(f"duplicate: {subject} has a receipt, and so has attempt {others[0].number}")
+    elif settled and settled.outcome == "fail" and call.outcome:
+        run.findings.append(f"contradiction: {subject} was applied, after it was resolved as failed")
+    elif settled and len(settled.value) and codec.decode(settled.value) != codec.decode(value):
+        run.findings.append(
+            f"contradiction: {subject} returned {codec.preview(value, 80)}, not the result given for it"
+        )
+
+
+def _raised(run: Run, call: Call, event: events.Raised, time: float) -> None:
+    attempt = _attempt(run, call, event.attempt, event.began or time)
+    attempt.ended, attempt.stopped = time, True
+    if attempt.state == "running" or (attempt.state == "unknown" and event.verdict != "failed"):
+        attempt.state = "dropped" if event.verdict == "void" else event.verdict
+        attempt.failure = event.failure
+    said_applied = call.settlements and call.settlements[-1].outcome == "applied"
+    if said_applied and not any(each.state in ("unknown", "returned") for each in call.attempts):
+        run.findings.append(f"contradiction: {call.site.name} (call {call.number}) was declared applied, and was not")
+
+
+def _stalled(run: Run, call: Call, event: events.Stalled | events.Resumed, time: float) -> None:
+    _attempt(run, call, event.attempt, time).stalled_at = time if isinstance(event, events.Stalled) else None
+
+
+def _gave_up(run: Run, call: Call, event: events.GaveUp, time: float) -> None:
+    _abandon(call, _attempt(run, call, event.attempt, time), event.why, time)
+
+
+def _abandon(call: Call, attempt: Attempt, why: str, time: float) -> None:
+    if attempt.state != "running":
+        return
+    attempt.gave_up, attempt.ended = why, time
+    attempt.state = "unknown" if call.site.kind == "effect" else "failed" if why == "timeout" else "dropped"
+    if why == "timeout":
+        over = TimeoutError(f"{call.site.name} was over its time cap after {time - attempt.began:.3g} s.")
+        attempt.failure = failures.capture(over)
+
+
+def _asked(run: Run, call: Call, event: events.Asked, time: float) -> None:
+    call.asked = event
+
+
+def _settled(run: Run, call: Call, event: events.Settled, time: float) -> None:
+    call.settlements.append(event)
+    if event.outcome == "not_applied":
+        for attempt in call.attempts:
+            attempt.state = "cleared" if attempt.state == "unknown" else attempt.state
+        call.round_start = len(call.attempts) if event.by else call.round_start
+        return
+    outcome = Outcome(event.value if len(event.value) else _NULL)
+    if event.outcome == "fail":
+        message = f"{call.site.name} was resolved as failed by {event.by}. It may still have been applied. {event.note}"
+        outcome = Outcome(failure=failures.capture(errors.StepFailed(message.strip(), message=message.strip())))
+    if run.blocked and run.blocked.call == call.number:
+        run.blocked = None
+    if call.outcome is None:
+        _conclude(run, call, outcome, time)
+    else:  # a result that the code could not read is replaced
+        call.outcome = outcome
+        run.end = run.end and outcome
+
+
+# Calls of any kind
+
+
+def _failed(run: Run, call: Call, event: events.Failed, time: float) -> None:
+    if call.outcome is None:
+        _conclude(run, call, Outcome(failure=event.failure), time)
+
+
+def _noted(run: Run, call: Call, event: events.Noted, time: float) -> None:
+    call.outcome, call.ended = Outcome(event.value), time
+
+
+def _detached(run: Run, call: Call, event: events.Detached, time: float) -> None:
+    run.turns.append(Turn(call.number, call.detaches, True, run.revision, max(time - call.began, 0.0)))
+    call.detaches += 1
+    call.awaited = False
+    if call.answer:  # the workflow never saw it, so it is not consumed
+        run.inbox = dict(sorted((run.inbox | {call.answer.revision: call.answer}).items()))
+        call.answer = None
+    for revision, signal in run.inbox.items():
+        if signal.event.to == call.number:
+            run.inbox[revision] = signal._replace(event=_unaddressed(signal.event))
+
+
+def _unaddressed(event: events.Signalled) -> events.Signalled:
+    return events.Signalled(name=event.name, value=event.value, by=event.by)
+
+
+def _attached(run: Run, call: Call, event: events.Attached, time: float) -> None:
+    call.awaited = True
+    if call.outcome is not None:
+        run.turns.append(Turn(call.number, call.detaches, False, run.revision))
+
+
+def _waiting(run: Run, call: Call, event: events.Waiting, time: float) -> None:
+    call.waiting = event
+
+
+def _woke(run: Run, call: Call, event: events.Woke, time: float) -> None:
+    outcome = Outcome(_NULL)
+    if event.signal is not None:
+        call.answer = _take_signal(run, event.signal)
+        outcome = Outcome(call.answer.event.value)
+    elif call.site.kind == "wait":
+        outcome = Outcome(failure=failures.capture(TimeoutError(f"No signal {call.site.name!r} came in time.")))
+    _conclude(run, call, outcome, time)
+
+
+def _take_signal(run: Run, revision: int) -> Signal:
+    if revision not in run.inbox:
+        raise Inconsistent(f"there is no unconsumed signal at revision {revision}")
+    return run.inbox.pop(revision)
+
+
+def _called(run: Run, call: Call, event: events.Called, time: float) -> None:
+    call.child = event.child
+
+
+# The run and its owner
+
+
+def _claimed(run: Run, event: events.Claimed, time: float) -> None:
+    if event.fence != run.fence + 1 or run.owner is not None:
+        raise Inconsistent(f"fence {event.fence} does not follow the release of fence {run.fence}")
+    run.owner, run.fence = event.owner, event.fence
+    run.released, run.parked, run.woken = "", False, False
+    run.awaiting.clear()
+    for call in run.troubled.values():
+        call.asked = None
+
+
+def _let_go(run: Run, why: str, since: float) -> None:
+    for call in [*run.in_flight.values(), *run.troubled.values()]:
+        for attempt in call.attempts:
+            _abandon(call, attempt, "lost", since)
+            if attempt.fence == run.fence and not attempt.stopped:
+                attempt.ended = max(since, attempt.ended or since)  # it held the lease until now
+        _reindex(run, call)
+    run.owner, run.released = None, why
+    run.crashes += why in ("lost", "crashed")
+
+
+def _blocked(run: Run, event: events.Blocked, time: float) -> None:
+    run.blocked = event
+
+
+def _cancel_requested(run: Run, event: events.CancelRequested, time: float) -> None:
+    if run.cancelled_at is None:
+        run.cancelled_at, run.cancelled_by = time, event.by
+
+
+def _finished(run: Run, event: events.Finished, time: float) -> None:
+    _let_go(run, "finished", time)
+    run.causes = event.causes
+    _end(run, Outcome(event.value, event.failure))
+
+
+def _retried(run: Run, event: events.Retried, time: float) -> None:
+    """Go on from the failed call. Calls made since keep their outcomes, but need not be made again."""
+    causes = [run.calls[number] for number in run.causes if run.end and number in run.calls]
+    run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
+    run.awaiting.clear()
+    numbers = {call.number for call in causes}
+    cut = min((turn.revision for turn in run.turns if turn.call in numbers and not turn.is_cancel), default=None)
+    if cut is None:
+        return
+    undone = [turn for turn in run.turns if turn.revision >= cut]
+    del run.turns[len(run.turns) - len(undone) :]
+    for turn in undone:
+        call = run.calls[turn.call]
+        call.awaited, call.detaches = False, min(call.detaches, turn.nth)
+        has_failed = call.outcome is not None and call.outcome.failure is not None
+        if call.number in numbers or (not call.outlives_await and (turn.is_cancel or has_failed)):
+            _reopen(run, call, time)
+    for call in run.calls.values():
+        if call.revision > cut or (call.outcome is None and call.waiting):
+            call.awaited = False
+        _reindex(run, call)
+
+
+def _reopen(run: Run, call: Call, time: float) -> None:
+    call.outcome, call.waiting, call.child, call.round_start = None, None, None, len(call.attempts)
+    receipts = [each.value for each in call.attempts if each.state == "returned"]
+    if receipts and call.site.kind == "effect":  # it came late, after the call had failed
+        _conclude(run, call, Outcome(receipts[0] if receipts[0] != ABSENT else _NULL), time)
+
+
+def _signalled(run: Run, event: events.Signalled, time: float) -> None:
+    run.inbox[run.revision] = Signal(run.revision, time, event)
+
+
+def _told(run: Run, event: events.Told, time: float) -> None:
+    for watcher in event.watchers:
+        run.watchers.pop(watcher, None)
+
+
+def _nudged(run: Run, event: events.Nudged, time: float) -> None:
+    run.woken = True
+    run.awaiting.pop(event.child, None)
+
+
+def _started_again(run: Run, event: events.Started, time: float) -> None:
+    raise Inconsistent("a run starts only once")
+
+
+_CALL_RULES: dict[type[Event], Callable[[Run, Call, Any, float], None]] = {
+    events.Began: _began,
+    events.Intent: _intent,
+    events.Returned: _returned,
+    events.Raised: _raised,
+    events.Stalled: _stalled,
+    events.Resumed: _stalled,
+    events.GaveUp: _gave_up,
+    events.Asked: _asked,
+    events.Settled: _settled,
+    events.Failed: _failed,
+    events.Noted: _noted,
+    events.Detached: _detached,
+    events.Attached: _attached,
+    events.Waiting: _waiting,
+    events.Woke: _woke,
+    events.Called: _called,
+}
+_RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
+    events.Started: _started_again,
+    events.Claimed: _claimed,
+    events.OwnerLost: lambda run, event, time: _let_go(run, "lost", event.since),
+    events.Released: lambda run, event, time: _let_go(run, event.why, time),
+    events.Parked: lambda run, event, time: setattr(run, "parked", True),
+    events.Blocked: _blocked,
+    events.Retried: _retried,
+    events.CancelRequested: _cancel_requested,
+    events.Finished: _finished,
+    events.Signalled: _signalled,
+    events.SetAside: lambda run, event, time: run.set_aside.append((_take_signal(run, event.signal), event.reason)),
+    events.Awaiting: lambda run, event, time: run.awaiting.update({event.child: event.saw}),
+    events.Watched: lambda run, event, time: run.watchers.update({event.by: event.saw}),
+    events.Told: _told,
+    events.Nudged: _nudged,
+}

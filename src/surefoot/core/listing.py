@@ -1,0 +1,32 @@
+"""What is kept beside a stream's events so that it can be listed without reading them."""
+
+from typing import NamedTuple
+
+from surefoot.core.chain import Key, Link
+
+
+class Summary(NamedTuple):
+    """A run's listing. All of it can be rebuilt from the run's events."""
+
+    workflow: str
+    status: str
+    reason: str
+    attention: bool  # a person should look
+    due: float | None  # when a worker should take the run
+    owner: str | None
+    fence: int
+    created: float
+    changed: float
+
+
+class Head(NamedTuple):
+    key: Key
+    kind: str  # "run", "state" or "stream"
+    serial: int
+    link: Link
+    floor: Link | None  # the events up to here were pruned
+    deleted: bool  # a tombstone
+    summary: Summary | None
+    lease_until: float  # on the store's clock, as is `heartbeat`
+    heartbeat: float
+    pulse: bytes  # the owner's latest report on its attempts

@@ -1,0 +1,139 @@
+"""What the owner of a run does next about a step or an effect, and which of its writes are allowed.
+
+No effect is sent again unless the provider's contract (`dedupe_window`), the provider's answer (a lookup) or a person
+allowed it. `next_move` is the only place that decides so.
+"""
+
+import enum
+from dataclasses import dataclass
+from hashlib import sha256
+
+from surefoot.core import events
+from surefoot.core.events import Event, Site
+from surefoot.core.run import Attempt, Call, Run
+
+MAX_RESENDS = 3
+LONGEST_BACKOFF = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    retries: int = 0
+    backoff: float = 0.25
+    deadline: float | None = 60.0
+    timeout: float | None = None
+    grace: float = 2.0
+    on_stall: str = "wait"
+    dedupe_window: float | None = None
+    settle: float | None = None  # set when there is a lookup
+
+
+class Move(enum.Enum):
+    DONE = enum.auto()
+    START = enum.auto()  # a new attempt, once nothing in the run is unknown
+    RESEND = enum.auto()  # a new attempt of an unknown effect, under the same key
+    ASK = enum.auto()  # call the lookup
+    CLEAR = enum.auto()  # accept the lookup's "not applied"
+    FAIL = enum.auto()
+    PARK = enum.auto()
+    BLOCK = enum.auto()
+
+
+def run_seed(store_id: str, tenant: str, run_id: str) -> str:
+    return sha256(f"{store_id}\0{tenant}\0{run_id}".encode()).hexdigest()[:32]
+
+
+def call_key(seed: str, site: Site) -> str:
+    """The same for every attempt of a call, and for no other call."""
+    text = f"{seed}\0{site.kind}\0{site.name}\0{site.fingerprint}\0{site.occurrence}"
+    return "sf_" + sha256(text.encode()).hexdigest()[:40]
+
+
+def next_move(run: Run, call: Call | None, policy: Policy, now: float) -> Move | float:
+    """A move, or the time until which to pause before asking again."""
+    if call is None:
+        return Move.START
+    if call.outcome is not None:
+        return Move.DONE
+    if call.problem:
+        return Move.BLOCK
+    if call.is_unknown:
+        return _settle(run, call, policy, now)
+    failed = [each for each in call.attempts[call.round_start :] if each.state in ("failed", "not_applied")]
+    if not failed or failed[-1] is not call.attempts[-1]:
+        return Move.START
+    if len(failed) > policy.retries:
+        return Move.FAIL
+    return _after_backoff(Move.START, failed[-1], len(failed), policy, now)
+
+
+def _after_backoff(move: Move, last: Attempt, failures: int, policy: Policy, now: float) -> Move | float:
+    ended = last.ended or now
+    until = ended + min(policy.backoff * 2.0 ** min(failures - 1, 32), max(LONGEST_BACKOFF, policy.backoff))
+    return until if ended <= now < until and not last.gave_up else move
+
+
+def _settle(run: Run, call: Call, policy: Policy, now: float) -> Move | float:
+    attempts = call.attempts[call.round_start :]
+    if len(attempts) <= MAX_RESENDS and _provider_dedupes(run, call, policy, now):
+        return _after_backoff(Move.RESEND, call.attempts[-1], len(attempts) or 1, policy, now)
+    if policy.settle is None:
+        return Move.PARK
+    if call.asked is None:
+        return Move.ASK
+    if not call.asked.not_applied:
+        return Move.PARK
+    unknown = [each for each in call.attempts if each.state == "unknown"]
+    quiet_from = max(each.ended or now for each in unknown) + policy.settle
+    if call.asked.at < quiet_from:
+        return quiet_from if now < quiet_from else Move.ASK
+    is_still_sending = any(each.fence == run.fence and not each.stopped for each in unknown)
+    cleared = sum(each.state == "cleared" for each in attempts)
+    return Move.PARK if is_still_sending or cleared >= MAX_RESENDS else Move.CLEAR
+
+
+def _provider_dedupes(run: Run, call: Call, policy: Policy, now: float) -> bool:
+    # The first attempt's window counts too: code that had none may not have sent the key.
+    if not (policy.dedupe_window and call.intent and call.intent.window):
+        return False
+    if run.cancelled_at is not None or now < run.latest:
+        return False
+    return is_inside_window(now - call.attempts[0].began, min(policy.dedupe_window, call.intent.window))
+
+
+def is_inside_window(elapsed: float, window: float) -> bool:
+    return elapsed >= 0 and elapsed + min(window / 5, 60.0) < window
+
+
+def may_start(run: Run) -> bool:
+    """While an effect is unknown, or after a cancel, no new call starts."""
+    if run.cancelled_at is not None:
+        return False
+    return not (run.troubled and run.unknown_calls()) and not (run.awaiting and run.awaited_children("unknown"))
+
+
+def holds(run: Run, fence: int) -> bool:
+    return run.owner is not None and run.fence == fence
+
+
+def permits(run: Run, fence: int, event: Event) -> bool:
+    """Whether the owner that holds `fence` may append this event now. It is checked against the head it appends to."""
+    call = run.calls.get(event.call) if isinstance(event, events.CallEvent) else None
+    if not holds(run, fence):
+        is_result = isinstance(event, events.Returned | events.Raised) and call is not None
+        is_late = is_result and 0 < event.attempt <= len(call.attempts)  # type: ignore[attr-defined, union-attr]
+        return is_late and (call.site.kind == "effect" or run.fence == fence)  # type: ignore[union-attr]
+    if isinstance(event, events.Intent):
+        if call is not None and (call.outcome is not None or call.problem):
+            return False
+        return run.cancelled_at is None if call is not None and call.is_unknown else may_start(run)
+    if isinstance(event, events.Finished):
+        return may_start(run) and not run.effects_in_flight()
+    if isinstance(event, events.Settled):
+        return call is not None and call.is_unknown and event.attempt == len(call.attempts)
+    if isinstance(event, events.Woke):
+        signal = run.signal_for(call) if call else None
+        return event.call in run.waits and event.signal == (signal and signal.revision)
+    if isinstance(event, events.SetAside):
+        return event.signal in run.inbox
+    return not isinstance(event, events.Called | events.Waiting) or may_start(run)

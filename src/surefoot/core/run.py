@@ -1,0 +1,151 @@
+"""The state of a run, as `fold` builds it from the run's events."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from msgspec import Raw
+
+from surefoot.core.events import ABSENT, Asked, Blocked, Intent, RunRef, Settled, Signalled, Site, Started, Waiting
+from surefoot.core.failures import Failure
+
+AttemptState = Literal[
+    "running",
+    "returned",
+    "failed",  # a step raised, or ran over its cap
+    "dropped",  # a step was given up on or lost its owner, or an effect was never sent
+    "not_applied",  # the effect said so itself
+    "unknown",
+    "cleared",  # it was unknown, and a lookup or a person said that it was not applied
+]
+
+
+class Outcome(NamedTuple):
+    value: Raw = ABSENT
+    failure: Failure | None = None
+
+
+class Turn(NamedTuple):
+    """A place in the order of delivery: await number `nth` of a call gets the outcome, or was cancelled."""
+
+    call: int
+    nth: int
+    is_cancel: bool
+    revision: int
+    lasted: float = 0.0
+
+
+@dataclass(slots=True)
+class Attempt:
+    number: int
+    fence: int
+    began: float
+    deadline: float | None = None
+    state: AttemptState = "running"
+    ended: float | None = None  # when it stopped, or else when the run stopped waiting for it
+    stopped: bool = False  # its body was seen to end
+    gave_up: str = ""  # "stall", "timeout", "cancel", "interrupt" or "lost"
+    stalled_at: float | None = None
+    failure: Failure | None = None
+    value: Raw = field(default_factory=Raw)
+    is_stale: bool = False  # it returned, but its result was not accepted
+
+
+@dataclass(slots=True)
+class Call:
+    number: int
+    site: Site
+    revision: int
+    began: float
+    attempts: list[Attempt] = field(default_factory=list)
+    outcome: Outcome | None = None
+    ended: float | None = None
+    awaited: bool = True
+    detaches: int = 0
+    round_start: int = 0  # attempts before this index came before the last retry by a person, and no longer count
+    # An effect
+    intent: Intent | None = None  # the first
+    asked: Asked | None = None  # by this owner, since the last attempt
+    settlements: list[Settled] = field(default_factory=list)
+    problem: str = ""  # applied, but its result could not be stored
+    # A wait or a sleep
+    waiting: Waiting | None = None
+    answer: "Signal | None" = None
+    # A child run
+    child: RunRef | None = None
+
+    @property
+    def is_unknown(self) -> bool:
+        """An intent without a receipt is unknown once its attempt is over, and stays so while any attempt is."""
+        return self.outcome is None and not self.problem and any(each.state == "unknown" for each in self.attempts)
+
+    @property
+    def outlives_await(self) -> bool:
+        """Whether the call runs on when its await is cancelled."""
+        return outlives_await(self.site.kind)
+
+
+def outlives_await(kind: str) -> bool:
+    return kind in ("effect", "child")
+
+
+class Signal(NamedTuple):
+    revision: int
+    time: float
+    event: Signalled
+
+
+@dataclass(slots=True)
+class Run:
+    ref: RunRef
+    start: Started
+    created: float
+    changed: float  # its listing
+    latest: float  # the highest time on any event
+    revision: int = 1
+    owner: str | None = None
+    fence: int = 0
+    crashes: int = 0  # since it last advanced
+    released: str = ""  # why its last owner let go
+    parked: bool = False
+    woken: bool = False
+    blocked: Blocked | None = None
+    cancelled_at: float | None = None
+    cancelled_by: str = ""
+    end: Outcome | None = None
+    causes: list[int] = field(default_factory=list)
+    calls: dict[int, Call] = field(default_factory=dict)
+    turns: list[Turn] = field(default_factory=list)
+    inbox: dict[int, Signal] = field(default_factory=dict)
+    set_aside: list[tuple[Signal, str]] = field(default_factory=list)
+    awaiting: dict[RunRef, str] = field(default_factory=dict)
+    watchers: dict[RunRef, str] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)  # duplicates and contradictions shown by late results
+    # Calls by what they need, so that no question about the run has to scan them all.
+    in_flight: dict[int, Call] = field(default_factory=dict)
+    troubled: dict[int, Call] = field(default_factory=dict)  # unknown, stalled, retrying or lacking a result
+    waits: dict[int, Call] = field(default_factory=dict)
+
+    def unknown_calls(self) -> list[Call]:
+        return [call for call in self.troubled.values() if call.is_unknown]
+
+    def effects_in_flight(self) -> list[Call]:
+        return [call for call in self.in_flight.values() if call.site.kind == "effect"]
+
+    def awaited_children(self, status: str) -> list[RunRef]:
+        return [child for child, saw in self.awaiting.items() if saw == status]
+
+    def arguments_of(self, call: Call) -> Raw:
+        """An effect's arguments, whole."""
+        return self.start.arguments if self.start.once else call.intent.arguments if call.intent else ABSENT
+
+    def signal_for(self, call: Call) -> Signal | None:
+        """The signal that an open wait would consume: the one sent to it, or else the earliest of its name."""
+        if call.site.kind != "wait":
+            return None
+        named = [signal for signal in self.inbox.values() if signal.event.name == call.site.name]
+        sent_to = (signal for to in (call.number, None) for signal in named if signal.event.to == to)
+        return next(sent_to, None)
+
+
+def wait_id(call: Call) -> str:
+    return f"{call.site.name}#{call.number}"

@@ -1,0 +1,195 @@
+"""A run's status: first from its events alone, then as a reader sees it, who also knows the lease and the time."""
+
+import enum
+from collections.abc import Sequence
+
+import msgspec
+
+from surefoot.core.listing import Head, Summary
+from surefoot.core.run import Call, Run
+
+
+class Status(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    STALLED = "stalled"
+    WAITING = "waiting"
+    UNKNOWN = "unknown"
+    BLOCKED = "blocked"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset((Status.SUCCEEDED, Status.FAILED, Status.CANCELLED))
+STUCK = frozenset((Status.UNKNOWN, Status.BLOCKED))
+_URGENCY = (Status.UNKNOWN, Status.BLOCKED, Status.STALLED, Status.WAITING, Status.RUNNING, Status.QUEUED)
+
+
+class Pulse(msgspec.Struct, omit_defaults=True):
+    """An owner's report on one attempt. It lets a reader see a stall even when the owner is frozen."""
+
+    call: int
+    attempt: int
+    name: str
+    progressed: float
+    deadline: float | None = None
+    message: str = ""
+    done: float | None = None
+    total: float | None = None
+
+    def is_stalled(self, now: float) -> bool:
+        return self.deadline is not None and now >= self.progressed + self.deadline
+
+
+class WorkerReport(msgspec.Struct):
+    """What a worker says of itself with each heartbeat."""
+
+    workflows: list[str]
+    lease: float
+    concurrency: int
+    busy: int
+    idle_for: float  # seconds since it last looked for work
+    abandoned_threads: int = 0
+
+
+FROZEN_AFTER = 1.0
+
+
+def pulses(head: Head) -> list[Pulse]:
+    try:
+        return msgspec.json.decode(head.pulse, type=list[Pulse]) if head.pulse else []
+    except msgspec.DecodeError:
+        return []
+
+
+def status_of(run: Run) -> Status:
+    return _judge(run)[0]
+
+
+def summarize(run: Run) -> Summary:
+    status, reason, attention = _judge(run)
+    if run.findings:
+        reason, attention = "; ".join(filter(None, (reason, run.findings[-1]))), True
+    due = _due(run, status) if run.start.portable and run.owner is None else None
+    return Summary(
+        run.start.workflow, status.value, reason, attention, due, run.owner, run.fence, run.created, run.changed
+    )
+
+
+def damaged(summary: Summary | None, reason: str) -> Summary:
+    """The listing of a run whose history cannot be verified."""
+    known = summary or Summary("", "", "", True, None, None, 0, 0.0, 0.0)
+    return known._replace(status=Status.BLOCKED.value, reason=reason, attention=True, due=None, owner=None)
+
+
+def _judge(run: Run) -> tuple[Status, str, bool]:
+    """The status, why, and whether a person should look."""
+    if run.end is not None:
+        return (Status.FAILED, str(run.end.failure)[:200], False) if run.end.failure else (Status.SUCCEEDED, "", False)
+    if unknown := run.unknown_calls():
+        if run.parked or run.owner is None:
+            return Status.UNKNOWN, f"{_named(unknown[0])} may or may not have happened", True
+    elif children := run.awaited_children(Status.UNKNOWN):
+        return Status.UNKNOWN, f"an effect in run {children[0].id!r} may or may not have happened", True
+    elif run.cancelled_at is not None and not run.effects_in_flight():
+        return (
+            Status.CANCELLED,
+            "" if has_stopped(run) else "cancel requested; its work has not been seen to stop",
+            False,
+        )
+    if reason := why_blocked(run):
+        return Status.BLOCKED, reason, True
+    return _judge_unowned(run) if run.owner is None else _judge_owned(run)
+
+
+def why_blocked(run: Run) -> str:
+    if run.blocked:
+        return run.blocked.reason
+    for call in run.troubled.values():
+        if call.problem:
+            return f"{_named(call)} was applied, but its result could not be stored: {call.problem}"
+    return next((f"its child run {child.id!r} is blocked" for child in run.awaited_children(Status.BLOCKED)), "")
+
+
+def has_stopped(run: Run) -> bool:
+    """Whether every body that the run started was seen to end, or went down with its process."""
+    attempts = (attempt for call in run.calls.values() for attempt in call.attempts)
+    return run.owner is None and all(attempt.stopped or attempt.gave_up == "lost" for attempt in attempts)
+
+
+def _judge_owned(run: Run) -> tuple[Status, str, bool]:
+    for call in run.troubled.values():
+        if call.number in run.in_flight and call.attempts[-1].stalled_at is not None:
+            return Status.STALLED, f"{_named(call)} is making no progress", True
+    if run.cancelled_at is not None:
+        return Status.RUNNING, "cancel requested; an effect is still in flight", False
+    for call in run.troubled.values():
+        if call.is_unknown:
+            return Status.RUNNING, f"settling {_named(call)}", True
+        if call.attempts[-1].state in ("failed", "not_applied") or len(call.attempts) > 1:
+            return Status.RUNNING, f"retrying {_named(call)}", True
+    if run.waits and not run.in_flight and not _has_answer(run):
+        return _waiting(run)
+    return Status.RUNNING, "", False
+
+
+def _judge_unowned(run: Run) -> tuple[Status, str, bool]:
+    if run.released == "waiting" and not run.woken and not _has_answer(run):
+        return _waiting(run)
+    return Status.QUEUED, "" if run.start.portable else "only its caller can resume it: call it again", False
+
+
+def _has_answer(run: Run) -> bool:
+    return bool(run.inbox) and any(run.signal_for(call) for call in run.waits.values())
+
+
+def _waiting(run: Run) -> tuple[Status, str, bool]:
+    names = [repr(call.site.name) for call in run.waits.values() if call.site.kind == "wait"]
+    if names:
+        return Status.WAITING, f"for {', '.join(names[:3])}{'…' if names[3:] else ''}", True
+    return Status.WAITING, next((f"for run {child.id!r}" for child in run.awaiting), "asleep"), False
+
+
+def _due(run: Run, status: Status) -> float | None:
+    if status is Status.WAITING:
+        return min(
+            (call.waiting.until for call in run.waits.values() if call.waiting and call.waiting.until), default=None
+        )
+    is_unsettled = status is Status.UNKNOWN and not (run.parked or run.blocked) and run.unknown_calls()
+    return 0.0 if status is Status.QUEUED or is_unsettled else None
+
+
+def _named(call: Call) -> str:
+    return f"{call.site.name} (call {call.number})"
+
+
+def as_seen(summary: Summary, head: Head, workers: Sequence[WorkerReport], now: float) -> Summary:
+    """Add what the log cannot tell: an attempt past its deadline, or why nobody has taken a run that is due."""
+    if summary.status == Status.RUNNING and summary.owner is not None:
+        for pulse in pulses(head):
+            if pulse.is_stalled(now):
+                reason = f"{pulse.name} (call {pulse.call}) is making no progress"
+                return summary._replace(status=Status.STALLED.value, reason=reason, attention=True)
+    elif summary.owner is None and summary.due is not None and summary.due <= now:
+        delay = _why_not_taken(summary.workflow, workers, max(now - max(summary.due, summary.changed), 0))
+        return summary._replace(reason="; ".join(filter(None, (summary.reason, delay))))
+    return summary
+
+
+def _why_not_taken(workflow: str, workers: Sequence[WorkerReport], waited: float) -> str:
+    able = [worker for worker in workers if workflow in worker.workflows]
+    if not able:
+        return f"no worker knows the workflow {workflow!r}" if workers else "no worker is running"
+    if all(worker.idle_for > FROZEN_AFTER for worker in able):
+        return f"its worker is alive but taking no work; it has waited {waited:.0f} s"
+    if all(worker.busy >= worker.concurrency for worker in able):
+        return f"every worker is busy; it has waited {waited:.0f} s"
+    return ""
+
+
+def urgency(summary: Summary) -> tuple[bool, int]:
+    """Sorts what needs a person first."""
+    return not summary.attention, _URGENCY.index(Status(summary.status)) if summary.status in _URGENCY else len(
+        _URGENCY
+    )

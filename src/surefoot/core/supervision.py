@@ -1,0 +1,73 @@
+"""When an attempt is stalled, and what is done about it: a pure function of what it reported and the time.
+
+Three clocks run apart. The lease says that the owner is alive, and is not seen here. The deadline counts seconds
+without progress. The timeout is a hard cap. Heartbeats move neither.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from surefoot.core.moves import Policy
+
+ANNOUNCE_AFTER = 0.2  # a step that ends sooner is recorded by its result alone
+EFFECT_CANCEL_GRACE = 5.0  # giving up on an effect leaves it unknown, so after a cancel it gets time to finish
+
+
+class Action(enum.Enum):
+    ANNOUNCE = enum.auto()
+    WARN = enum.auto()
+    RESUME = enum.auto()
+    RETRY = enum.auto()
+    CANCEL_RUN = enum.auto()
+    TIME_OUT = enum.auto()
+    ABANDON = enum.auto()  # the run was cancelled
+
+
+@dataclass(slots=True)
+class Vitals:
+    """One attempt, on a clock that never goes back."""
+
+    began: float
+    progressed: float
+    is_effect: bool = False
+    may_retry: bool = True  # a stall is retried once for each call
+    announced: bool = False
+    warned: bool = False
+    cancelled: float | None = None
+    message: str | None = None
+    done: float | None = None
+    total: float | None = None
+
+    def report(self, message: str, done: float | None, total: float | None, now: float) -> bool:
+        """Take a progress report. Only something new resets the deadline; returns whether it was."""
+        is_new = message != self.message if done is None else self.done is None or done > self.done
+        if is_new:
+            self.progressed, self.message = now, message
+            self.done = self.done if done is None else done
+            self.total = self.total if total is None else total
+        return is_new
+
+
+def decide(policy: Policy, vitals: Vitals, now: float) -> Action | float | None:
+    """The action that is due, or else the time of the next one, or None if there will be none."""
+    stalls = None if policy.deadline is None else vitals.progressed + policy.deadline
+    planned: list[tuple[float, Action]] = []
+    if vitals.warned and stalls is not None and now < stalls:
+        return Action.RESUME
+    if not vitals.announced:
+        planned.append((vitals.began + ANNOUNCE_AFTER, Action.ANNOUNCE))
+    if vitals.cancelled is not None:
+        patience = max(policy.grace, EFFECT_CANCEL_GRACE) if vitals.is_effect else 0.0
+        planned.append((vitals.cancelled + patience, Action.ABANDON))
+    if policy.timeout is not None:
+        planned.append((vitals.began + policy.timeout, Action.TIME_OUT))
+    if stalls is not None and not vitals.warned:
+        planned.append((stalls, Action.WARN))
+    elif stalls is not None and policy.on_stall == "cancel":
+        planned.append((stalls + policy.grace, Action.CANCEL_RUN))
+    elif stalls is not None and policy.on_stall == "retry" and vitals.may_retry:
+        planned.append((stalls + policy.grace, Action.RETRY))
+    if not planned:
+        return None
+    at, action = min(planned, key=lambda plan: plan[0])
+    return action if at <= now else at

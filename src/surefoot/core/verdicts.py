@@ -1,0 +1,58 @@
+"""What the caller of a run gets: its result, or the error that says why there is none."""
+
+from typing import Any
+
+from surefoot.core import failures, shapes
+from surefoot.core.commands import command
+from surefoot.core.errors import Blocked, Cancelled, Error, Invalid, OutcomeUnknown
+from surefoot.core.failures import ExceptionTypes
+from surefoot.core.run import Run
+from surefoot.core.status import Status, status_of, why_blocked
+
+
+def result_of(run: Run, annotation: Any, listed: ExceptionTypes) -> Any:
+    if run.end is None:
+        raise why_no_result(run)
+    if run.end.failure is not None:
+        raise failures.revive(run.end.failure, listed)
+    try:
+        return shapes.revive_result(run.end.value, annotation)
+    except Invalid as error:
+        raise Blocked(
+            f"The result of {run.start.workflow} in run {run.ref.id!r} cannot be read: {error}. "
+            "Make the return annotation fit what is stored, for example by giving a new field a default."
+        ) from None
+
+
+def why_no_result(run: Run) -> Error:
+    status, name = status_of(run), repr(run.ref.id)
+    if status is Status.UNKNOWN:
+        return _unknown(run)
+    if status is Status.CANCELLED:
+        sent = sorted({call.site.name for call in run.calls.values() if call.intent})
+        caution = f" Its effects were not undone: {', '.join(sent)}." if sent else ""
+        return Cancelled(f"Run {name} was cancelled by {run.cancelled_by}. Work already sent may still act.{caution}")
+    if lacking := [call for call in run.troubled.values() if call.problem]:
+        remedy = "Supply it with: " + command(
+            "resolve", run.ref, "--call", str(lacking[0].number), "--applied", "--result", "JSON"
+        )
+    else:
+        remedy = "Restore or mend the code (`surefoot.patched` guards a change), then: " + command("retry", run.ref)
+    return Blocked(f"Run {name} is blocked: {why_blocked(run).rstrip('.')}. {remedy}")
+
+
+def _unknown(run: Run) -> OutcomeUnknown:
+    if calls := run.unknown_calls():
+        call, holder = calls[0], run.ref
+        subject = f"{call.site.name} (call {call.number} of run {run.ref.id!r})"
+        facts = {"call": call.number, "key": call.intent.key if call.intent else ""}
+        cause = next((f" Its attempt ended with {each.failure}." for each in call.attempts[::-1] if each.failure), "")
+    else:
+        holder = run.awaited_children(Status.UNKNOWN)[0]
+        subject, facts, cause = f"An effect in run {holder.id!r}, called by run {run.ref.id!r},", {}, ""
+    return OutcomeUnknown(
+        f"Do not retry. {subject} may or may not have happened.{cause} Check with the provider, then run: "
+        f"{command('resolve', holder, '--applied')} (or --not-applied).",
+        run_id=holder.id,
+        **facts,
+    )

@@ -1,0 +1,1 @@
+"""Adapters for agent frameworks and protocols, each built on the public API alone."""

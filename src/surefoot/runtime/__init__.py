@@ -1,0 +1,1 @@
+"""Drives the rules in `core` over a store."""

@@ -1,0 +1,80 @@
+"""Carries work from other threads onto an event loop, and finds the moments when a workflow on it is at rest.
+
+A result is delivered only once the workflow has done all that the previous one set off. Otherwise two results that
+were far apart live would arrive together on replay, and `asyncio.wait` or a race could come out differently.
+"""
+
+import asyncio
+import contextvars
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from surefoot.runtime.scope import SCOPE, Scope
+from surefoot.runtime.seam import Task, run_guarded
+
+_MOST_TURNS = 200  # a task that spins on sleep(0) never rests
+_TURNS_WHEN_BLIND = 24  # on loops, such as uvloop, that do not show what is ready to run
+
+
+class Courier:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = weakref.ref(loop)
+        self._context = contextvars.Context()
+        self._posted: deque[Task] = deque()
+        self._arrivals: deque[tuple[Scope, Callable[[], bool]]] = deque()
+        self._resting: dict[Scope, tuple[Callable[[], bool], int]] = {}
+        self._is_scheduled = False
+
+    def post(self, task: Task) -> None:
+        self._posted.append(task)
+        self._schedule()
+
+    def when_at_rest(self, scope: Scope, task: Callable[[], bool]) -> None:
+        """Run `task` once nothing of the scope's is ready to run, and again so for as long as it returns True."""
+        self._arrivals.append((scope, task))
+        self._schedule()
+
+    def has_timers(self, scope: Scope) -> bool:
+        """Whether the workflow is in an `asyncio.sleep` or a timeout, which a suspension would lose."""
+        timers = getattr(self._loop(), "_scheduled", ())
+        return any(not timer.cancelled() and timer._context.get(SCOPE) is scope for timer in timers)
+
+    def _schedule(self) -> None:
+        if self._is_scheduled or (loop := self._loop()) is None:
+            return
+        self._is_scheduled = True
+        try:
+            if asyncio._get_running_loop() is loop:
+                loop.call_soon(self._run, context=self._context)
+            else:
+                loop.call_soon_threadsafe(self._run, context=self._context)
+        except RuntimeError:  # the loop has closed; the supervisor lets its runs go
+            pass
+
+    def _run(self) -> None:
+        self._is_scheduled = False
+        for _ in range(len(self._posted)):
+            run_guarded(self._posted.popleft())
+        while self._arrivals:
+            scope, task = self._arrivals.popleft()
+            self._resting.setdefault(scope, (task, 0))
+        if not self._resting:
+            return
+        ready = getattr(self._loop(), "_ready", None)
+        busy = {handle._context.get(SCOPE) for handle in ready.copy()} if ready else ()
+        resting, self._resting = self._resting, {}
+        for scope, (task, turns) in resting.items():
+            if turns < (_TURNS_WHEN_BLIND if ready is None else _MOST_TURNS if scope in busy else 0):
+                self._resting[scope] = (task, turns + 1)
+            elif task():
+                self._resting[scope] = (task, 0)
+        if self._resting:
+            self._schedule()
+
+
+_couriers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Courier] = weakref.WeakKeyDictionary()
+
+
+def courier_for(loop: asyncio.AbstractEventLoop) -> Courier:
+    return _couriers.get(loop) or _couriers.setdefault(loop, Courier(loop))

@@ -1,0 +1,288 @@
+"""One spell of ownership of a run: from the claim until it finishes, halts or is lost."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from surefoot.core import events, moves
+from surefoot.core.errors import Error, StoreError
+from surefoot.core.events import Event
+from surefoot.core.limits import storable_text
+from surefoot.core.moves import Move
+from surefoot.core.replay import Ticket
+from surefoot.core.run import outlives_await
+from surefoot.runtime.feed import Feed
+from surefoot.runtime.flow import Promise, first
+from surefoot.runtime.halts import Halt
+from surefoot.runtime.journal import Journal
+from surefoot.runtime.ledger import Ledger
+from surefoot.runtime.supervisor import MAX_ABANDONED_THREADS
+from surefoot.store.contract import Writer
+
+if TYPE_CHECKING:
+    from surefoot.runtime.attempt import Attempt
+    from surefoot.runtime.calls import Calls
+    from surefoot.runtime.request import Request
+
+_LONGEST_NAP = 0.1  # a worker sits through a sleep this short rather than replay the run
+_SETTLE_SECONDS = 0.02  # an async workflow must be still for this long to be suspended
+_CLOCK_CHECK_SECONDS = 60.0
+
+
+class Execution:
+    """The state that a run's flows share. `conductor` starts the workflow and closes the run."""
+
+    def __init__(self, request: "Request", ledger: Ledger, claimed_at: float, opening: Sequence[Event] = ()) -> None:
+        self.request = request
+        self.engine = request.engine
+        self.ledger = ledger
+        self.key = ledger.key
+        self.mutex = ledger.mutex
+        self.fence = ledger.run.fence
+        self.max_value_bytes = self.engine.settings.max_value_bytes
+        self.lease_until = claimed_at + self.engine.settings.lease
+        self.journal = Journal(ledger, self.fence, self.review, opening)
+        self.replayed_turns = self.journal.synced_turns
+        self.feed = Feed(self)
+        self.calls: Calls | None = None
+        self.live: dict[Attempt, None] = {}
+        self.flows: dict[int, Ticket] = {}
+        self.children: set[Request] = set()
+        self.halted: Halt | None = None
+        self.returned = False  # the workflow function has ended
+        self.has_lost_thread = False
+        self.error: BaseException | None = None  # for the caller; never recorded
+        self.blocked: events.Blocked | None = None
+        self.matched: Promise[None] = Promise()
+        self.stopping: Promise[None] = Promise()
+        self.interrupted: Promise[None] = Promise()
+        self.done: Promise[None] = Promise()
+        self._changed: Promise[None] | None = None
+        self._resting = 0
+
+    # What flows wait for
+
+    def changed(self) -> Promise[None]:
+        """Settled at the next commit, halt or end of a flow. Take it before looking at the state."""
+        with self.mutex:
+            if self._changed is None:
+                self._changed = Promise()
+            return self._changed
+
+    def wake(self) -> None:
+        with self.mutex:
+            changed, self._changed = self._changed, None
+        if changed is not None:
+            changed.settle()
+
+    def wants(self, ticket: Ticket, move: Move | float = Move.START) -> bool:
+        """Whether a call's flow should make this move, given that the run or the await may have stopped."""
+        if self.halted is None:
+            return not (ticket.cancelled or self.returned) or outlives_await(ticket.site.kind)
+        if self.halted in (Halt.PARKED, Halt.CANCELLED) and not self.interrupted.done:
+            call = self.ledger.run.calls.get(ticket.number)
+            is_settling = call is not None and call.is_unknown and not self.replay_is_unmatched()
+            return is_settling and (self.halted is Halt.PARKED or isinstance(move, Move))
+        return False
+
+    def replay_is_unmatched(self) -> bool:
+        return self.calls is not None and bool(self.calls.replay.unmatched)
+
+    async def clear_to_start(self, ticket: Ticket) -> bool:
+        """Wait until nothing in the run is unknown. False if the call has its outcome, or is no longer wanted."""
+        while True:
+            with self.mutex:
+                call = self.ledger.run.calls.get(ticket.number)
+                if (call is not None and call.outcome is not None) or not self.wants(ticket):
+                    return False
+                if moves.may_start(self.ledger.run):
+                    return True
+                changed = self.changed()
+            await changed
+
+    def is_synced(self, number: int) -> bool:
+        """Whether the call's outcome, which someone else may have supplied, is known to be on disk."""
+        with self.mutex:
+            return all(turn.call != number for turn in self.ledger.run.turns[self.journal.synced_turns :])
+
+    def end_flow(self, number: int) -> None:
+        self.flows.pop(number, None)
+        if self._changed is not None or self.stopping.done:
+            self.wake()
+        self.consider_suspending()
+
+    # Attempts
+
+    def admit(self, attempt: "Attempt") -> bool:
+        if attempt.work.loop is None and self.engine.supervisor.abandoned_threads >= MAX_ABANDONED_THREADS:
+            message = (
+                f"{MAX_ABANDONED_THREADS} abandoned threads are still running in this process, so run "
+                f"{self.key.name!r} was not continued. Restart the process, and give blocking calls their own timeouts."
+            )
+            self.halt(Halt.DRAINED, Error(message))
+        with self.mutex:
+            is_wanted = self.ledger.run.cancelled_at is None and self.halted in (None, Halt.PARKED)
+            if is_wanted := is_wanted and (attempt.is_effect or self.wants(attempt.ticket)):
+                self.live[attempt] = None
+            return is_wanted
+
+    def retire(self, attempt: "Attempt") -> None:
+        """The attempt has ended. Hold the mutex."""
+        if attempt in self.live:
+            if self.feed.is_dirty or attempt.vitals.announced:
+                self.feed.publish()
+            del self.live[attempt]
+
+    def attempts(self) -> list["Attempt"]:
+        with self.mutex:
+            return list(self.live)
+
+    def drop_steps(self, number: int | None = None, but: "Attempt | None" = None) -> None:
+        for attempt in self.attempts():
+            if not attempt.is_effect and number in (None, attempt.ticket.number) and attempt is not but:
+                attempt.give_up("interrupt")
+        self.wake()
+
+    def lose_thread(self, number: int) -> None:
+        """The workflow's thread is stuck in a body that was given up, so the call's flow will not end by itself."""
+        self.has_lost_thread = True
+        self.end_flow(number)
+
+    def tend(self) -> None:
+        if self.live:
+            for attempt in self.attempts():
+                attempt.glance()
+        self.feed.flush()
+        loop = self.request.loop
+        if loop is not None and loop.is_closed() and not self.interrupted.done:
+            self.interrupt(None)
+
+    # The lease
+
+    def has_lease(self) -> bool:
+        return self.engine.seam.monotonic() < self.lease_until
+
+    async def confirm_lease(self) -> None:
+        """After a lapse, go on only if nobody has taken over."""
+        engine, started = self.engine, self.engine.seam.monotonic()
+
+        def renew(writer: Writer) -> list[Event]:
+            writer.renew(engine.owner, [(self.key, self.fence)], engine.settings.lease)
+            return []
+
+        if await self.journal.write(joint=renew):
+            self.lease_until = started + engine.settings.lease
+
+    # Halting
+
+    def review(self) -> None:
+        """React to what the last commit wrote or found."""
+        run = self.ledger.run
+        if self.journal.broken is not None:
+            self.fail(self.journal.broken)
+        elif run.end is not None and run.fence == self.fence:
+            self.halt(Halt.FINISHED)
+        elif not moves.holds(run, self.fence):
+            if not self.done.done and self.halted is not Halt.LOST and run.released != self.halted:
+                self.halted = Halt.LOST
+                self.interrupt(None)
+        elif run.cancelled_at is not None:
+            self._cancel()
+        if self.calls is not None:
+            self.calls.deliver_soon()
+        if self._changed is not None:
+            self.wake()
+
+    def _cancel(self) -> None:
+        with self.mutex:
+            may_settle = self.replay_is_unmatched() and self.ledger.run.unknown_calls()
+        if not may_settle:  # otherwise replay as far as the effect, so that its lookup can be asked
+            self.halt(Halt.CANCELLED)
+        for attempt in self.attempts():
+            if attempt.vitals.cancelled is None:
+                attempt.vitals.cancelled = self.engine.seam.monotonic()
+                attempt.tend()
+
+    def halt(self, why: Halt, error: BaseException | None = None) -> None:
+        with self.mutex:
+            if self.halted is None:
+                self.halted, self.error = why, error
+            children = list(self.children)
+        for child in children:
+            child.follow(why)
+        self.matched.settle()
+        self.stopping.settle()
+        self.wake()
+
+    def park(self) -> None:
+        self.halt(Halt.PARKED)
+        if self.live:  # others should not have to wait for those to learn of it
+            self.journal.write(events.Parked()).begin()
+
+    def block(self, reason: str, call: int | None = None) -> None:
+        with self.mutex:
+            if self.halted is None:
+                self.blocked = events.Blocked(reason=storable_text(reason, 2000), call=call)
+        self.halt(Halt.BLOCKED)
+
+    def fail(self, error: BaseException) -> None:
+        """Surefoot itself cannot go on. That is never the outcome of a call or of the run."""
+        self.halt(Halt.DRAINED if isinstance(error, Error) else Halt.CRASHED, error)
+
+    def is_interruption(self, error: BaseException) -> bool:
+        """Whether an exception from the program's code means "stop", rather than "this failed"."""
+        if isinstance(error, asyncio.CancelledError):
+            return self.request.is_shutting_down()
+        return not isinstance(error, Exception)
+
+    def interrupt(self, error: BaseException | None, but: "Attempt | None" = None) -> None:
+        """Stop now and leave the run resumable. Effects in flight still finish."""
+        is_crash = error is not None and not isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+        self.halt(Halt.CRASHED if is_crash else Halt.INTERRUPTED, error)
+        self.interrupted.settle()
+        self.drop_steps(but=but)
+
+    def report_outage(self, error: StoreError) -> None:
+        """Tell a waiting caller. What is in flight is still recorded if the store comes back."""
+        if self.request.has_caller:
+            self.halt(Halt.DRAINED, error)
+            self.done.settle(None, error)
+
+    # Suspending
+
+    async def rest(self, changed: Promise[Any], until: float | None) -> None:
+        """Wait for a change or a time. A worker suspends a run whose flows are all resting."""
+        seam = self.engine.seam
+        delay = None if until is None else max(until - seam.now(), 0.001)
+        is_long = delay is None or delay > _LONGEST_NAP
+        with self.mutex:
+            self._resting += is_long
+        try:
+            self.consider_suspending(changed)
+            # Timers ignore the wall clock, which may be set or may run on while the machine sleeps.
+            await first(changed, timeout=delay and min(delay, max(_CLOCK_CHECK_SECONDS, delay / 4)), clock=seam)
+        finally:
+            with self.mutex:
+                self._resting -= is_long
+
+    def _is_idle(self) -> bool:
+        return not (self.request.is_resident or self.halted or self.returned) and 0 < self._resting == len(self.flows)
+
+    def consider_suspending(self, changed: Promise[Any] | None = None) -> None:
+        calls = self.calls
+        if not self._resting or calls is None or not self._is_idle():
+            return
+        if calls.courier is not None:
+            check = functools.partial(self._suspend_if_still, calls, calls.activity)
+            self.engine.seam.later(_SETTLE_SECONDS, functools.partial(calls.courier.post, check))
+        elif changed is None or not changed.done:
+            self.halt(Halt.WAITING)
+
+    def _suspend_if_still(self, calls: "Calls", activity: int) -> None:
+        if activity != calls.activity or not self._is_idle():
+            return
+        if calls.is_at_rest():
+            self.halt(Halt.WAITING)
+        else:
+            self.engine.seam.later(_LONGEST_NAP, self.consider_suspending)

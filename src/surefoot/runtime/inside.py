@@ -1,0 +1,149 @@
+"""What workflow code and the bodies of steps and effects can call. Outside workflow code nothing is recorded."""
+
+import math
+import types
+import uuid as uuids
+from datetime import UTC, datetime
+from typing import Any, TypeVar, overload
+
+from surefoot.core import codec, moves
+from surefoot.core.errors import Invalid, NoRun
+from surefoot.core.events import Site
+from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
+from surefoot.core.replay import PATCHED
+from surefoot.runtime import seam
+from surefoot.runtime.feed import MAX_EMIT_BYTES
+from surefoot.runtime.flow import awaitable, block, blocking, drive, first
+from surefoot.runtime.scope import SCOPE, Scope, workflow_calls
+from surefoot.runtime.waits import Wait
+
+T = TypeVar("T")
+
+
+class Current:
+    """The run, and the attempt of a step or an effect, that the calling code is in."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.tenant = scope.tenant
+        self.attempt = scope.number
+        self.run_id = scope.execution.key.name if scope.execution else ""  # empty for a step outside any run
+
+    @property
+    def key(self) -> str:
+        """The idempotency key: the same for every attempt of this call, and for no other call."""
+        scope = self._scope
+        if scope.execution is None:
+            scope.site = scope.site or Site("step", "", uuids.uuid4().hex, 1)
+            return moves.call_key("", scope.site)
+        return moves.call_key(scope.execution.ledger.run.start.seed, scope.site or Site("child", "", "", 0))
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the run was cancelled, or has stopped waiting for this attempt. A long body should check it."""
+        scope = self._scope
+        if scope.attempt is not None and scope.attempt.is_cancelled:
+            return True
+        return scope.execution is not None and scope.execution.ledger.run.cancelled_at is not None
+
+
+def current() -> Current:
+    scope = SCOPE.get()
+    if scope is None:
+        raise NoRun("current() was called outside any run. Call the effect from a workflow, or with .once(id, ...).")
+    return Current(scope)
+
+
+def now() -> datetime:
+    """The time in UTC. A replay gets the same answer."""
+    calls = workflow_calls()
+    time = calls.note("surefoot.now", "", calls.execution.engine.seam.now) if calls else seam.current.now()
+    return datetime.fromtimestamp(time, UTC)
+
+
+def uuid() -> uuids.UUID:
+    """A random UUID. A replay gets the same one."""
+    calls = workflow_calls()
+    return uuids.UUID(calls.note("surefoot.uuid", "", lambda: uuids.uuid4().hex)) if calls else uuids.uuid4()
+
+
+def patched(name: str) -> bool:
+    """True, except while replaying history that passed this point before the change called `name` was made."""
+    check_id(name, "name of the patch")
+    calls = workflow_calls()
+    return bool(calls.note(PATCHED, name, lambda: True, replayed=False)) if calls else True
+
+
+async def _sleep(duration: Duration, /) -> None:
+    """Sleep durably: after a restart the run wakes at the original time."""
+    length = seconds(duration, "The time to sleep", zero=True)
+    if calls := workflow_calls():
+        await calls.make(Wait(None, length, calls.execution.max_value_bytes))
+    else:
+        await first(timeout=length)
+
+
+async def _wait(name: str, type: Any, details: object, timeout: Duration | None) -> Any:
+    limit = optional_seconds(timeout, "timeout", zero=True)
+    calls = workflow_calls()
+    if calls is None:
+        raise NoRun(f"wait({name!r}) was called outside a workflow's own code. Move it from the step to the workflow.")
+    return await calls.make(
+        Wait(check_id(name, "name of the wait"), limit, calls.execution.max_value_bytes, type, details)
+    )
+
+
+sleep = blocking(_sleep)
+
+
+@overload
+def wait(name: str, type: type[T], *, details: object = None, timeout: Duration | None = None) -> T: ...
+@overload
+def wait(name: str, type: Any = Any, *, details: object = None, timeout: Duration | None = None) -> Any: ...
+def wait(name: str, type: Any = Any, *, details: object = None, timeout: Duration | None = None) -> Any:
+    """Wait durably for a signal whose value fits `type`. Raises `TimeoutError` when `timeout` runs out."""
+    return block(_wait(name, type, details, timeout))
+
+
+class _Aio(types.SimpleNamespace):
+    """The awaitable forms of `sleep` and `wait`."""
+
+    sleep = staticmethod(awaitable(_sleep))
+
+    @overload
+    async def wait(self, name: str, type: type[T], *, details: object = None, timeout: Duration | None = None) -> T: ...
+    @overload
+    async def wait(
+        self, name: str, type: Any = Any, *, details: object = None, timeout: Duration | None = None
+    ) -> Any: ...
+    async def wait(self, name: str, type: Any = Any, *, details: object = None, timeout: Duration | None = None) -> Any:
+        return await drive(_wait(name, type, details, timeout))
+
+
+aio = _Aio()
+
+
+def progress(message: str = "", done: float | None = None, total: float | None = None) -> None:
+    """Report a milestone. It resets the deadline only if it is new: a higher `done`, or else another message."""
+    for number in (done, total):
+        if number is not None and not (
+            isinstance(number, int | float) and abs(number) < 2**63 and math.isfinite(number)
+        ):
+            raise Invalid(f"done and total must be finite numbers, but one is {number!r}.")
+    scope = SCOPE.get()
+    if scope is not None and scope.attempt is not None:
+        scope.attempt.execution.feed.progress(
+            scope.attempt, storable_text(str(message), 500), _plain(done), _plain(total)
+        )
+
+
+def _plain(number: float | None) -> float | None:
+    return None if number is None else int(number) if isinstance(number, int) else float(number)
+
+
+def emit(data: object) -> None:
+    """Send a value, such as a token, to whoever watches the run. Best effort, never replayed; counts as progress."""
+    stored = codec.encode(data, "the emitted value", MAX_EMIT_BYTES)
+    scope = SCOPE.get()
+    if scope is not None and scope.attempt is not None:
+        scope.attempt.execution.feed.emit(scope.attempt, stored)

@@ -1,0 +1,138 @@
+"""The owner's writes to one run, in order, with at most one commit in flight.
+
+The hot path is a bare append on the known head. Whenever that will not do (someone else has appended, the listing
+changes, another stream is written too), the same entries go through a transaction that catches up first.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from surefoot.core import chain, events, fold, moves
+from surefoot.core.errors import Conflict
+from surefoot.core.events import Event
+from surefoot.runtime.engine import new_stamp
+from surefoot.runtime.flow import Promise
+from surefoot.runtime.ledger import Ledger
+from surefoot.store.committer import Write
+from surefoot.store.contract import Append, Writer
+
+Joint = Callable[[Writer], Sequence[Event]]
+_Entry = tuple[Sequence[Event], Joint | None, Promise[bool]]
+
+
+class Journal:
+    def __init__(self, ledger: Ledger, fence: int, on_commit: Callable[[], None], opening: Sequence[Event]) -> None:
+        """`opening` creates the run, as part of the first commit."""
+        self._ledger = ledger
+        self._engine = ledger.engine
+        self._fence = fence
+        self._on_commit = on_commit
+        self._opening = opening
+        self._pending: list[_Entry] = []
+        self._is_flushing = False
+        self._has_committed = True
+        self.broken: BaseException | None = None
+        self.was_forestalled = False  # someone else created the run first
+        self.synced_turns = len(ledger.run.turns)
+
+    def write(self, *new: Event, joint: Joint | None = None) -> Promise[bool]:
+        """Queue events, all or none. The promise says whether the rules permitted them. Await it, or `begin` it.
+
+        `joint` runs in the same transaction if the run is still ours. It may write other streams, and returns more
+        events to record.
+        """
+        promise: Promise[bool] = Promise(self._engine.flush)
+        with self._ledger.mutex:
+            self._pending.append((new, joint, promise))
+            if not self._is_flushing:
+                self._submit()
+        return promise
+
+    def notice(self, revision: int) -> None:
+        """Catch up if someone else has appended. A flush in flight does so anyway."""
+        if revision > self._ledger.link.revision and not (self._is_flushing or self._opening or self.broken):
+            self.write().begin()
+
+    def was_silent(self) -> bool:
+        """Whether nothing was committed since the last call. A commit proves the head as well as a poll does."""
+        had_committed, self._has_committed = self._has_committed, False
+        return not had_committed
+
+    def _submit(self) -> None:
+        entries, self._pending = self._pending, []
+        self._is_flushing = True
+        run, fence = self._ledger.run, self._fence
+        quiet: list[Event] = []
+        for new, joint, _ in entries:
+            if joint or not new or self._opening or self.broken:
+                return self._transact(entries)
+            for event in new:
+                if not (fold.is_quiet(run, event) and moves.permits(run, fence, event)):
+                    return self._transact(entries)
+                quiet.append(event)
+        self._append(entries, quiet)
+
+    def _append(self, entries: list[_Entry], quiet: list[Event]) -> None:
+        ledger, time, stamp = self._ledger, self._engine.seam.now(), new_stamp()
+        records = chain.seal(ledger.link, [events.wrap(event, time, stamp) for event in quiet])
+
+        def done(is_stored: bool, error: BaseException | None) -> None:
+            if error is None and not is_stored:
+                self._transact(entries)
+                return
+            if error is None:
+                ledger.appended(quiet, time, records[-1])
+            self._finish(entries, [True] * len(entries), error)
+
+        self._engine.committer.submit(Write(Append(ledger.key, "run", ledger.link, records), done, True))
+
+    def _transact(self, entries: list[_Entry]) -> None:
+        def done(permitted: list[bool], error: BaseException | None) -> None:
+            if error is None:
+                self._opening = ()
+                self._ledger.committed()
+            self._finish(entries, permitted, error)
+
+        self._engine.committer.submit(Write(lambda writer: self._job(writer, entries), done, True))
+
+    def _job(self, writer: Writer, entries: list[_Entry]) -> list[bool]:
+        if self.broken is not None:
+            raise self.broken
+        ledger, lease = self._ledger, None
+        if self._opening:
+            if ledger.lock(writer).head is not None:
+                self.was_forestalled = True
+                raise Conflict(f"Run {ledger.key.name!r} was created by another caller.")
+            ledger.record(*self._opening)
+            lease = self._engine.settings.lease
+        else:
+            ledger.lock_existing(writer)
+        permitted = []
+        for new, joint, _ in entries:
+            is_permitted = all(moves.permits(ledger.run, self._fence, event) for event in new)
+            is_permitted = is_permitted and (joint is None or moves.holds(ledger.run, self._fence))
+            permitted.append(is_permitted)
+            if is_permitted:
+                ledger.record(*new)
+            if is_permitted and joint is not None:
+                ledger.save(writer, lease)
+                more = joint(writer)
+                if ledger.others:  # one of them may have nudged this run
+                    ledger.relock(writer)
+                ledger.record(*more)
+        ledger.save(writer, lease)
+        return permitted
+
+    def _finish(self, entries: list[_Entry], permitted: Any, error: BaseException | None) -> None:
+        with self._ledger.mutex:
+            self._has_committed = True
+            if error is None:
+                self.synced_turns = len(self._ledger.run.turns)
+            else:
+                self.broken = error
+            self._is_flushing = False
+            if self._pending:
+                self._submit()  # the committer is still leading, and will take it
+        self._on_commit()
+        for index, (_, _, promise) in enumerate(entries):
+            promise.settle(error is None and permitted[index], error)

@@ -1,0 +1,41 @@
+"""Where the calling code is: in a workflow, in the body of a step or effect, or outside any run."""
+
+import os
+import threading
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from surefoot.core.events import Site
+
+if TYPE_CHECKING:
+    from surefoot.runtime.attempt import Attempt
+    from surefoot.runtime.calls import Calls
+    from surefoot.runtime.execution import Execution
+
+
+class Scope:
+    __slots__ = ("attempt", "calls", "execution", "number", "site", "tenant", "thread")
+
+    def __init__(
+        self, tenant: str, site: Site | None = None, execution: "Execution | None" = None, number: int = 1
+    ) -> None:
+        self.tenant = tenant
+        self.site = site
+        self.execution = execution
+        self.number = number  # of the attempt
+        self.attempt: Attempt | None = None
+        self.calls: Calls | None = None  # set in workflow code only
+        self.thread = 0
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("surefoot.scope", default=None)
+
+
+def workflow_calls() -> "Calls | None":
+    """The recorder of the calling workflow. A thread of the user's has none, even if it copied the context."""
+    scope = SCOPE.get()
+    return scope.calls if scope is not None and scope.thread == threading.get_ident() else None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: SCOPE.set(None))

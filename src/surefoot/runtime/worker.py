@@ -1,0 +1,201 @@
+"""Takes runs that are due: started, resolved, signalled, woken by their timers, or left by an owner that is gone."""
+
+import asyncio
+import contextvars
+import threading
+from types import TracebackType
+from typing import Self
+
+import msgspec
+
+from surefoot.core.chain import Key
+from surefoot.core.errors import Conflict, Error, StoreError
+from surefoot.core.status import WorkerReport
+from surefoot.runtime import sight
+from surefoot.runtime.definition import Definition
+from surefoot.runtime.flow import Promise, block, drive, first, launch
+from surefoot.runtime.obtain import obtain
+from surefoot.runtime.place import Place
+from surefoot.runtime.request import Request
+from surefoot.runtime.seam import log
+from surefoot.runtime.supervisor import MAX_ABANDONED_THREADS
+from surefoot.store.contract import Reader, Writer
+
+POLL_SECONDS = 0.1
+_RESERVE_SECONDS = 1.0
+_STEP_DRAIN_SECONDS = 2.0  # a step is safe to do again, so it gets less time to finish than an effect
+_CLOSING_SECONDS = 5.0
+
+
+class Worker:
+    """Works for every tenant of the store while its `with` or `async with` block lasts, then drains.
+
+    Under `async with`, async workflows run on the caller's event loop. Under `with`, on a loop of the worker's own.
+    """
+
+    def __init__(self, place: Place, concurrency: int, drain: float) -> None:
+        self._place = place
+        self._engine = place.engine
+        self._concurrency = concurrency
+        self._drain = drain
+        self._active: dict[Key, Request] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._sentinel: asyncio.Task[object] | None = None
+        self._routines: list[Promise[None]] = []
+        self._stopping: Promise[None] = Promise()
+        self._slot_freed: Promise[None] = Promise()
+
+    def __enter__(self) -> Self:
+        block(self._start())
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        block(self._stop())
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self._sentinel = self._loop.create_task(asyncio.Event().wait(), name="surefoot worker")
+        try:
+            await drive(self._start())
+        except BaseException:
+            self._sentinel.cancel()
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await drive(first(launch(self._stop())))
+        if self._sentinel is not None:
+            self._sentinel.cancel()
+
+    async def _start(self) -> None:
+        if self._routines:
+            raise Conflict("A worker runs once. Make another with app.worker().")
+        await self._engine.open(create=True)
+        self._id = self._engine.seam.new_owner()
+        self._looked_at = self._engine.seam.monotonic()
+        await self._engine.commit(self._report)
+        self._routines = [launch(self._take_runs()), launch(self._beat())]
+
+    async def _stop(self) -> None:
+        self._stopping.settle()
+        await first(self._routines[0], timeout=_CLOSING_SECONDS, clock=self._engine.seam)
+        for_steps = min(_STEP_DRAIN_SECONDS, self._drain)
+        stages = {Request.drain: for_steps, Request.abandon: self._drain - for_steps, Request.give_up: _CLOSING_SECONDS}
+        for act, patience in stages.items():
+            for request in list(self._active.values()):
+                act(request)
+            await self._until_idle(patience)
+        signed_off = launch(self._engine.commit(lambda writer: writer.save_worker(self._id, None)))
+        await first(signed_off, timeout=_CLOSING_SECONDS, clock=self._engine.seam)
+
+    async def _until_idle(self, patience: float) -> None:
+        seam = self._engine.seam
+        until = seam.monotonic() + patience
+        while True:
+            freed = self._slot_freed
+            if not self._active or seam.monotonic() >= until:
+                return
+            await first(freed, timeout=max(until - seam.monotonic(), 0.001), clock=seam)
+
+    def _known(self) -> dict[str, Definition]:
+        return {name: each for name, each in list(self._place.app._registry.items()) if each.kind != "step"}
+
+    # Saying that it is alive
+
+    async def _beat(self) -> None:
+        while True:
+            await first(self._stopping, timeout=self._engine.settings.lease / 3, clock=self._engine.seam)
+            if self._stopping.done:
+                return
+            await first(launch(self._engine.commit(self._report)))  # the claim loop reports a store's faults
+
+    def _report(self, writer: Writer) -> None:
+        engine = self._engine
+        idle_for = engine.seam.monotonic() - self._looked_at
+        load = (self._concurrency, len(self._active), idle_for, engine.supervisor.abandoned_threads)
+        live = sight.live_workers(writer, engine)
+        for row in writer.workers():
+            if row.id not in live:
+                writer.save_worker(row.id, None)
+        if not self._stopping.done:
+            report = WorkerReport(sorted(self._known()), engine.settings.lease, *load)
+            writer.save_worker(self._id, msgspec.json.encode(report))
+
+    # Taking runs
+
+    async def _take_runs(self) -> None:
+        seam = self._engine.seam
+        while not self._stopping.done:
+            freed, pause, has_more = self._slot_freed, POLL_SECONDS, False
+            try:
+                has_more = await self._take_some()
+            except Exception as error:
+                log.warning("The worker cannot take runs: %s", error, exc_info=not isinstance(error, StoreError))
+                pause = 1.0
+            await first(self._stopping, *([freed] if has_more else []), timeout=pause, clock=seam)
+
+    async def _take_some(self) -> bool:
+        """Returns whether more may be due than there was room for."""
+        engine, known = self._engine, self._known()
+        if engine.supervisor.abandoned_threads >= MAX_ABANDONED_THREADS:
+            return False
+        self._looked_at = engine.seam.monotonic()
+        room = self._concurrency - len(self._active)
+        if room <= 0:
+            return True
+
+        def look(reader: Reader) -> tuple[list[str], bool]:
+            dead = [owner for owner in reader.owners() if engine.seam.is_dead(owner)]
+            return dead, bool(reader.due(list(known), dead, 1))
+
+        dead, is_any_due = await engine.read(look)
+        if not is_any_due or self._stopping.done:
+            return False
+        heads = await engine.commit(
+            lambda writer: writer.heads(writer.reserve(list(known), dead, room, _RESERVE_SECONDS))
+        )
+        for key, head in heads.items():
+            if key not in self._active and head.summary is not None and not self._stopping.done:
+                self._active[key] = self._request(key, known[head.summary.workflow])
+                launch(self._serve(self._active[key]))
+        return len(heads) == room
+
+    def _request(self, key: Key, definition: Definition) -> Request:
+        context = contextvars.Context()
+        context.run(self._place.app._using.set, self._place._replace(tenant=key.tenant))
+        request = Request(self._engine, key, definition, None, context)
+        request.is_resident = False
+        request.watch_task(self._sentinel)
+        if definition.is_async:
+            request.loop = self._loop = self._loop or self._start_loop()
+        return request
+
+    def _start_loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+
+        def serve() -> None:
+            try:
+                loop.run_forever()
+            finally:
+                loop.close()
+
+        threading.Thread(target=serve, name="surefoot worker", daemon=True).start()
+        return loop
+
+    async def _serve(self, request: Request) -> None:
+        try:
+            await obtain(request)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            log.warning("Run %r was left: %s", request.key.name, error, exc_info=not isinstance(error, Error))
+        finally:
+            del self._active[request.key]
+            freed, self._slot_freed = self._slot_freed, Promise()
+            freed.settle()

@@ -1,0 +1,124 @@
+"""What a store must do. It holds chains of records and data derived from them, and knows none of the rules.
+
+Every method raises `StoreError` when the database fails; `transient` says whether trying again can help.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+from surefoot.core.chain import Key, Link, Record, Space
+from surefoot.core.listing import Head, Summary
+
+T = TypeVar("T")
+
+
+class Append(NamedTuple):
+    """Records for one stream, stored only if its head is still `after`. Revision 0 creates the stream."""
+
+    key: Key
+    kind: str
+    after: Link
+    records: Sequence[Record]
+    ids: Sequence[str | None] = ()  # one for each record, or none at all
+
+
+class Checkpoint(NamedTuple):
+    projection: str
+    version: int
+    link: Link
+    value: bytes
+    checksum: bytes
+
+
+class WorkerRow(NamedTuple):
+    id: str
+    seen: float  # on the store's clock
+    report: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Selects heads, newest first. `before` is the `serial` of the last head on the previous page."""
+
+    tenant: str | None = None
+    space: Space | None = None
+    name: str | None = None
+    prefix: str | None = None
+    contains: str | None = None  # in the name or the workflow, ignoring ASCII case
+    statuses: Sequence[str] = ()
+    attention: bool = False
+    owned: bool = False
+    deleted: bool = False  # include tombstones
+    before: int | None = None
+    limit: int = 1000
+
+
+class Reader(Protocol):
+    """One consistent view of the store."""
+
+    def now(self) -> float: ...
+    def heads(self, keys: Sequence[Key]) -> dict[Key, Head]: ...
+    def search(self, query: Query) -> list[Head]: ...
+    def counts(self) -> dict[tuple[str, str], int]:
+        """Streams by tenant and stored status. Those that are not runs have the status ""."""
+
+    def events(self, key: Key, after: int, limit: int) -> list[Record]:
+        """The next records. A page may be short of `limit` to bound memory: only an empty one means the end."""
+
+    def event_by_id(self, key: Key, id: str) -> Record | None: ...
+    def checkpoints(self, key: Key, projection: str | None, upto: int | None, limit: int) -> list[Checkpoint]:
+        """Highest revision first."""
+
+    def feed(self, key: Key, after: int) -> list[tuple[int, bytes]]: ...
+    def owners(self) -> list[str]: ...
+    def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int) -> list[Key]:
+        """Runs of these workflows that are due, or held by one of these owners. The longest due come first."""
+
+    def workers(self) -> list[WorkerRow]: ...
+
+
+class Writer(Reader, Protocol):
+    """One transaction. Lock a stream before deciding from it."""
+
+    def lock(self, key: Key) -> Head | None: ...
+    def append(self, appends: Sequence[Append]) -> list[bool]: ...
+    def summarize(self, key: Key, summary: Summary, lease: float | None = None) -> None:
+        """Store a run's listing. With `lease`, its owner also holds it for that many seconds from now."""
+
+    def renew(self, owner: str, fences: Sequence[tuple[Key, int]], lease: float) -> None: ...
+    def reserve(self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float) -> list[Key]:
+        """As `due`, and hide those runs from other workers for `hold` seconds."""
+
+    def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+        """While `fence` owns the run: set its pulse, add feed rows, and drop all but the last `keep`."""
+
+    def save_checkpoint(self, key: Key, checkpoint: Checkpoint) -> None: ...
+    def drop_checkpoints(self, key: Key, projection: str | None, revisions: Sequence[int] | None) -> None: ...
+    def reindex(self, key: Key, ids: Sequence[tuple[int, str | None]]) -> None:
+        """Set the id under which each of these revisions is found."""
+
+    def truncate(self, key: Key, kind: str, floor: Link) -> None:
+        """Drop the events up to `floor`. A stream that does not exist is created with its head there."""
+
+    def delete(self, key: Key, *, tombstone: bool) -> None: ...
+    def save_worker(self, id: str, report: bytes | None) -> None:
+        """None removes the worker."""
+
+
+class Store(Protocol):
+    """Thread-safe and fork-safe. A commit that returns is synced. After an error it may or may not be stored."""
+
+    id: str
+    label: str  # the address, without a password
+    patience: float  # seconds of transient faults after which a caller is told
+
+    def read(self, work: Callable[[Reader], T]) -> T: ...
+    def write(self, work: Callable[[Writer], T]) -> T: ...
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        """A transaction of appends alone: the hot path."""
+
+    def check(self) -> list[str]:
+        """Faults in the database's own structure, and events that belong to no stream."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,204 @@
+"""The statements that SQLite and PostgreSQL share. Each store supplies execution, locking and appending."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from surefoot.core.chain import Key, Link
+from surefoot.core.listing import Head, Summary
+from surefoot.store.contract import Checkpoint, Query, WorkerRow
+
+HEAD_COLUMNS = (
+    "tenant, space, name, kind, serial, revision, hash, floor, floor_hash, deleted, lease_until, heartbeat, pulse, "
+    "workflow, status, reason, attention, due, owner, fence, created, changed"
+)
+IS_KEY = "tenant = ? AND space = ? AND name = ?"
+SERIAL = f"(SELECT serial FROM streams WHERE {IS_KEY})"
+PAGE_BYTES = 8 * 1024 * 1024
+_KEYS_A_STATEMENT = 500
+
+
+def head_from(row: Sequence[Any]) -> Head:
+    floor = Link(row[7], row[8]) if row[7] else None
+    summary = Summary(row[13], row[14], row[15], bool(row[16]), *row[17:22]) if row[14] else None
+    return Head(Key(*row[:3]), row[3], row[4], Link(row[5], row[6]), floor, bool(row[9]), summary, *row[10:13])
+
+
+def marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values)) or "NULL"
+
+
+class SqlSession(ABC):
+    """Most of `Writer`, in SQL with `?` placeholders."""
+
+    skip_locked = ""  # the clause that lets workers reserve different runs at once
+
+    @abstractmethod
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
+
+    @abstractmethod
+    def run_many(self, sql: str, parameters: Iterable[Sequence[Any]]) -> None: ...
+
+    @abstractmethod
+    def now(self) -> float: ...
+
+    @abstractmethod
+    def drop_events(self, serial: int, upto: int | None) -> None: ...
+
+    def heads(self, keys: Sequence[Key]) -> dict[Key, Head]:
+        found = {}
+        for scope, group in groupby(sorted(keys), lambda key: key[:2]):
+            names = [key.name for key in group]
+            for start in range(0, len(names), _KEYS_A_STATEMENT):
+                some = names[start : start + _KEYS_A_STATEMENT]
+                sql = f"SELECT {HEAD_COLUMNS} FROM streams WHERE tenant = ? AND space = ? AND name IN ({marks(some)})"
+                found.update({head.key: head for head in map(head_from, self.rows(sql, (*scope, *some)))})
+        return found
+
+    def search(self, query: Query) -> list[Head]:
+        if len(query.statuses) > 1:  # one index walk for each status, rather than a sort of them all
+            pages = [self._search(query, status) for status in set(query.statuses)]
+            return sorted((head for page in pages for head in page), key=lambda head: -head.serial)[: query.limit]
+        return self._search(query, query.statuses[0] if query.statuses else None)
+
+    def _search(self, query: Query, status: str | None) -> list[Head]:
+        pattern = query.contains and "%" + query.contains.translate({33: "!!", 37: "!%", 95: "!_"}) + "%"
+        like = "lower({}) LIKE lower(?) ESCAPE '!'"
+        filters: list[tuple[object, str, tuple[Any, ...]]] = [
+            (query.tenant is not None, "tenant = ?", (query.tenant,)),
+            (query.space, "space = ?", (query.space,)),
+            (query.name is not None, "name = ?", (query.name,)),
+            (query.prefix, "substr(name, 1, ?) = ?", (len(query.prefix or ""), query.prefix)),
+            (pattern, f"({like.format('name')} OR {like.format('workflow')})", (pattern, pattern)),
+            (status, "status = ?", (status,)),
+            (query.attention, "attention = 1", ()),
+            (query.owned, "owner IS NOT NULL", ()),
+            (not query.deleted, "deleted = 0", ()),
+            (query.before is not None, "serial < ?", (query.before,)),
+        ]
+        where = " AND ".join(clause for wanted, clause, _ in filters if wanted) or "1 = 1"
+        values = [value for wanted, _, values in filters if wanted for value in values]
+        sql = f"SELECT {HEAD_COLUMNS} FROM {self.source(query)} WHERE {where} ORDER BY serial DESC LIMIT ?"
+        return [head_from(row) for row in self.rows(sql, (*values, query.limit))]
+
+    def source(self, query: Query) -> str:
+        """The table to search, with any hint that the database's planner needs."""
+        return "streams"
+
+    def counts(self) -> dict[tuple[str, str], int]:
+        sql = "SELECT tenant, status, count(*) FROM streams WHERE deleted = 0 GROUP BY status, tenant"
+        return {(tenant, status): count for tenant, status, count in self.rows(sql)}
+
+    def checkpoints(self, key: Key, projection: str | None, upto: int | None, limit: int) -> list[Checkpoint]:
+        only = () if projection is None else (projection,)
+        sql = (
+            f"SELECT projection, version, revision, hash, value, checksum FROM checkpoints WHERE stream = {SERIAL} "
+            f"{'AND projection = ?' if only else ''} AND revision <= ? ORDER BY revision DESC LIMIT ?"
+        )
+        rows = self.rows(sql, (*key, *only, 2**62 if upto is None else upto, limit))
+        return [Checkpoint(row[0], row[1], Link(row[2], row[3]), row[4], row[5]) for row in rows]
+
+    def save_checkpoint(self, key: Key, checkpoint: Checkpoint) -> None:
+        self.rows(
+            "INSERT INTO checkpoints (stream, projection, version, revision, hash, value, checksum) "
+            f"SELECT serial, ?, ?, ?, ?, ?, ? FROM streams WHERE {IS_KEY} "
+            "ON CONFLICT (stream, projection, revision) DO UPDATE SET version = excluded.version, "
+            "hash = excluded.hash, value = excluded.value, checksum = excluded.checksum",
+            (checkpoint.projection, checkpoint.version, *checkpoint.link, checkpoint.value, checkpoint.checksum, *key),
+        )
+
+    def drop_checkpoints(self, key: Key, projection: str | None, revisions: Sequence[int] | None) -> None:
+        only = () if projection is None else (projection,)
+        sql = f"DELETE FROM checkpoints WHERE stream = {SERIAL}{' AND projection = ?' if only else ''}"
+        if revisions is None:
+            self.rows(sql, (*key, *only))
+        else:
+            self.run_many(sql + " AND revision = ?", [(*key, *only, revision) for revision in revisions])
+
+    def summarize(self, key: Key, summary: Summary, lease: float | None = None) -> None:
+        columns: dict[str, Any] = summary._asdict() | {"attention": int(summary.attention)}
+        if summary.owner is None:
+            columns |= {"lease_until": 0.0, "pulse": b""}
+        elif lease is None:
+            del columns["due"]  # while a run is owned, it is due when its lease lapses
+        else:
+            now = self.now()
+            columns |= {"heartbeat": now, "lease_until": now + lease, "due": now + lease, "pulse": b""}
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        self.rows(f"UPDATE streams SET {assignments} WHERE {IS_KEY}", (*columns.values(), *key))
+
+    def renew(self, owner: str, fences: Sequence[tuple[Key, int]], lease: float) -> None:
+        now = self.now()
+        self.run_many(
+            f"UPDATE streams SET heartbeat = ?, lease_until = ?, due = ? WHERE {IS_KEY} AND owner = ? AND fence = ?",
+            [(now, now + lease, now + lease, *key, owner, fence) for key, fence in sorted(fences)],
+        )
+
+    def owners(self) -> list[str]:
+        return [owner for (owner,) in self.rows("SELECT DISTINCT owner FROM streams WHERE owner IS NOT NULL")]
+
+    def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int) -> list[Key]:
+        return self._due(workflows, owners, limit, "")
+
+    def reserve(self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float) -> list[Key]:
+        keys = self._due(workflows, owners, limit, self.skip_locked)
+        until = self.now() + hold
+        self.run_many(f"UPDATE streams SET due = ? WHERE {IS_KEY}", [(until, *key) for key in keys])
+        return keys
+
+    def _due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, lock: str) -> list[Key]:
+        select = "SELECT due, tenant, space, name FROM streams WHERE {} ORDER BY due LIMIT ?" + lock
+        now, rows = self.now(), []
+        for workflow in workflows:
+            rows += self.rows(select.format("workflow = ? AND due <= ?"), (workflow, now, limit))
+        if owners:
+            orphaned = f"owner IN ({marks(owners)}) AND workflow || '' IN ({marks(workflows)})"  # by the owner index
+            rows += self.rows(select.format(orphaned), (*owners, *workflows, limit))
+        return [Key(*row[1:]) for row in sorted(set(rows))[:limit]]
+
+    def feed(self, key: Key, after: int) -> list[tuple[int, bytes]]:
+        sql = f"SELECT position, body FROM feed WHERE stream = {SERIAL} AND position > ? ORDER BY position"
+        return self.rows(sql, (*key, after))
+
+    def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+        sql = f"UPDATE streams SET pulse = ? WHERE {IS_KEY} AND fence = ? AND owner IS NOT NULL RETURNING serial"
+        for (serial,) in self.rows(sql, (pulse, *key, fence)):
+            if rows:
+                insert = "INSERT INTO feed (stream, position, body) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+                self.run_many(insert, [(serial, *row) for row in rows])
+                oldest = "SELECT position FROM feed WHERE stream = ? ORDER BY position DESC LIMIT 1 OFFSET ?"
+                self.rows(f"DELETE FROM feed WHERE stream = ? AND position <= ({oldest})", (serial, serial, keep))
+
+    def truncate(self, key: Key, kind: str, floor: Link) -> None:
+        [(serial,)] = self.rows(
+            "INSERT INTO streams (tenant, space, name, kind, revision, hash, floor, floor_hash) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, tenant, space) "
+            "DO UPDATE SET floor = excluded.floor, floor_hash = excluded.floor_hash RETURNING serial",
+            (*key, kind, *floor, *floor),
+        )
+        self.drop_events(serial, floor.revision)
+
+    def delete(self, key: Key, *, tombstone: bool) -> None:
+        for (serial,) in self.rows(f"SELECT serial FROM streams WHERE {IS_KEY}", key):
+            self.drop_events(serial, None)
+            self.rows("DELETE FROM checkpoints WHERE stream = ?", (serial,))
+            self.rows("DELETE FROM feed WHERE stream = ?", (serial,))
+            bury = (
+                "UPDATE streams SET deleted = 1, floor = revision, floor_hash = hash, status = '', reason = '', "
+                "attention = 0, due = NULL, owner = NULL"
+            )
+            self.rows(f"{bury if tombstone else 'DELETE FROM streams'} WHERE serial = ?", (serial,))
+
+    def workers(self) -> list[WorkerRow]:
+        return [WorkerRow(*row) for row in self.rows("SELECT id, seen, report FROM workers ORDER BY id")]
+
+    def save_worker(self, id: str, report: bytes | None) -> None:
+        if report is None:
+            self.rows("DELETE FROM workers WHERE id = ?", (id,))
+        else:
+            self.rows(
+                "INSERT INTO workers (id, seen, report) VALUES (?, ?, ?) "
+                "ON CONFLICT (id) DO UPDATE SET seen = excluded.seen, report = excluded.report",
+                (id, self.now(), report),
+            )

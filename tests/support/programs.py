@@ -1,0 +1,73 @@
+"""Real child processes for tests: started, killed and reaped by their ids."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+PATIENCE = 60
+
+PRELUDE = """\
+import asyncio, json, os, signal, sys, threading, time, urllib.error, urllib.request
+import surefoot
+
+def post(path, body="", key=None):
+    headers = {"Idempotency-Key": key} if key else {}
+    request = urllib.request.Request(os.environ["SUREFOOT_PROVIDER_URL"] + path, str(body).encode(), headers)
+    return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+"""
+
+
+def eventually(condition, patience=PATIENCE):
+    """Wait for something that another thread or process does, and return it."""
+    deadline = time.monotonic() + patience
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return found
+
+
+class Programs:
+    def __init__(self, folder: Path, environment):
+        self.folder = folder
+        self.environment = os.environ | environment
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                pipe.close()
+
+    def write(self, source, name="agent.py"):
+        """Save a program. It can call `post(path, body, key)` on the provider, and `die()`."""
+        (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))
+        return name
+
+    def start(self, *arguments, **environment):
+        """Start Python with these arguments."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, cwd=self.folder, env=self.environment | environment, text=True, **pipes)
+        self._started.append(process)
+        return process
+
+    def run(self, *arguments, **environment):
+        return self.finish(self.start(*arguments, **environment))
+
+    def finish(self, process):
+        out, err = process.communicate(timeout=PATIENCE)
+        return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+    def surefoot(self, *arguments, **environment):
+        return self.run("-m", "surefoot", *arguments, **environment)
