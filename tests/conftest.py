@@ -7,15 +7,37 @@ from hypothesis import settings
 import surefoot
 from surefoot.testing import MockProvider, virtual_clock
 from tests.support.programs import Programs
+from tests.support.raw import Raw
+from tests.support.tools import Missing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["sqlite"])
-def store(request, tmp_path):
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request):
     """The address of an empty store, of each kind in turn."""
-    return str(tmp_path / "store.db")
+    return request.getfixturevalue(f"{request.param}_store")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One PostgreSQL server for this pytest process. A test that stops its server starts its own."""
+    from tests.support.postgres import Cluster
+
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def postgres_store(cluster):
+    return cluster.url(cluster.new_name())
+
+
+@pytest.fixture
+def raw(store):
+    """Raw SQL on the test's store, and ways to damage it."""
+    return Raw(store)
 
 
 @pytest.fixture
@@ -52,6 +74,8 @@ def programs(store, provider, tmp_path):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
+    if call.excinfo and call.excinfo.errisinstance(Missing):
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], str(call.excinfo.value))
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A skip is a failure in CI: {report.longrepr}"
     return report

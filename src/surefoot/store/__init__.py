@@ -3,8 +3,11 @@
 import re
 from collections.abc import Callable
 
-from surefoot.core.errors import Invalid
+from surefoot.core.errors import Invalid, StoreError
 from surefoot.store.contract import Store
+
+# A mistyped URL or a libpq keyword string. Taken for a path, it would put the password in a file's name.
+_MEANT_FOR_POSTGRES = r"(?i)\W*(jdbc:)?postgres(ql)?(\+\w+)?:|(.*\s)?(host|hostaddr|dbname|password)\s*="
 
 
 def is_url(address: str) -> bool:
@@ -15,9 +18,23 @@ def open_store(address: str, *, create: bool = True, clock: Callable[[], float] 
     """Open a file path or a `postgresql://` URL. `clock` stands in for the store's own, which times leases."""
     if is_url(address):
         scheme = address.partition(":")[0]
-        raise Invalid(f"Surefoot has no {scheme}:// store. Give a file path or a postgresql:// URL.")
+        if scheme.lower() not in ("postgresql", "postgres"):
+            raise Invalid(f"Surefoot has no {scheme}:// store. Give a file path or a postgresql:// URL.")
+        return _open_postgres(address, create, clock)
+    if re.match(_MEANT_FOR_POSTGRES, address):
+        raise Invalid("Write a PostgreSQL store's address as postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
     if address in ("", ":memory:") or "\0" in address:
         raise Invalid(f"A store must outlive the process, and {address!r} would not. Give a file path.")
     from surefoot.store.sqlite import SqliteStore
 
     return SqliteStore(address, create=create, clock=clock)
+
+
+def _open_postgres(url: str, create: bool, clock: Callable[[], float] | None) -> Store:
+    try:
+        import psycopg  # noqa: F401
+    except ImportError:
+        raise StoreError("A postgresql:// store needs its driver. Run: pip install 'surefoot[postgres]'") from None
+    from surefoot.store.postgres import PostgresStore
+
+    return PostgresStore(url, create=create, clock=clock)

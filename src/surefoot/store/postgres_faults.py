@@ -1,0 +1,53 @@
+"""Turns the driver's errors into `StoreError`s that name the cause and the remedy, and say whether to try again."""
+
+import psycopg
+
+from surefoot.core.errors import StoreError
+from surefoot.core.limits import shorten
+
+_BUSY = "is held up by another transaction. If that lasts, look for it in pg_stat_activity"
+_DAMAGED = "is damaged. Run `surefoot verify`, and restore a backup or an export"
+_UNREACHABLE = "cannot be reached. Check that the server is running, and the URL's host and port"
+
+# By the start of the SQLSTATE; the first match decides.
+_STATES: list[tuple[tuple[str, ...], bool, str]] = [
+    (("40", "55P03", "57014"), True, _BUSY),
+    (("53100",), True, "cannot grow: the server's disk is full. Free some space"),
+    (("53",), True, "is short of memory or connections. Raise the server's limits"),
+    (("25006",), True, "is read-only. Give the address of the primary server"),
+    (("08", "25P03", "57", "58"), True, _UNREACHABLE),
+    (("42501",), False, "needs a privilege that the role lacks. Grant it CREATE on the database, or the schema's use"),
+    (("54", "22"), False, "cannot hold a value that it was given. Shorten or correct the value"),
+]
+
+# A refused connection has no SQLSTATE, only words. The flag says whether waiting can help a first connection.
+_REFUSALS: list[tuple[tuple[str, ...], bool, str]] = [
+    (("password", "authentication", "pg_hba"), False, "refused the login. Check the URL's user and password"),
+    (("permission denied for",), False, "needs a privilege that the role lacks. Grant it CONNECT on the database"),
+    (("does not exist", "no such database"), False, "is not on that server. Create its database and its role"),
+    (("too many", "slots are reserved"), True, "has no free connection. Raise max_connections, or use PgBouncer"),
+    (("the database system is",), True, "is starting or stopping. Wait for the server"),
+]
+
+
+def from_statement(label: str, error: psycopg.Error) -> StoreError:
+    if error.sqlstate is None:
+        is_lost = isinstance(error, psycopg.OperationalError)
+        return _fault(label, _UNREACHABLE if is_lost else "refused a request. Check its values", error, is_lost)
+    for states, transient, advice in _STATES:
+        if error.sqlstate.startswith(states):
+            return _fault(label, advice, error, transient)
+    return _fault(label, _DAMAGED, error, False)
+
+
+def from_connecting(label: str, error: Exception, *, is_first: bool) -> StoreError:
+    """An address that never worked is probably wrong. One that has worked is having an outage."""
+    for words, passes, advice in _REFUSALS:
+        if any(word in str(error) for word in words):
+            return _fault(label, advice, error, passes or not is_first)
+    return _fault(label, _UNREACHABLE, error, not is_first)
+
+
+def _fault(label: str, advice: str, error: Exception, transient: bool) -> StoreError:
+    cause = shorten(" ".join(str(error).partition("\n")[0].split()), 300)
+    return StoreError(f"The store {label} {advice}, then try again. ({cause})", transient=transient)

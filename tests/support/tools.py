@@ -1,0 +1,23 @@
+"""Finds the outside programs that tests drive."""
+
+import os
+import shutil
+import socket
+
+HOST = "127.0.0.1"
+
+
+class Missing(Exception):
+    """A program that the test needs is not installed. The test is skipped, which in CI is a failure."""
+
+
+def find_program(name, *folders):
+    found = shutil.which(name, path=os.pathsep.join([*folders, os.environ.get("PATH", "")]))
+    if found is None:
+        raise Missing(f"{name} is not installed. Run `bash .ci/tools`.")
+    return found
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as listener:
+        return listener.getsockname()[1]
