@@ -10,14 +10,19 @@ Duration = float | timedelta
 MAX_VALUE_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 200
 MAX_ID_LENGTH = 512
+MAX_TENANT_LENGTH = 128  # a tenant and an id together must fit one key of a PostgreSQL index
 
 
-def check_id(value: object, what: str) -> str:
+def check_tenant(value: object) -> str:
+    return check_id(value, "tenant", MAX_TENANT_LENGTH)
+
+
+def check_id(value: object, what: str, limit: int = MAX_ID_LENGTH) -> str:
     """Refuse an id or name that either store could not hold unchanged."""
     if not isinstance(value, str) or not value:
         raise Invalid(f"The {what} must be a non-empty string, but it is {shorten(repr(value))}.")
-    if len(value) > MAX_ID_LENGTH:
-        raise Invalid(f"The {what} has {len(value):,} characters and the limit is {MAX_ID_LENGTH}. Shorten or hash it.")
+    if len(value) > limit:
+        raise Invalid(f"The {what} has {len(value):,} characters and the limit is {limit}. Shorten or hash it.")
     if "\0" in value or (not value.isascii() and any("\ud800" <= char <= "\udfff" for char in value)):
         raise Invalid(f"The {what} {value!r} holds a NUL or a lone surrogate. Remove it.")
     return str.__str__(value)

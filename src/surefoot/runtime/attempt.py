@@ -112,9 +112,9 @@ class Attempt:
         kind, fields = self._returned(value) if error is None else self._raised(error)
         with execution.mutex:
             was_over, self.is_over = self.is_over, True
+            execution.retire(self)
             if not self._is_logged:
                 fields["began"] = self._began
-            execution.retire(self)
             write = execution.journal.write(self._event(kind, **fields))
         self._leave(write, was_over)
 

@@ -13,6 +13,7 @@ from surefoot.core.events import Event, Site
 from surefoot.core.replay import Ticket
 from surefoot.runtime.body import Body, unstarted_coroutine
 from surefoot.runtime.calls import Calls
+from surefoot.runtime.courier import courier_for
 from surefoot.runtime.execution import Execution
 from surefoot.runtime.flow import Promise, block, first, launch
 from surefoot.runtime.halts import Halt
@@ -122,10 +123,10 @@ class Conductor:
             execution.interrupt(error)
         if not execution.halted:
             self._ending = self._finished(calls, value, error)
-        if calls.courier is None or self._request.loop is None or execution.halted:
+        if self._request.loop is None or execution.halted:
             self._returned(calls)
         else:  # tasks that it has just created make their calls first
-            calls.courier.post(lambda: self._returned(calls))
+            courier_for(self._request.loop).post(lambda: self._returned(calls))
 
     def _returned(self, calls: Calls) -> None:
         execution = self._execution

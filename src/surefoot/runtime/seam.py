@@ -202,7 +202,12 @@ class Pacer:
             return self._is_polling
 
 
+TRIAL_FOLDER = os.environ.get("SUREFOOT_TRIAL_DIR")  # set by `surefoot crashtest`
 current = Seam()
+if TRIAL_FOLDER:
+    from surefoot.runtime.trial import TrialSeam
+
+    current = TrialSeam(TRIAL_FOLDER)
 
 
 @contextlib.contextmanager

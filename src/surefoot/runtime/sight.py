@@ -49,8 +49,13 @@ def live_workers(reader: Reader, engine: Engine) -> dict[str, WorkerReport]:
 
 
 def look(reader: Reader, engine: Engine, key: Key) -> Sight:
-    """Read and verify a whole run. If its owner is gone, the run is shown as the next owner will find it."""
-    ledger, now = Ledger(engine, key), engine.seam.now()
+    """Read and verify a whole run."""
+    return look_through(reader, Ledger(engine, key))
+
+
+def look_through(reader: Reader, ledger: Ledger) -> Sight:
+    """If the owner is gone, the run is shown as the next owner will find it, and the ledger is of no further use."""
+    engine, now = ledger.engine, ledger.engine.seam.now()
     try:
         ledger.load(reader)
     except Blocked as damage:

@@ -60,9 +60,9 @@ class Guard:
 
     def __init__(self, path: str, *, create: bool) -> None:
         self._path = path
+        self._wal = os.fsencode(path + "-wal")
         self._database = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0) | getattr(os, "O_BINARY", 0), 0o644)
         self._index: int | None = None
-        self._log: int | None = None
         self._writer = threading.Lock()  # threads share our file description, so its lock does not part them
 
     def header(self) -> bytes:
@@ -74,7 +74,6 @@ class Guard:
         _take(self._database, _request(_SHARE, _SHARED_BYTES), timeout)
         if os.name == "posix" and self._index is None:
             self._index = os.open(self._path + "-shm", os.O_RDONLY)
-            self._log = os.open(self._path + "-wal", os.O_RDONLY)
             _take(self._index, _request(_SHARE, _IN_USE_BYTE), timeout)
 
     def begin_write(self, timeout: float) -> None:
@@ -91,14 +90,17 @@ class Guard:
         self._writer.release()
 
     def intact(self) -> bool:
-        return self._log is None or (os.fstat(self._log).st_nlink > 0 and os.fstat(self._database).st_nlink > 0)
+        """The WAL's index goes whenever SQLite deletes the WAL. A `stat` of the WAL itself would slow its next sync."""
+        if self._index is None:
+            return True
+        return bool(os.fstat(self._index).st_nlink and os.fstat(self._database).st_nlink and os.access(self._wal, 0))
 
     def unprotect(self) -> None:
         """Let our own last connection fold the WAL into the database as it closes."""
         _try(self._database, _request(_UNLOCK, _SHARED_BYTES))
 
     def close(self) -> None:
-        for descriptor in (self._log, self._index, self._database):
+        for descriptor in (self._index, self._database):
             if descriptor is not None:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
