@@ -98,6 +98,8 @@ class Guard:
     def unprotect(self) -> None:
         """Let our own last connection fold the WAL into the database as it closes."""
         _try(self._database, _request(_UNLOCK, _SHARED_BYTES))
+        if self._index is not None:
+            _try(self._index, _request(_UNLOCK, _IN_USE_BYTE))
 
     def close(self) -> None:
         for descriptor in (self._index, self._database):

@@ -1,0 +1,131 @@
+import enum
+import math
+import typing
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
+
+import msgspec
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surefoot import Invalid
+from surefoot.core import codec, shapes
+
+any_text = st.text(st.characters(exclude_categories=())) | st.sampled_from(["$bytes", "$map", '{"$int'])
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | any_text | st.binary()
+plain = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(scalars, inner), max_leaves=20)
+
+
+@given(plain)
+def test_plain_values_come_back_unchanged(value):
+    assert repr(codec.decode(codec.encode(value, "it"))) == repr(value)
+
+
+@given(st.dictionaries(scalars, plain, max_size=5))
+def test_the_canonical_form_ignores_the_order_of_keys(value):
+    turned = dict(reversed(value.items()))
+    assert codec.encode(value, "it", canonical=True) == codec.encode(turned, "it", canonical=True)
+
+
+def test_awkward_numbers_and_a_mapping_that_looks_like_a_tag():
+    values = [-0.0, 1e22, 10**5000, math.inf, {"$bytes": "aGk="}, {"$map": [[1, 2]]}, {(1, 2): 3}]
+    decoded = codec.decode(codec.encode([*values, math.nan], "it"))
+    assert decoded[:-1] == values and math.isnan(decoded[-1])
+    assert math.copysign(1, decoded[0]) == -1 and type(decoded[1]) is float
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+@dataclass
+class Line:
+    price: Decimal
+    colour: Colour
+    blob: bytes = b"\xff"
+
+
+@dataclass
+class Refund:
+    cents: int
+
+
+class Model(pydantic.BaseModel):
+    at: datetime
+    lines: list[Line]
+    odd_name: int = pydantic.Field(alias="odd-name")
+
+
+class Cat(msgspec.Struct, tag=True, rename="camel"):
+    lives_left: int
+
+
+class Dog(msgspec.Struct, tag=True):
+    pass
+
+
+class Point(typing.NamedTuple):
+    x: float
+
+
+LINE = Line(Decimal("0.10"), Colour.RED)
+MODEL = Model(at=datetime(2030, 1, 2, tzinfo=UTC), lines=[LINE], **{"odd-name": 1})
+
+
+@pytest.mark.parametrize(
+    ("value", "annotation"),
+    [
+        (LINE, Line),
+        ([MODEL], list[Model]),
+        (MODEL, Model | None),
+        (MODEL, Model | str),
+        ([Cat(9), Dog()], list[Cat | Dog]),
+        ([LINE, Refund(5)], list[Line | Refund]),
+        ({Colour.RED: (date(2030, 1, 2), timedelta(hours=1))}, dict[Colour, tuple[date, timedelta]]),
+        ({UUID(int=1), UUID(int=2)}, set[UUID]),
+        ({1: "a"}, dict[int, str]),
+        (["a", b"a"], list[str | bytes]),
+        (["\ud800", "\0"], list[str]),
+        ([2**80], list[int]),
+        (Point(1.5), Point),
+        (Path("a/b"), Path),
+    ],
+)
+def test_an_annotation_rebuilds_the_value(value, annotation):
+    revived = shapes.revive(codec.encode(value, "it"), annotation)
+    assert revived == value and type(revived) is type(value)
+
+
+def test_a_union_whose_members_cannot_be_told_apart_is_not_guessed():
+    @dataclass
+    class Charge:
+        cents: int
+
+    with pytest.raises(Invalid, match="more than one member"):
+        shapes.revive(codec.encode(Refund(5), "it"), Charge | Refund)
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth - 1):
+        value = [value]
+    return value
+
+
+def test_limits_are_refused_by_name():
+    assert codec.decode(codec.encode([nested(199), b""], "it")) == [nested(199), b""]
+    cycle = []
+    cycle.append(cycle)
+    for value, message in [
+        (nested(201), "more than 200 deep"),
+        (cycle, "contains itself"),
+        ([["x" * 1000] * 1000] * 10**6, "over the limit of 16,777,216 bytes"),
+        ({"user": [pydantic.SecretStr("x")]}, r"at \['user'\]\[0\]: a SecretStr is not data"),
+    ]:
+        with pytest.raises(Invalid, match=message):
+            codec.encode(value, "it")

@@ -1,0 +1,95 @@
+"""Group commit and store faults, seen through runs."""
+
+import asyncio
+import threading
+
+import pytest
+
+import surefoot
+from surefoot import StoreError
+from tests.support.programs import eventually
+
+
+def opened(app):
+    app.workflow(name="opens the store")(lambda: None).run("open")
+    return app._place().engine
+
+
+def test_concurrent_runs_share_commits_and_the_loop_never_touches_the_store(app, monkeypatch):
+    engine, threads = opened(app), set()
+    for name in ("read", "write", "append"):
+        real = getattr(engine.store, name)
+        monkeypatch.setattr(
+            engine.store, name, lambda work, real=real: threads.add(threading.get_ident()) or real(work)
+        )
+
+    @app.step
+    async def step(n):
+        return n
+
+    @app.workflow
+    async def flow():
+        return [await step(n) for n in range(10)]
+
+    async def main():
+        return await asyncio.gather(*(flow.run(str(n)) for n in range(50)))
+
+    assert asyncio.run(main()) == [list(range(10))] * 50
+    assert engine.committer.commits < 50 * 12 / 3
+    assert threads and threading.get_ident() not in threads
+
+
+@pytest.mark.parametrize("is_stored", [False, True], ids=["commit lost", "reply lost"])
+def test_every_commit_may_fail_once_and_nothing_runs_or_is_stored_twice(app, monkeypatch, is_stored):
+    engine, ran, calls = opened(app), [], []
+
+    def faulty(real, is_job):
+        def commit(work):
+            calls.append(1)
+            if len(calls) % 2 == 0:
+                return real(work)
+            if is_stored:
+                real(work)
+            elif is_job:
+                real(lambda writer: (work(writer), fail()))
+            fail()
+
+        return commit
+
+    def fail():
+        raise StoreError("the connection broke", transient=True)
+
+    step, send = app.step(name="step")(lambda: ran.append("step")), app.effect(name="send")(lambda: ran.append("send"))
+    flow = app.workflow(name="flow")(
+        lambda: [step(), send(), send.once("child"), surefoot.wait("go"), surefoot.sleep(0)]
+    )
+    monkeypatch.setattr(engine.store, "write", faulty(engine.store.write, True))
+    monkeypatch.setattr(engine.store, "append", faulty(engine.store.append, False))
+    handle = flow.start("id")
+    handle.signal("go", 5)
+    assert flow.run("id") == [None, None, None, 5, None]
+    assert ran == ["step", "send", "send"] and handle.describe()["signals_kept"] == []
+    assert [len(call["attempts"]) for call in handle.describe()["calls"]] == [1, 1, 0, 0, 0]
+
+
+def test_a_long_outage_is_reported_to_the_caller_and_the_result_is_still_recorded(app, monkeypatch):
+    engine, ran, is_down = opened(app), [], []
+    monkeypatch.setattr(engine.store, "patience", 0.05)
+
+    def guarded(real):
+        def commit(work):
+            if is_down:
+                raise StoreError("the disk is full", transient=True)
+            return real(work)
+
+        return commit
+
+    for name in ("write", "append"):
+        monkeypatch.setattr(engine.store, name, guarded(getattr(engine.store, name)))
+    send = app.effect(name="send")(lambda: [ran.append(1), is_down.append(1)] and "receipt")
+    flow = app.workflow(name="flow")(lambda: send())
+    with pytest.raises(StoreError, match="disk is full"):
+        flow.run("id")
+    is_down.clear()
+    eventually(lambda: app.get("id").status() == "queued")
+    assert (flow.run("id"), ran) == ("receipt", [1])

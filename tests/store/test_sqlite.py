@@ -1,0 +1,193 @@
+"""The SQLite file: what it refuses, how it fails, and what other programs can do to it."""
+
+import os
+import shutil
+import signal
+
+import apsw
+import pytest
+
+import surefoot
+from surefoot import StoreError
+from surefoot.store import open_store, sqlite_file
+from surefoot.store.contract import Query
+from surefoot.store.sqlite import SqliteStore
+
+
+@pytest.fixture
+def store(sqlite_store):
+    return sqlite_store
+
+
+def run_one(address):
+    app = surefoot.App(address)
+    try:
+        return app.workflow(name="flow")(lambda: "done").run("id")
+    finally:
+        app.close()
+
+
+def execute(path, sql):
+    connection = apsw.Connection(str(path))
+    rows = connection.execute(sql).fetchall()
+    connection.close()
+    return rows
+
+
+def snapshot(folder):
+    return {
+        path.name: path.read_bytes() for path in folder.iterdir() if path.stat().st_size and "-shm" not in path.name
+    }
+
+
+def test_every_commit_is_synced(store):
+    opened = open_store(store)
+    settings = opened.write(lambda writer: writer.rows("PRAGMA synchronous; PRAGMA journal_mode; PRAGMA fullfsync"))
+    assert settings == [(2,), ("wal",), (1,)]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda path: execute(path, "PRAGMA journal_mode=wal; CREATE TABLE users (name)"), "not a Surefoot store"),
+        (lambda path: open(path, "w").close() or os.truncate(path, 5000), "not a Surefoot store"),
+        (lambda path: (run_one(path), execute(path, "PRAGMA user_version = 99")), "format version 99.*Upgrade"),
+    ],
+    ids=["somebody else's", "not a database", "newer"],
+)
+def test_a_file_that_is_not_ours_to_write_is_refused_untouched(store, tmp_path, prepare, message):
+    prepare(store)
+    before = snapshot(tmp_path)
+    with pytest.raises(StoreError, match=message):
+        run_one(store)
+    assert snapshot(tmp_path) == before
+
+
+def test_unusable_addresses_give_one_clear_error(store, tmp_path):
+    run_one(store)
+    os.truncate(store, 6000)
+    for address, message in [
+        (tmp_path / "missing" / "a.db", "folder that does not exist"),
+        (tmp_path, "is a folder"),
+        (store, "is damaged"),
+        (":memory:", "must outlive the process"),
+        ("mysql://host/db", "no mysql:// store"),
+    ]:
+        with pytest.raises(surefoot.Error, match=message):
+            run_one(address)
+
+
+def test_reading_creates_no_store(app, tmp_path):
+    assert app.runs() == []
+    with pytest.raises(surefoot.NotFound):
+        app.get("id")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_read_only_folder(programs, tmp_path):
+    agent = programs.write("""
+        import surefoot.store.sqlite
+        if os.geteuid() == 0:
+            os.seteuid(65534)
+        surefoot.App().workflow(name="flow")(lambda: None).run("id")
+    """)
+    tmp_path.chmod(0o555)
+    try:
+        assert "is read-only. Make the file and its folder writable" in programs.run(agent).stderr
+    finally:
+        tmp_path.chmod(0o755)
+
+
+def test_a_locked_store_is_reported_and_works_once_it_is_free(store, programs, monkeypatch):
+    monkeypatch.setattr(sqlite_file, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(SqliteStore, "patience", 0.2)
+    open_store(store).close()
+    hold = (
+        "import apsw, sys; c = apsw.Connection(sys.argv[1]); c.execute('BEGIN IMMEDIATE'); print(flush=True); input()"
+    )
+    holder = programs.start("-c", hold, store)
+    holder.stdout.readline()
+    with pytest.raises(StoreError, match="is locked"):
+        run_one(store)
+    holder.kill()
+    holder.wait()
+    assert run_one(store) == "done"
+
+
+def test_a_disk_that_fills_up_loses_nothing_that_was_acknowledged(programs):
+    """The kernel refuses the writes, through the limit on a file's size."""
+    agent = programs.write("""
+        import resource, surefoot.store.sqlite
+        surefoot.store.sqlite.SqliteStore.patience = 0.2
+        if sys.argv[1:]:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        app = surefoot.App()
+        step = app.step(name="step")(lambda n: print(n) or "x" * 20_000)
+        try:
+            app.workflow(name="flow")(lambda: len([step(n) for n in range(40)])).run("id")
+        except surefoot.StoreError as error:
+            sys.exit(str(error))
+    """)
+    full, rest = programs.run(agent, "limited"), programs.run(agent)
+    assert "disk is not full" in full.stderr and "Traceback" not in full.stderr
+    before, after = full.stdout.split(), rest.stdout.split()
+    assert 1 < len(before) < 40 and before[:-1] + after == [str(n) for n in range(40)]
+
+
+MEDDLER = """
+    import sqlite3
+    from surefoot.store import sqlite_guard
+    if sys.argv[1] != "guarded":
+        sqlite_guard._try = lambda descriptor, request: True  # as on a system without such locks
+    if sys.argv[1] == "undetected":
+        sqlite_guard.Guard.intact = lambda self: True
+    app = surefoot.App()
+    send = app.effect(name="send")(lambda n: n)
+    for n in range(3):
+        send.once(str(n), n)
+        other = sqlite3.connect(os.environ["SUREFOOT_STORE"])
+        other.execute("SELECT count(*) FROM events").fetchall()
+        other.close()
+    send.once("last", 3)
+    die()
+"""
+
+
+@pytest.mark.parametrize("mode", ["guarded", "detected", "undetected"])
+def test_the_standard_sqlite3_module_costs_no_acknowledged_write(programs, app, mode):
+    assert programs.run(programs.write(MEDDLER), mode).returncode == -signal.SIGKILL
+    survivors = {run.id for run in app.runs(status="succeeded")}
+    assert (survivors == {"0", "1", "2", "last"}) == (mode != "undetected")  # the control shows that the hazard is real
+
+
+def test_a_store_deleted_in_use_acknowledges_nothing_more(tmp_path):
+    (tmp_path / "folder").mkdir()
+    app, sent = surefoot.App(tmp_path / "folder" / "a.db"), []
+    send = app.effect(name="send")(sent.append)
+    send.once("before", 1)
+    shutil.rmtree(tmp_path / "folder")
+    with pytest.raises(StoreError, match="no store at"):
+        send.once("after", 2)
+    assert sent == [1]
+
+
+def test_after_a_clean_exit_the_store_is_one_file(programs, store, tmp_path):
+    programs.run(programs.write('surefoot.App().workflow(name="flow")(lambda: 1).run("id")'))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["agent.py", "store.db"]
+    assert len(open_store(store).read(lambda reader: reader.search(Query()))) == 1
+
+
+def test_a_migration_survives_a_kill_and_the_older_release_then_refuses(programs, store, app):
+    agent = programs.write("""
+        import apsw
+        from surefoot.store.sqlite_schema import MIGRATIONS
+        apsw.connection_hooks.append(lambda c: c.create_scalar_function("maybe_die", lambda: sys.argv[1:] and die() or 0))
+        MIGRATIONS.append("CREATE TABLE later (x); INSERT INTO later VALUES (maybe_die());")
+        print(surefoot.App().workflow(name="flow")(lambda n: n * 2).run("id", 21))
+    """)
+    app.workflow(name="flow")(lambda n: n).start("id", 21)
+    app.close()
+    assert programs.run(agent, "die").returncode == -signal.SIGKILL
+    assert programs.run(agent).stdout == "42\n"
+    with pytest.raises(StoreError, match="format version 2"):
+        app.runs()
