@@ -18,6 +18,11 @@ MODES = ("plain", "dedupe", "expiring")
 _MAX_BODY_BYTES = 32 * 1024 * 1024
 
 
+def check_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise Invalid(f"The provider's mode must be one of {', '.join(MODES)}, but it is {mode!r}.")
+
+
 @dataclass(frozen=True)
 class ProviderCall:
     path: str
@@ -42,8 +47,7 @@ class MockProvider:
         window: float = 60.0,
         intercept: Callable[[Moment, ProviderCall], object] | None = None,
     ) -> None:
-        if mode not in MODES:
-            raise Invalid(f"The provider's mode must be one of {', '.join(MODES)}, but it is {mode!r}.")
+        check_mode(mode)
         self.mode = mode
         self.intercept = intercept
         self.calls: list[ProviderCall] = []

@@ -1,0 +1,108 @@
+"""A report as a self-contained HTML page, and as JUnit XML."""
+
+import html
+import re
+from xml.etree import ElementTree
+
+from surefoot.proof.crashtest.results import FAILING, MEANINGS, Report, Trial, Verdict
+
+_NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+_STYLE = """
+:root { color-scheme: light dark; --good: #17692f; --safe: #7a5600; --bad: #b3261e; --dim: #5f6368; --line: #8884 }
+@media (prefers-color-scheme: dark) { :root { --good: #6fd08c; --safe: #e6c060; --bad: #ff8a80; --dim: #a8adb3 } }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+body, pre { overflow-wrap: anywhere }
+h1 { font-size: 1.4rem } h2 { font-size: 1.1rem; margin-top: 2rem } h3 { font-size: .9rem; margin: .8rem 0 .2rem }
+pre { white-space: pre-wrap; background: #8881; padding: .5rem .7rem; margin: 0; border-radius: 4px }
+td, th { text-align: left; padding: .1rem 1.2rem .1rem 0; vertical-align: top } th, .count { white-space: nowrap }
+details { border-top: 1px solid var(--line); padding: .35rem 0 } details > div { padding: 0 0 .7rem 1.1rem }
+summary { cursor: pointer } summary b { display: inline-block; min-width: 6.5rem }
+.good { color: var(--good) } .safe { color: var(--safe) } .bad { color: var(--bad) } .dim { color: var(--dim) }
+"""
+
+
+def _text(value: str) -> str:
+    """Escape the characters that neither XML nor UTF-8 can hold."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], value)
+
+
+def _html(value: str) -> str:
+    return html.escape(_text(value))
+
+
+def _tone(verdict: Verdict) -> str:
+    return "bad" if verdict in FAILING else {"once": "good", "parked": "safe"}.get(verdict, "dim")
+
+
+def _block(heading: str, text: str) -> str:
+    return f"<h3>{heading}</h3><pre>{_html(text)}</pre>" if text.strip() else ""
+
+
+def _trial(trial: Trial) -> str:
+    return (
+        f'<details{" open" * trial.failed}><summary><b class="{_tone(trial.verdict)}">{trial.verdict}</b> '
+        f"{_html(trial.title)}</summary><div><p>{_html(trial.reason or MEANINGS[trial.verdict])}</p>"
+        + _block("Effects", "\n".join(trial.effects) or "none")
+        + _block("Repeat this trial", trial.repeat)
+        + _block("End of the last run's output", trial.output)
+        + "</div></details>"
+    )
+
+
+def as_html(report: Report) -> str:
+    counts = "".join(
+        f'<tr><th class="{_tone(verdict)}">{verdict}<td class="count">{count}<td class="dim">{MEANINGS[verdict]}'
+        for verdict, count in report.counts.items()
+    )
+    sections = {
+        "Failed trials": report.failures,
+        "Trials that did not fail": [t for t in report.trials if not t.failed],
+    }
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+            f"<title>Crash test: {_html(report.command)}</title><style>{_STYLE}</style><main>",
+            f"<h1>Crash test of <code>{_html(report.command)}</code></h1>",
+            f'<p><b class="{"good" if report.passed else "bad"}">{_html(report.summary)}</b></p>',
+            f"<table>{counts}</table>",
+            f"<p>Provider: {report.provider}. Effects counted by: {' and '.join(report.counted_by) or 'nothing'}.</p>",
+            *(f"<p>{_html(note)}</p>" for note in report.notes),
+            _block("Effects of the clean run", "\n".join(report.effects)),
+            *(f"<h2>{title}</h2>{''.join(map(_trial, trials))}" for title, trials in sections.items() if trials),
+            "</main></html>\n",
+        ]
+    )
+
+
+def as_junit(report: Report) -> str:
+    root = ElementTree.Element("testsuites")
+    is_empty = report.exit_code == 2  # which a CI server must not show as green
+    totals = {
+        "tests": len(report.trials) + is_empty,
+        "failures": len(report.failures),
+        "errors": int(is_empty),
+        "skipped": report.counts.get("not reached", 0),
+        "time": report.seconds,
+    }
+    name = _text(f"surefoot crashtest: {report.command}")
+    suite = ElementTree.SubElement(root, "testsuite", {key: str(value) for key, value in totals.items()}, name=name)
+    for trial in report.trials:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=name, name=_text(trial.point), time=str(trial.seconds)
+        )
+        said = _text(f"{trial.verdict}: {trial.reason or MEANINGS[trial.verdict]}")
+        if trial.failed:
+            failure = ElementTree.SubElement(case, "failure", type=trial.verdict, message=said)
+            failure.text = _text(f"Repeat: {trial.repeat}\n\n{trial.output}")
+        elif trial.verdict == "not reached":
+            ElementTree.SubElement(case, "skipped", message=said)
+        else:
+            ElementTree.SubElement(case, "system-out").text = said
+    if is_empty:
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name="a crash point is reached")
+        ElementTree.SubElement(case, "error", message=report.summary)
+    ElementTree.SubElement(suite, "system-out").text = _text("\n".join(report.notes))
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
