@@ -48,6 +48,8 @@ class Theatre:
         bypass = self.environment.get("no_proxy") or self.environment.get("NO_PROXY")
         if bypass != "*":
             self.environment |= dict.fromkeys(("no_proxy", "NO_PROXY"), f"{bypass or 'localhost'},127.0.0.1")
+        if "PYTHONPYCACHEPREFIX" not in self.environment and self.environment.pop("PYTHONDONTWRITEBYTECODE", ""):
+            self.environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")  # or each run compiles its imports again
         self._numbers = itertools.count(1)
 
     def _post_guard(self) -> str:
