@@ -16,7 +16,7 @@ from pathlib import Path
 import psycopg
 
 from tests.support.programs import eventually
-from tests.support.tools import HOST, find_program, free_port
+from tests.support.tools import HOST, find_program, free_port, tethered
 
 USER = "surefoot"
 PASSWORD = "pw-never-shown"
@@ -70,11 +70,14 @@ class _Server:
     def url(self, schema=None, **login):
         return url_at(self.port, schema, **login)
 
+    def sql(self, statement, parameters=None, **login):
+        with psycopg.connect(self.url(**login), autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters)
+            return cursor.fetchall() if cursor.description else []
+
     def start(self):
         log = self.folder / "log"
-        # Where it can be arranged, the server ends with this process even if that is killed.
-        tether = ["setpriv", "--pdeathsig", self.stop_signal.name] if shutil.which("setpriv") else []
-        command = [*tether, *self._command()]
+        command = tethered(self._command(), self.stop_signal.name)
         with log.open("ab") as out:
             self._process = subprocess.Popen(
                 command, cwd=self.folder, stdout=out, stderr=out, start_new_session=True, **self._account
@@ -121,24 +124,20 @@ class Cluster(_Server):
         """For a schema, a role or a database."""
         return f"test_{next(self._names)}"
 
-    def sql(self, statement, parameters=None, **login):
-        with psycopg.connect(self.url(**login), autocommit=True) as connection:
-            cursor = connection.execute(statement, parameters)
-            return cursor.fetchall() if cursor.description else []
-
 
 class Bouncer(_Server):
     """PgBouncer in transaction mode. It takes its sessions in turn, so nothing can rely on keeping one."""
 
     stop_signal = signal.SIGQUIT
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, *more_users):
         self._program = find_program("pgbouncer", "/usr/sbin")
         super().__init__()
         self._cluster = cluster
+        self._users = (USER, *more_users)
 
     def _set_up(self):
-        (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+        (self.folder / "users").write_text("".join(f'"{user}" "{PASSWORD}"\n' for user in self._users))
 
     def _command(self):
         (self.folder / "pgbouncer.ini").write_text(

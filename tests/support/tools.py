@@ -21,3 +21,8 @@ def find_program(name, *folders):
 def free_port():
     with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
+
+
+def tethered(command, signal_name):
+    """Where it can be arranged, the command gets this signal when the thread that started it ends, even by a kill."""
+    return ["setpriv", "--pdeathsig", signal_name, *command] if shutil.which("setpriv") else command

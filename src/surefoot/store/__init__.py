@@ -7,7 +7,7 @@ from surefoot.core.errors import Invalid, StoreError
 from surefoot.store.contract import Store
 
 # A mistyped URL or a libpq keyword string. Taken for a path, it would put the password in a file's name.
-_MEANT_FOR_POSTGRES = r"(?i)\W*(jdbc:)?postgres(ql)?(\+\w+)?:|(.*\s)?(host|hostaddr|dbname|password)\s*="
+_MEANT_FOR_POSTGRES = r"(?i)\bpostgres(ql)?(\+\w+)?:/|\b(dbname|password)\s*="
 
 
 def is_url(address: str) -> bool:
@@ -21,7 +21,7 @@ def open_store(address: str, *, create: bool = True, clock: Callable[[], float] 
         if scheme.lower() not in ("postgresql", "postgres"):
             raise Invalid(f"Surefoot has no {scheme}:// store. Give a file path or a postgresql:// URL.")
         return _open_postgres(address, create, clock)
-    if re.match(_MEANT_FOR_POSTGRES, address):
+    if re.search(_MEANT_FOR_POSTGRES, address):
         raise Invalid("Write a PostgreSQL store's address as postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
     if address in ("", ":memory:") or "\0" in address:
         raise Invalid(f"A store must outlive the process, and {address!r} would not. Give a file path.")

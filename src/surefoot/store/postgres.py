@@ -19,7 +19,7 @@ from surefoot.core.listing import Head
 from surefoot.store import postgres_address
 from surefoot.store.contract import Append, Query, Reader, Writer
 from surefoot.store.postgres_pool import Pool
-from surefoot.store.postgres_schema import SYNCED, Connection
+from surefoot.store.postgres_schema import SYNCED, Connection, turn
 from surefoot.store.sql import HEAD_COLUMNS, PAGE_BYTES, SERIAL, SqlSession, head_from
 
 T = TypeVar("T")
@@ -27,6 +27,8 @@ T = TypeVar("T")
 # The server ends a write whose client falls silent for this long, so that a frozen process cannot keep its locks.
 SILENCE_SECONDS = 2.0
 _LONGEST_SILENCE = 120.0
+# Jobs lock streams in any order, and each deadlock costs a second. Processes that have met one write in turns.
+_TURN_TAKING_SECONDS = 60.0
 _MOST_BYTES = 900 * 1024 * 1024  # the protocol's messages end at 1 GiB
 _NOW = "extract(epoch FROM clock_timestamp())::float8"
 _PAGE = f"""
@@ -45,6 +47,8 @@ class PostgresStore:
         self.label = address.label
         self._clock = clock
         self._silence = SILENCE_SECONDS
+        self._takes_turns_until = 0.0
+        self._take_turn = f"SELECT {turn(address, 'write')};"
         self._enter = f'SET LOCAL search_path = "{address.schema}", pg_temp; SET LOCAL jit = off'
         self._append = f'SELECT "{address.schema}".append_events($1, $2, $3), {SYNCED}'
         self._pool = Pool(address, create=create)
@@ -54,19 +58,27 @@ class PostgresStore:
         return self._read(work)
 
     def write(self, work: Callable[[Writer], T]) -> T:
+        started = time.monotonic()
         begin = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._enter}; SET LOCAL lock_timeout = '5s'; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {int(self._silence * 1000)}; SELECT {_NOW}, {SYNCED}"
+            f"SET LOCAL idle_in_transaction_session_timeout = {int(self._silence * 1000)}; "
+            f"{self._take_turn if started < self._takes_turns_until else ''} SELECT {_NOW}, {SYNCED}"
         )
-        started = time.monotonic()
-        try:
-            result = self._pool.lend(lambda connection: self._transact(connection, begin, work))
-        except StoreError:
-            if time.monotonic() - started > self._silence:  # work that is merely slow gets through on a later try
-                self._silence = min(2 * self._silence, _LONGEST_SILENCE)
-            raise
-        self._silence = SILENCE_SECONDS
-        return result
+
+        def transact(connection: Connection) -> T:
+            try:
+                result = self._transact(connection, begin, work)
+            except psycopg.errors.DeadlockDetected:
+                self._takes_turns_until = time.monotonic() + _TURN_TAKING_SECONDS
+                raise
+            except psycopg.Error:
+                if connection.closed and time.monotonic() - started > self._silence:
+                    self._silence = min(2 * self._silence, _LONGEST_SILENCE)  # so that slow work gets through later
+                raise
+            self._silence = SILENCE_SECONDS
+            return result
+
+        return self._pool.lend(transact)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         return self._pool.lend(lambda connection: _append(connection.cursor(binary=True), self._append, appends))
@@ -155,8 +167,9 @@ class _Session(SqlSession):
 
     def run_many(self, sql: str, parameters: Iterable[Sequence[Any]]) -> None:
         # Not `executemany`: in its pipeline the server never counts as idle, so a frozen client would keep its locks.
-        for each in parameters:
-            self.rows(sql, each)
+        binder, template = psycopg.ClientCursor(self._cursor.connection), sql.replace("%", "%%").replace("?", "%s")
+        if script := ";".join(binder.mogrify(template, each) for each in parameters):
+            binder.execute(script)
 
     def now(self) -> float:
         return self._clock()

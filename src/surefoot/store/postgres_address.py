@@ -58,5 +58,6 @@ def _label(given: dict[str, Any], schema: str) -> str:
     def part(template: str, name: str) -> str:
         return template.format(given[name]) if given.get(name) else ""
 
-    server = part("{}@", "user") + part("{}", "host") + part(":{}", "port") + part("/{}", "dbname")
+    host = part("[{}]" if ":" in given.get("host", "") else "{}", "host")
+    server = part("{}@", "user") + host + part(":{}", "port") + part("/{}", "dbname")
     return f"postgresql://{server}" + ("" if schema == DEFAULT_SCHEMA else f"?schema={schema}")

@@ -135,6 +135,12 @@ _CONTENTS = """
 """
 
 
+def turn(address: Address, purpose: str) -> str:
+    """The call that waits until no other transaction on this store has taken a turn for the same purpose."""
+    number = int.from_bytes(checksum(f"surefoot:{address.schema}:{purpose}".encode())[:8], signed=True)
+    return f"pg_advisory_xact_lock({number})"
+
+
 def prepare(connection: Connection, address: Address, *, create: bool) -> str:
     """Create or migrate the schema as needed, and return the store's id."""
     _, store_id, version = _inspect(connection, address)
@@ -142,11 +148,10 @@ def prepare(connection: Connection, address: Address, *, create: bool) -> str:
         raise formats.no_store(address.label)
     if not formats.pending(MIGRATIONS, version, address.label):
         return store_id
-    turn = int.from_bytes(checksum(f"surefoot:{address.schema}".encode())[:8], signed=True)
     connection.execute(
         f'BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = "{address.schema}", pg_temp; '
         "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '10s'; "
-        f"SELECT {SYNCED}, pg_advisory_xact_lock({turn})"
+        f"SELECT {SYNCED}, {turn(address, 'migrate')}"
     )
     has_schema, _, version = _inspect(connection, address)  # again: whoever had the turn before may have done it
     if not has_schema:

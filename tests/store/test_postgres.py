@@ -1,0 +1,290 @@
+"""What only the PostgreSQL store has to get right: addresses, logins, privileges, settings and locks."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+import surefoot
+from surefoot import Invalid, StoreError
+from surefoot.store import open_store, postgres, postgres_address, postgres_pool
+from tests.store.test_contract import A, B, add_run, bodies, chained, end_of, head, patiently
+from tests.support.postgres import PASSWORD, Bouncer, url_at
+from tests.support.programs import eventually
+from tests.support.tools import HOST
+
+
+@pytest.fixture
+def store(postgres_store):
+    return postgres_store
+
+
+@pytest.fixture
+def db(store):
+    with contextlib.closing(open_store(store)) as db:
+        yield db
+
+
+@pytest.fixture
+def role(cluster):
+    name = cluster.new_name()
+    cluster.sql(f"CREATE ROLE {name} LOGIN PASSWORD '{PASSWORD}'")
+    return name
+
+
+def refusal(address, kind=StoreError):
+    """The one error that a program gets. Nothing in it or behind it holds the password."""
+    app = surefoot.App(address)
+    with pytest.raises(kind) as caught:
+        app.workflow(name="flow")(lambda: None).run("run")
+    error = caught.value
+    assert not getattr(error, "transient", False)
+    assert "never-shown" not in "".join(traceback.format_exception(error)) + repr(vars(error)) + repr(app)
+    assert not isinstance(error.__context__, psycopg.Error) and "\n" not in str(error)
+    return str(error)
+
+
+# Bad input
+
+
+def test_an_unreachable_server_is_one_clear_error():
+    with socket.socket() as bound_but_deaf:
+        bound_but_deaf.bind((HOST, 0))
+        port = bound_but_deaf.getsockname()[1]
+        assert f"postgresql://surefoot@{HOST}:{port}/postgres cannot be reached. Check" in refusal(url_at(port))
+
+
+def test_a_wrong_login_or_database_is_one_clear_error(cluster, caplog):
+    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "psycopg")
+    assert "refused the login" in refusal(cluster.url(password="wrong-never-shown"))
+    assert "refused the login" in refusal(cluster.url(user="nobody"))
+    assert "Create its database" in refusal(cluster.url(database="nowhere"))
+    assert "refused the login" in refusal(cluster.url() + "?password=wrong-never-shown")
+    assert "never-shown" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:a@never-shown@SERVER/db",
+        "postgresql://me:a/never-shown@SERVER/db",
+        "postgresql://me:a%never-shown@SERVER/db",
+        "postgresql://me:a%00never-shown@SERVER/db",
+        "postgresql://me:a%ffnever-shown@SERVER/db",
+        "postgresql://me:\udc80never-shown@SERVER/db",
+        "postgresql://me:never-shown@SERVER/db?colour=red",
+        "postgresql://SERVER/db?password=a&never-shown",
+        "postgresql://127.0.0.1:never-shown/db",
+        "postgresql://me:never-shown@[::1/db",
+    ],
+)
+def test_a_malformed_url_is_refused_without_being_quoted(url, cluster):
+    assert "percent-encode" in refusal(url.replace("SERVER", f"{HOST}:{cluster.port}"), Invalid)
+
+
+@pytest.mark.parametrize("schema", ["", "Upper", 'a"b', "a%3Bb", "pg_temp", "1st", "x" * 64])
+def test_a_schema_name_must_be_plain(schema, cluster):
+    assert "`schema` must be" in refusal(f"{cluster.url()}?schema={schema}", Invalid)
+
+
+def test_a_url_keeps_its_options_and_its_label_drops_the_secrets():
+    address = postgres_address.parse("postgres://me:p%40ss?@[::1]:6/db?sslpassword=key&schema=s&connect_timeout=9")
+    assert (address.options["password"], address.options["connect_timeout"], address.schema) == ("p@ss?", "9", "s")
+    assert address.label == "postgresql://me@[::1]:6/db?schema=s"
+    assert "p@ss" not in repr(address) and "key" not in repr(address)
+
+
+def test_a_missing_driver_names_the_extra(programs):
+    done = programs.run("-c", "import sys, surefoot; sys.modules['psycopg'] = None; surefoot.App().runs()")
+    assert done.stderr.endswith("needs its driver. Run: pip install 'surefoot[postgres]'\n")
+
+
+def test_a_missing_privilege_is_one_clear_error(cluster, role, store, db):
+    assert "permission denied for database" in refusal(cluster.url(cluster.new_name(), user=role))
+    schema = store.partition("?schema=")[2]
+    address = cluster.url(schema, user=role)
+    assert "needs a privilege that the role lacks" in refusal(address)
+    cluster.sql(f"GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {role}")
+    assert surefoot.App(address).runs() == []
+    assert "permission denied for table streams" in refusal(address)
+    cluster.sql(f"GRANT INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role}")
+    assert surefoot.App(address).workflow(name="flow")(lambda: 7).run("run") == 7
+
+
+def test_a_role_that_owns_an_empty_schema_needs_nothing_more(cluster, role):
+    cluster.sql(f"CREATE SCHEMA {role} AUTHORIZATION {role}")
+    with contextlib.closing(open_store(cluster.url(role, user=role))) as db:
+        assert db.append([chained(A, b"x")]) == [True]
+
+
+def test_somebody_elses_schema_is_left_untouched(cluster):
+    schema = cluster.new_name()
+    cluster.sql(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.events (theirs text)")
+    assert "is not a Surefoot store" in refusal(cluster.url(schema))
+    assert cluster.sql(
+        "SELECT relname FROM pg_class WHERE relkind = 'r' AND relnamespace = %s::regnamespace", [schema]
+    ) == [("events",)]
+
+
+def test_a_database_that_cannot_hold_every_name_is_refused(cluster):
+    database = cluster.new_name()
+    cluster.sql(f"CREATE DATABASE {database} ENCODING 'LATIN1' TEMPLATE template0")
+    assert "ENCODING 'UTF8'" in refusal(cluster.url(database=database))
+
+
+def test_a_store_that_is_replaced_while_in_use_is_refused(cluster, store, db):
+    cluster.sql(f"DROP SCHEMA {store.partition('?schema=')[2]} CASCADE")
+    open_store(store).close()
+    db._pool._drop_idle()
+    with pytest.raises(StoreError, match="was replaced while in use"):
+        db.append([chained(A, b"x")])
+
+
+# The server's settings
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_every_commit_is_synchronous_whatever_the_role_prefers(cluster, role, is_pooled):
+    cluster.sql(f"CREATE SCHEMA {role} AUTHORIZATION {role}; ALTER ROLE {role} SET synchronous_commit = off")
+    cluster.sql(f"ALTER ROLE {role} SET default_transaction_isolation = serializable")
+    with Bouncer(cluster, role) if is_pooled else contextlib.nullcontext(cluster) as server:
+        assert server.sql("SHOW synchronous_commit", user=role) == [("off",)]
+        with contextlib.closing(open_store(server.url(role, user=role))) as db:
+            # A deferred trigger sees the setting that the commit itself goes by.
+            server.sql(
+                "CREATE TABLE seen (setting text); CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+                f"INSERT INTO {role}.seen VALUES (current_setting('synchronous_commit')); RETURN NULL; END $$; "
+                "CREATE CONSTRAINT TRIGGER a AFTER INSERT ON events INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION "
+                "note(); CREATE CONSTRAINT TRIGGER b AFTER INSERT ON workers INITIALLY DEFERRED FOR EACH ROW "
+                "EXECUTE FUNCTION note()",
+                user=role,
+            )
+            for number in range(6):  # often enough that the driver would prepare them
+                db.append([chained(A._replace(name=str(number)), b"x")])
+                db.write(lambda writer, number=number: writer.save_worker(str(number), b""))
+        assert server.sql("SELECT setting FROM seen", user=role) == [("on",)] * 12
+
+
+def test_leases_go_by_the_servers_clock_in_any_time_zone(store, monkeypatch):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 3600)
+    with contextlib.closing(open_store(store + "&options=-cTimeZone%3DPacific/Chatham")) as db:
+        before = real()
+        add_run(db, A, lease=10, owner="me", fence=1)
+        assert before + 9.999 <= head(db, A).lease_until <= real() + 10.001
+
+
+# Locks and connections
+
+
+@contextlib.contextmanager
+def holding(db, work):
+    """Keep a write open in another thread, after it has done its work."""
+    held, release = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        write = pool.submit(db.write, lambda writer: (work(writer), held.set(), release.wait()))
+        try:
+            assert held.wait(60)
+            yield write
+        finally:
+            release.set()
+
+
+def test_a_claim_passes_over_a_run_that_is_locked(db):
+    db._silence = 60
+    add_run(db, A, due=1.0)
+    add_run(db, B, due=2.0)
+    with holding(db, lambda writer: writer.lock(A)):
+        assert db.write(lambda writer: writer.reserve(["flow"], [], 5, 60)) == [B]
+
+
+def test_a_bare_append_waits_for_whoever_locked_the_missing_stream(db, cluster):
+    db._silence = 60
+    with ThreadPoolExecutor() as pool:
+        with holding(db, lambda writer: writer.lock(A)):
+            append = pool.submit(patiently, lambda: db.append([chained(A, b"second")]))
+            eventually(lambda: cluster.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        assert append.result() == [True]
+
+
+def test_a_writer_that_falls_silent_loses_its_locks_and_its_write(store, monkeypatch):
+    monkeypatch.setattr(postgres, "SILENCE_SECONDS", 0.2)
+    with contextlib.closing(open_store(store)) as db:
+        first = chained(A, b"one")
+        db.append([first])
+        with holding(db, lambda writer: writer.append([chained(A, b"frozen", after=end_of(first))])) as frozen:
+            assert db.append([chained(A, b"two", after=end_of(first))]) == [True]
+        assert frozen.exception().transient
+        assert bodies(db, A) == [b"one", b"two"]
+        patiently(lambda: db.write(lambda writer: (time.sleep(0.5), writer.append([chained(B, b"merely slow")]))))
+        assert bodies(db, B) == [b"merely slow"]
+
+
+def test_a_deadlock_is_transient_and_those_who_met_one_take_turns(store, cluster):
+    victims = [open_store(store + "&options=-cdeadlock_timeout%3D10") for _ in range(2)]
+    rival = open_store(store + "&options=-cdeadlock_timeout%3D60000")
+
+    def lock_both(first, between, second):
+        return lambda writer: (writer.lock(first), between(), writer.lock(second))
+
+    def let_the_rival_wait():
+        pool.submit(patiently, lambda: rival.write(lock_both(B, int, A)))
+        eventually(lambda: cluster.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+
+    def cross(db, first, second):
+        for _ in range(5):
+            db.write(lock_both(first, lambda: time.sleep(0.02), second))
+
+    for victim in victims:
+        victim._silence = 60
+        with pytest.raises(StoreError, match="deadlock") as caught, ThreadPoolExecutor() as pool:
+            victim.write(lock_both(A, let_the_rival_wait, B))
+        assert caught.value.transient
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(cross, victims, (A, B), (B, A)))
+    for db in (*victims, rival):
+        db.close()
+
+
+def sessions(cluster, name):
+    return cluster.sql("SELECT pid FROM pg_stat_activity WHERE application_name = %s ORDER BY pid", [name])
+
+
+def test_many_threads_share_a_few_connections_and_closing_ends_them(cluster, store):
+    name = cluster.new_name()
+    db = open_store(f"{store}&application_name={name}")
+
+    def backend(reader):
+        time.sleep(0.005)
+        return reader.rows("SELECT pg_backend_pid()")[0]
+
+    with ThreadPoolExecutor(40) as pool:
+        used = set(pool.map(lambda _: patiently(lambda: db.read(backend)), range(120)))
+    assert 1 < len(used) <= postgres_pool.READERS
+    db.close()
+    eventually(lambda: not sessions(cluster, name))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_neither_uses_nor_ends_the_parents_session(db):
+    def backend():
+        return db.read(lambda reader: reader.rows("SELECT pg_backend_pid()"))
+
+    parents = backend()
+    if (pid := os.fork()) == 0:
+        try:
+            has_its_own = backend() != parents
+            db.close()
+            os._exit(0 if has_its_own else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert backend() == parents
