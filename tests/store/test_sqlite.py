@@ -181,7 +181,8 @@ def test_a_migration_survives_a_kill_and_the_older_release_then_refuses(programs
     agent = programs.write("""
         import apsw
         from surefoot.store.sqlite_schema import MIGRATIONS
-        apsw.connection_hooks.append(lambda c: c.create_scalar_function("maybe_die", lambda: sys.argv[1:] and die() or 0))
+        maybe_die = lambda: die() if sys.argv[1:] else 0
+        apsw.connection_hooks.append(lambda c: c.create_scalar_function("maybe_die", maybe_die))
         MIGRATIONS.append("CREATE TABLE later (x); INSERT INTO later VALUES (maybe_die());")
         print(surefoot.App().workflow(name="flow")(lambda n: n * 2).run("id", 21))
     """)

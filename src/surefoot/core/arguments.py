@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from hashlib import sha256
 from typing import Any
 
 from surefoot.core import codec, shapes
+from surefoot.core.chain import checksum
 from surefoot.core.errors import Invalid
 
 _Parameter = inspect.Parameter
@@ -13,7 +13,7 @@ _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 
 def fingerprint(canonical: bytes) -> str:
-    return sha256(canonical).hexdigest()[:32]
+    return checksum(canonical).hex()
 
 
 class Parameters:

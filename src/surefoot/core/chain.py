@@ -6,7 +6,7 @@ revision and the body. This finds damage, not a forger.
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from hashlib import sha256
+from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -56,7 +56,7 @@ class Inconsistent(Exception):
 
 
 def checksum(data: bytes) -> bytes:
-    return sha256(data).digest()[:HASH_BYTES]
+    return blake2b(data, digest_size=HASH_BYTES).digest()
 
 
 def origin(key: Key) -> Link:
@@ -65,7 +65,7 @@ def origin(key: Key) -> Link:
 
 
 def link_hash(previous: bytes, revision: int, body: bytes) -> bytes:
-    return sha256(b"%b%d:%b" % (previous, revision, body)).digest()[:HASH_BYTES]
+    return blake2b(b"%b%d:%b" % (previous, revision, body), digest_size=HASH_BYTES).digest()
 
 
 def seal(after: Link, envelopes: Iterable[Envelope]) -> list[Record]:

@@ -38,7 +38,7 @@ class _Refused(Exception):
 def encode(value: object, what: str, limit: int = MAX_VALUE_BYTES, *, canonical: bool = False) -> bytes:
     """The stored form of a value. In the `canonical` form the order of a dict's keys makes no difference."""
     try:
-        tree = _Walk(limit, canonical).plain(value, 0)
+        tree = value if _is_flat_json(value, limit) else _Walk(limit, canonical).plain(value, 0)
     except _Refused as refused:
         place = f" at {shorten(''.join(reversed(refused.path)), 80)}" if refused.path else ""
         raise Invalid(f"Cannot store {what}{place}: {refused.reason}.") from None
@@ -50,6 +50,18 @@ def encode(value: object, what: str, limit: int = MAX_VALUE_BYTES, *, canonical:
     return data
 
 
+def _is_flat_json(value: Any, limit: int) -> bool:
+    """The commonest values need no walk: a short text or a small number, or a few of them under plain names."""
+    if type(value) is not dict:
+        return type(value) is str and len(value) < limit and value.isascii()
+    for key, item in value.items():
+        kind = type(item)
+        is_plain = -(2**63) <= item < 2**63 if kind is int else kind is str and len(item) < 4096 and item.isascii()
+        if not (is_plain and type(key) is str and key.isidentifier()):
+            return False
+    return len(value) < 100
+
+
 def decode(data: bytes | msgspec.Raw) -> Any:
     """Stored bytes as plain data: None, bool, int, float, str, bytes, list and dict."""
     data = bytes(data)
@@ -59,6 +71,8 @@ def decode(data: bytes | msgspec.Raw) -> Any:
 
 def preview(data: bytes | msgspec.Raw, length: int = 200) -> str:
     """The start of a stored value, for people to read."""
+    if type(data) is bytes and len(data) <= length:
+        return data.decode()
     return shorten(bytes(memoryview(data)[: length * 4]).decode("utf-8", "ignore"), length)
 
 

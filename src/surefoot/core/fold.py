@@ -57,6 +57,8 @@ def _reindex(run: Run, call: Call) -> None:
     attempts = call.attempts
     last = attempts[-1] if attempts else None
     is_running = last is not None and last.state == "running"
+    if call.outcome is not None and not (is_running or run.in_flight or run.troubled or run.waits):
+        return
     is_open = call.outcome is None and (call.awaited or call.outlives_await)
     is_troubled = is_open and last is not None and (len(attempts) > 1 or not is_running or last.stalled_at is not None)
     for index, belongs in (
@@ -89,8 +91,9 @@ def _end(run: Run, outcome: Outcome) -> None:
 
 def _attempt(run: Run, call: Call, number: int, began: float) -> Attempt:
     if number == len(call.attempts) + 1:
-        call.attempts.append(Attempt(number, run.fence, began))
-        call.began = min(call.began, began)
+        call.attempts += (Attempt(number, run.fence, began),)
+        if began < call.began:
+            call.began = began
         call.asked = None
     elif not 1 <= number <= len(call.attempts):
         raise Inconsistent(f"call {call.number} has no attempt {number}")
@@ -177,7 +180,7 @@ def _asked(run: Run, call: Call, event: events.Asked, time: float) -> None:
 
 
 def _settled(run: Run, call: Call, event: events.Settled, time: float) -> None:
-    call.settlements.append(event)
+    call.settlements += (event,)
     if event.outcome == "not_applied":
         for attempt in call.attempts:
             attempt.state = "cleared" if attempt.state == "unknown" else attempt.state

@@ -6,9 +6,9 @@ allowed it. `next_move` is the only place that decides so.
 
 import enum
 from dataclasses import dataclass
-from hashlib import sha256
 
 from surefoot.core import events
+from surefoot.core.chain import checksum
 from surefoot.core.events import Event, Site
 from surefoot.core.run import Attempt, Call, Run
 
@@ -27,6 +27,11 @@ class Policy:
     dedupe_window: float | None = None
     settle: float | None = None  # set when there is a lookup
 
+    @property
+    def gives_up(self) -> bool:
+        """Whether anything short of a cancel makes the run stop waiting for an attempt."""
+        return self.on_stall != "wait" or self.timeout is not None
+
 
 class Move(enum.Enum):
     DONE = enum.auto()
@@ -40,13 +45,13 @@ class Move(enum.Enum):
 
 
 def run_seed(store_id: str, tenant: str, run_id: str) -> str:
-    return sha256(f"{store_id}\0{tenant}\0{run_id}".encode()).hexdigest()[:32]
+    return checksum(f"{store_id}\0{tenant}\0{run_id}".encode()).hex()
 
 
 def call_key(seed: str, site: Site) -> str:
     """The same for every attempt of a call, and for no other call."""
     text = f"{seed}\0{site.kind}\0{site.name}\0{site.fingerprint}\0{site.occurrence}"
-    return "sf_" + sha256(text.encode()).hexdigest()[:40]
+    return "sf_" + checksum(text.encode()).hex()
 
 
 def next_move(run: Run, call: Call | None, policy: Policy, now: float) -> Move | float:
@@ -118,8 +123,11 @@ def holds(run: Run, fence: int) -> bool:
 
 def permits(run: Run, fence: int, event: Event) -> bool:
     """Whether the owner that holds `fence` may append this event now. It is checked against the head it appends to."""
+    is_held = holds(run, fence)
+    if is_held and type(event) is events.Returned:
+        return True
     call = run.calls.get(event.call) if isinstance(event, events.CallEvent) else None
-    if not holds(run, fence):
+    if not is_held:
         is_result = isinstance(event, events.Returned | events.Raised) and call is not None
         is_late = is_result and 0 < event.attempt <= len(call.attempts)  # type: ignore[attr-defined, union-attr]
         return is_late and (call.site.kind == "effect" or run.fence == fence)  # type: ignore[union-attr]

@@ -29,8 +29,8 @@ class Replay:
     def __init__(self, run: Run) -> None:
         self._numbers = {_identity(call.site): call.number for call in run.calls.values()}
         self._next_number = max(run.calls, default=0) + 1
-        self._occurrences: dict[tuple[str, str, str], int] = {}
-        self._detached: dict[tuple[str, str, str], list[Ticket]] = {}
+        self._occurrences: dict[str, int] = {}
+        self._detached: dict[str, list[Ticket]] = {}
         self._cancels: dict[int, int] = {}
         self._taken: set[int] = set()
         self._turn = 0
@@ -38,12 +38,12 @@ class Replay:
         self.waiting: dict[int, Ticket] = {}
 
     def match(self, kind: CallKind, name: str, fingerprint: str, preview: str) -> Ticket:
-        alike = (kind, name, fingerprint)
+        alike = _alike(kind, name, fingerprint)
         if self._detached and self._detached.get(alike):
             earlier = self._detached[alike].pop(0)
             return Ticket(earlier.number, earlier.site, earlier.nth + 1)
         occurrence = self._occurrences[alike] = self._occurrences.get(alike, 0) + 1
-        number = self._numbers.pop((*alike, occurrence), 0) if self._numbers else 0
+        number = self._numbers.pop((alike, occurrence), 0) if self._numbers else 0
         if number:
             self.unmatched.pop(number, None)
         else:
@@ -55,7 +55,7 @@ class Replay:
         self.waiting.pop(ticket.number, None)
         self._cancels[ticket.number] = ticket.nth + 1
         if outlives_await(ticket.site.kind):
-            self._detached.setdefault(_identity(ticket.site)[:3], []).append(ticket)
+            self._detached.setdefault(_identity(ticket.site)[0], []).append(ticket)
 
     def next_turn(self, run: Run, synced: int) -> Turn | None:
         """The first of the `synced` turns that is still to be played."""
@@ -89,8 +89,12 @@ class Replay:
         return run.calls[turn.call].site if turn else next(iter(self.unmatched.values()), None)
 
 
-def _identity(site: Site) -> tuple[str, str, str, int]:
-    return site.kind, site.name, site.fingerprint, site.occurrence
+def _alike(kind: str, name: str, fingerprint: str) -> str:
+    return f"{kind}\0{name}\0{fingerprint}"
+
+
+def _identity(site: Site) -> tuple[str, int]:
+    return _alike(site.kind, site.name, site.fingerprint), site.occurrence
 
 
 def _must_match(call: Call) -> bool:

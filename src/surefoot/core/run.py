@@ -1,9 +1,12 @@
-"""The state of a run, as `fold` builds it from the run's events."""
+"""The state of a run, as `fold` builds it from the run's events.
+
+What a run has one of for each call is a struct that the garbage collector does not track, so long runs stay cheap.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from surefoot.core.events import ABSENT, Asked, Blocked, Intent, RunRef, Settled, Signalled, Site, Started, Waiting
 from surefoot.core.failures import Failure
@@ -19,12 +22,12 @@ AttemptState = Literal[
 ]
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True, gc=False):
     value: Raw = ABSENT
     failure: Failure | None = None
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True, gc=False):
     """A place in the order of delivery: await number `nth` of a call gets the outcome, or was cancelled."""
 
     call: int
@@ -34,8 +37,7 @@ class Turn(NamedTuple):
     lasted: float = 0.0
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct, eq=False, gc=False):
     number: int
     fence: int
     began: float
@@ -46,17 +48,16 @@ class Attempt:
     gave_up: str = ""  # "stall", "timeout", "cancel", "interrupt" or "lost"
     stalled_at: float | None = None
     failure: Failure | None = None
-    value: Raw = field(default_factory=Raw)
+    value: Raw = ABSENT
     is_stale: bool = False  # it returned, but its result was not accepted
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct, eq=False, gc=False):
     number: int
     site: Site
     revision: int
     began: float
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: tuple[Attempt, ...] = ()
     outcome: Outcome | None = None
     ended: float | None = None
     awaited: bool = True
@@ -65,7 +66,7 @@ class Call:
     # An effect
     intent: Intent | None = None  # the first
     asked: Asked | None = None  # by this owner, since the last attempt
-    settlements: list[Settled] = field(default_factory=list)
+    settlements: tuple[Settled, ...] = ()
     problem: str = ""  # applied, but its result could not be stored
     # A wait or a sleep
     waiting: Waiting | None = None

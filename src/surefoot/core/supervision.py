@@ -5,7 +5,8 @@ without progress. The timeout is a hard cap. Heartbeats move neither.
 """
 
 import enum
-from dataclasses import dataclass
+
+import msgspec
 
 from surefoot.core.moves import Policy
 
@@ -23,8 +24,7 @@ class Action(enum.Enum):
     ABANDON = enum.auto()  # the run was cancelled
 
 
-@dataclass(slots=True)
-class Vitals:
+class Vitals(msgspec.Struct, gc=False):
     """One attempt, on a clock that never goes back."""
 
     began: float

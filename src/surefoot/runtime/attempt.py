@@ -1,5 +1,6 @@
 """One try of a step or an effect: its intent, its body, its supervision, and the record of how it ended."""
 
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Raw
@@ -39,11 +40,11 @@ class Attempt:
         self.is_effect = work.kind == "effect"
         self.is_over = False  # the run no longer waits for it
         self.is_void = False  # a step that met an unknown effect: whatever it returns must not be kept
-        self.is_inline = False
+        self.is_inline = work.is_inline
         self._may_retry = may_retry
         self._is_logged = self.is_effect
         self._timer: Timer | None = None
-        self._ended: Promise[Promise[bool]] = Promise(self._start)
+        self._ended: Promise[Promise[bool]] = Promise()
 
     @property
     def is_cancelled(self) -> bool:
@@ -52,11 +53,12 @@ class Attempt:
     async def run(self) -> None:
         """Returns once the attempt's end is synced, or if it was not allowed to start."""
         execution = self.execution
-        if self.is_effect and not await execution.journal.write(self._intent()):
+        if self.is_effect and not await self._write(self._intent()):
             return
         if not execution.has_lease():
             await execution.confirm_lease()
         if self._enter():
+            self.body.start(self.is_inline)
             await (await self._ended)
         elif self.is_effect:
             unsent = failures.capture(NotApplied("The run stopped before the effect was sent."))
@@ -88,11 +90,9 @@ class Attempt:
         self.vitals = Vitals(now, now, self.is_effect, self._may_retry)
         return execution.admit(self)
 
-    def _start(self, inline: bool) -> None:
-        # A body that only a cancel can interrupt runs on the workflow's own thread, which is then abandoned with it.
-        policy = self.work.definition.policy
-        self.is_inline = inline and self.work.may_inline and policy.on_stall == "wait" and policy.timeout is None
-        self.body.start(self.is_inline)
+    def _write(self, event: Event) -> Promise[bool]:
+        journal = self.execution.journal
+        return journal.write_here(event) if self.is_inline else journal.write(event)
 
     def _call(self) -> Any:
         work = self.work
@@ -115,12 +115,12 @@ class Attempt:
             execution.retire(self)
             if not self._is_logged:
                 fields["began"] = self._began
-            write = execution.journal.write(self._event(kind, **fields))
-        self._leave(write, was_over)
+            event = self._event(kind, **fields)
+        self._leave(self._write(event), was_over)
 
     def _returned(self, value: Any) -> tuple[Any, dict[str, Any]]:
         definition = self.work.definition
-        if unstarted_coroutine(value):
+        if type(value) is CoroutineType and unstarted_coroutine(value):
             message = f"{definition.name} returned a coroutine without running it. Declare it `async def`."
             return self._raised(NotApplied(message) if self.is_effect else Invalid(message))
         if self.is_void and not self.is_effect:

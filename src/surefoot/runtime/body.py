@@ -114,7 +114,10 @@ class Body:
         self._is_over = True
         if self._stray:
             self._uncount()
-        self._on_end(value, error)
+        on_end = self._on_end
+        del self._on_end, self._call, self._context  # they lead back here, and cycles are slow to collect
+        self._task = None
+        on_end(value, error)
 
 
 def unstarted_coroutine(value: object) -> bool:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, failures, replay
+from surefoot.core import codec, events, failures, moves, replay
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Event, Site
 from surefoot.core.replay import Replay, Ticket
 from surefoot.core.run import Call
 from surefoot.runtime.courier import Courier, courier_for
-from surefoot.runtime.flow import Either, Promise, block, launch
+from surefoot.runtime.flow import Either, Flow, Promise, block, launch
 from surefoot.runtime.halts import Unwind
 from surefoot.runtime.invocation import Invocation
 from surefoot.runtime.scope import Scope
@@ -50,11 +50,19 @@ class Calls:
         invocation.place(None, self._owns_thread)
         with execution.mutex:
             ticket, call = self._match(invocation)
-            is_misplaced = not execution.halted and not self._fits_here(ticket, call)
-        if is_misplaced:
-            self._mismatch(ticket.site)
-        self._after_match()
-        if not execution.halted and (call is None or call.outcome is None or not call.awaited or ticket.nth):
+            is_clear = call is None and self._is_clear()
+            is_misplaced = not (is_clear or execution.halted or self._fits_here(ticket, call))
+        if is_clear and (opening := invocation.opening(execution, ticket)):
+            execution.flows[ticket.number] = ticket
+            block(self._guard(opening, ticket), execution.engine.seam)
+            call = execution.ledger.run.calls.get(ticket.number)
+            is_done = call is not None and call.outcome is not None and execution.is_synced(ticket.number)
+        else:
+            if is_misplaced:
+                self._mismatch(ticket.site)
+            self._after_match()
+            is_done = call is not None and call.outcome is not None and call.awaited and not ticket.nth
+        if not (is_done or execution.halted):
             block(self._perform_here(invocation, ticket), execution.engine.seam)
         with execution.mutex:
             call = execution.ledger.run.calls.get(ticket.number)
@@ -63,6 +71,13 @@ class Calls:
             self.deliver_soon()
         return self._hand_over(invocation, call) if not execution.halted else self._refuse_blocking()
 
+    def _is_clear(self) -> bool:
+        """Whether a new call can start at once. Hold the mutex."""
+        execution = self.execution
+        is_synced = not self._held_back and (self._last_note is None or self._last_note.done)
+        is_live = execution.matched.done and not (execution.halted or execution.returned)
+        return is_synced and is_live and moves.may_start(execution.ledger.run)
+
     async def _perform_here(self, invocation: Invocation, ticket: Ticket) -> None:
         execution = self.execution
         while ticket.number in execution.flows:  # an earlier await of it was cancelled, and it is running on
@@ -70,7 +85,7 @@ class Calls:
             if ticket.number in execution.flows:
                 await changed
         execution.flows[ticket.number] = ticket
-        await self._perform(invocation, ticket)
+        await self._guard(self._perform(invocation, ticket), ticket)
         if not execution.halted and not execution.is_synced(ticket.number):
             await execution.journal.write()
 
@@ -89,7 +104,7 @@ class Calls:
             await self._refuse_awaited()
         self._after_match()
         if is_needed:
-            launch(self._perform(invocation, ticket))
+            launch(self._guard(self._perform(invocation, ticket), ticket))
         if call is not None or self._replay_timer is not None:
             self.watch_replay()
             self.deliver_soon()
@@ -191,13 +206,15 @@ class Calls:
     # Performing
 
     async def _perform(self, invocation: Invocation, ticket: Ticket) -> None:
+        await self.execution.matched
+        if self._last_note is not None:  # a step may act on a noted value, so that is synced first
+            await self._last_note
+        await invocation.perform(self.execution, ticket)
+
+    async def _guard(self, flow: Flow[None], ticket: Ticket) -> None:
         execution = self.execution
         try:
-            if not execution.matched.done:
-                await execution.matched
-            if self._last_note is not None:  # a step may act on a noted value, so that is synced first
-                await self._last_note
-            await invocation.perform(execution, ticket)
+            await flow
         except Exception as error:
             execution.fail(error)
         except GeneratorExit:

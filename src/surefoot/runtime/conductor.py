@@ -85,7 +85,7 @@ class Conductor:
             if arguments := self._arguments():
                 work = Work(self._definition, *arguments, None)
                 work.context = self._request.context
-                work.place(self._request.loop, True)
+                work.place(self._request.loop, may_inline=True)
                 await work.perform(execution, ticket)
         except Exception as error:
             execution.fail(error)

@@ -104,13 +104,15 @@ class Execution:
     def is_synced(self, number: int) -> bool:
         """Whether the call's outcome, which someone else may have supplied, is known to be on disk."""
         with self.mutex:
-            return all(turn.call != number for turn in self.ledger.run.turns[self.journal.synced_turns :])
+            unsynced = self.ledger.run.turns[self.journal.synced_turns :]
+        return not unsynced or all(turn.call != number for turn in unsynced)
 
     def end_flow(self, number: int) -> None:
         self.flows.pop(number, None)
         if self._changed is not None or self.stopping.done:
             self.wake()
-        self.consider_suspending()
+        if self._resting:
+            self.consider_suspending()
 
     # Attempts
 

@@ -27,6 +27,7 @@ class Current:
         self._scope = scope
         self.tenant = scope.tenant
         self.attempt = scope.number
+        self.in_workflow = workflow_calls() is not None  # in a workflow's own code, where calls are recorded
         self.run_id = scope.execution.key.name if scope.execution else ""  # empty for a step outside any run
 
     @property

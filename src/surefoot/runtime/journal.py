@@ -19,6 +19,9 @@ from surefoot.store.contract import Append, Writer
 Joint = Callable[[Writer], Sequence[Event]]
 _Entry = tuple[Sequence[Event], Joint | None, Promise[bool]]
 
+_PERMITTED: Promise[bool] = Promise()
+_PERMITTED.settle(True)
+
 
 class Journal:
     def __init__(self, ledger: Ledger, fence: int, on_commit: Callable[[], None], opening: Sequence[Event]) -> None:
@@ -58,33 +61,59 @@ class Journal:
         had_committed, self._has_committed = self._has_committed, False
         return not had_committed
 
+    def write_here(self, event: Event) -> Promise[bool]:
+        """As `write`, for a thread that would only wait. If nothing is ahead of a quiet event, it is synced at once."""
+        ledger = self._ledger
+        with ledger.mutex:
+            if self._is_flushing or not self._is_quiet(event):
+                return self.write(event)
+            self._is_flushing = True
+        time = self._engine.seam.now()
+        append = Append(
+            ledger.key, "run", ledger.link, chain.seal(ledger.link, (events.wrap(event, time, new_stamp()),))
+        )
+        is_stored = self._engine.committer.append_alone(append)
+        if is_stored:
+            ledger.appended((event,), time, append.records[0])
+            self._finish((), (), None)
+            if self._is_flushing:
+                self._engine.flush()
+            return _PERMITTED
+        promise: Promise[bool] = Promise(self._engine.flush)
+        write = self._appending([((event,), None, promise)], [event], time, append)
+        if is_stored is None:
+            write.result, write.witness = True, (append.key, append.records[0])
+        self._engine.committer.submit(write)
+        return promise
+
+    def _is_quiet(self, event: Event) -> bool:
+        run = self._ledger.run
+        return not self.broken and fold.is_quiet(run, event) and moves.permits(run, self._fence, event)
+
     def _submit(self) -> None:
         entries, self._pending = self._pending, []
         self._is_flushing = True
-        run, fence = self._ledger.run, self._fence
         quiet: list[Event] = []
         for new, joint, _ in entries:
-            if joint or not new or self._opening or self.broken:
+            if joint or not new or not all(map(self._is_quiet, new)):
                 return self._transact(entries)
-            for event in new:
-                if not (fold.is_quiet(run, event) and moves.permits(run, fence, event)):
-                    return self._transact(entries)
-                quiet.append(event)
-        self._append(entries, quiet)
-
-    def _append(self, entries: list[_Entry], quiet: list[Event]) -> None:
+            quiet += new
         ledger, time, stamp = self._ledger, self._engine.seam.now(), new_stamp()
         records = chain.seal(ledger.link, [events.wrap(event, time, stamp) for event in quiet])
+        self._engine.committer.submit(
+            self._appending(entries, quiet, time, Append(ledger.key, "run", ledger.link, records))
+        )
 
+    def _appending(self, entries: list[_Entry], quiet: list[Event], time: float, append: Append) -> Write:
         def done(is_stored: bool, error: BaseException | None) -> None:
             if error is None and not is_stored:
                 self._transact(entries)
                 return
             if error is None:
-                ledger.appended(quiet, time, records[-1])
+                self._ledger.appended(quiet, time, append.records[-1])
             self._finish(entries, [True] * len(entries), error)
 
-        self._engine.committer.submit(Write(Append(ledger.key, "run", ledger.link, records), done, True))
+        return Write(append, done, True)
 
     def _transact(self, entries: list[_Entry]) -> None:
         def done(permitted: list[bool], error: BaseException | None) -> None:
@@ -123,7 +152,7 @@ class Journal:
         ledger.save(writer, lease)
         return permitted
 
-    def _finish(self, entries: list[_Entry], permitted: Any, error: BaseException | None) -> None:
+    def _finish(self, entries: Sequence[_Entry], permitted: Any, error: BaseException | None) -> None:
         with self._ledger.mutex:
             self._has_committed = True
             if error is None:

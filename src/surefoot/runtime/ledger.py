@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from surefoot.core import chain, commands, events, fold, updates
@@ -187,10 +187,14 @@ class Ledger:
         for other in others:
             other.committed()
 
-    def appended(self, new: list[Event], time: float, last: Record) -> None:
+    def appended(self, new: Sequence[Event], time: float, last: Record) -> None:
         """Fold quiet events, which were stored without a look at the run."""
-        for event in new:
-            self._fold_own(event, time)
+        with self.mutex:
+            for event in new:
+                if self.engine.settings.observers:
+                    self._fold_own(event, time)
+                else:
+                    fold.apply(self.run, event, time)
         self.link = chain.link_of(last)
         if self._updates:
             self._tell_observers()

@@ -17,7 +17,7 @@ from surefoot.core.replay import Ticket
 from surefoot.core.run import Call
 from surefoot.runtime.attempt import Attempt
 from surefoot.runtime.body import Body
-from surefoot.runtime.flow import Promise, first
+from surefoot.runtime.flow import Flow, Promise, first
 from surefoot.runtime.halts import Halt
 from surefoot.runtime.invocation import PREVIEW_LENGTH, Invocation
 from surefoot.runtime.scope import Scope
@@ -41,7 +41,7 @@ class Work(Invocation):
         self.listed = definition.listed
         self.context = contextvars.copy_context()
         self.loop: asyncio.AbstractEventLoop | None = None  # where a coroutine body runs
-        self.may_inline = False
+        self.is_inline = False
         self.arguments = b""
         if limit is not None:
             named = definition.parameters.bind(args, kwargs)
@@ -52,7 +52,11 @@ class Work(Invocation):
 
     def place(self, loop: asyncio.AbstractEventLoop | None, may_inline: bool) -> None:
         self.loop = loop if self.definition.is_async else None
-        self.may_inline = may_inline
+        # A body that only a cancel can interrupt runs on the workflow's own thread, which is then abandoned with it.
+        self.is_inline = may_inline and not self.definition.is_async and not self.definition.policy.gives_up
+
+    def opening(self, execution: "Execution", ticket: Ticket) -> Flow[None] | None:
+        return Attempt(execution, self, ticket, 1, True).run()
 
     async def perform(self, execution: "Execution", ticket: Ticket) -> None:
         seam, number = execution.engine.seam, ticket.number

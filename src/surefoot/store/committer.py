@@ -71,6 +71,27 @@ class Committer:
         if self._lead() and self._commit_batch():
             self._later(0, self._drain)
 
+    def append_alone(self, append: Append) -> bool | None:
+        """Commit on this thread, skipping the queue, if nobody else is writing.
+
+        Unless it returns True, submit the append as a `Write`. After None it may be stored already, so set the witness.
+        """
+        with self._lock:
+            if self._has_leader or self._queue:
+                return False
+            self._has_leader = True
+        try:
+            self._point("before commit")
+            [is_stored] = self._store.append((append,))
+            self._point("after commit")
+            self.commits += 1
+            return is_stored
+        except Exception:
+            return None
+        finally:
+            if self._keep_leading():
+                self._later(0, self._drain)
+
     def flush_soon(self) -> None:
         if self._lead():
             self._later(0, self._drain)
@@ -113,6 +134,9 @@ class Committer:
         except BaseException:
             self._later(0, lambda: self._drain() if self._report(list(waiting)) else None)
             raise
+        return self._keep_leading()
+
+    def _keep_leading(self) -> bool:
         with self._lock:
             self._has_leader = bool(self._queue)
             return self._has_leader

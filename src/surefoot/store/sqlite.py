@@ -20,7 +20,8 @@ _LAST = 2**32 - 1
 _RECORD = "revision, CAST(body AS BLOB), CAST(hash AS BLOB)"
 _ADVANCE = f"UPDATE streams SET revision = ?, hash = ? WHERE {IS_KEY} AND revision = ? AND hash = ? AND deleted = 0"
 _CREATE = "INSERT OR IGNORE INTO streams (revision, hash, tenant, space, name, kind) VALUES (?, ?, ?, ?, ?, ?)"
-_INSERT = f"INSERT INTO events (position, id, hash, body) VALUES (({SERIAL} << 32) + ?, ?, ?, ?)"
+_INSERT = f"INSERT INTO events (position, id, hash, body) SELECT ({SERIAL} << 32) + ?, ?, ?, ?"
+_APPEND_ONE = f"BEGIN IMMEDIATE; {_ADVANCE}; {_INSERT} WHERE changes(); COMMIT"  # a lone step's commit, in one call
 
 
 class SqliteStore:
@@ -42,7 +43,17 @@ class SqliteStore:
         return self._file.transact(lambda connection: work(_Session(connection, self._clock)), write=True)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        return self._file.transact(lambda connection: _append(connection, appends), write=True)
+        key, _, after, records, ids = appends[0]
+        if len(appends) > 1 or len(records) > 1 or not after.revision:
+            return self._file.transact(lambda connection: _append(connection, appends), write=True)
+        revision, body, digest = records[0]
+        values = (revision, digest, *key, *after, *key, revision, ids[0] if ids else None, digest, body)
+
+        def append_one(connection: apsw.Connection) -> list[bool]:
+            connection.execute(_APPEND_ONE, values)
+            return [connection.changes() == 1]
+
+        return self._file.transact(append_one, write=True, is_whole=True)
 
     def check(self) -> list[str]:
         def faults(connection: apsw.Connection) -> list[str]:

@@ -61,16 +61,20 @@ class SqliteFile:
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
             raise _fault(self.path, error) from None
 
-    def transact(self, work: Callable[[apsw.Connection], T], *, write: bool) -> T:
+    def transact(self, work: Callable[[apsw.Connection], T], *, write: bool, is_whole: bool = False) -> T:
+        """Work that `is_whole` begins and commits its own transaction."""
         try:
             guard, connection = self._borrow(write)
             try:
                 if write:
                     guard.begin_write(BUSY_SECONDS)
                 try:
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                    result = work(connection)
-                    connection.execute("COMMIT")
+                    if is_whole:
+                        result = work(connection)
+                    else:
+                        connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                        result = work(connection)
+                        connection.execute("COMMIT")
                 except BaseException:
                     with contextlib.suppress(apsw.Error):
                         connection.execute("ROLLBACK")
@@ -78,7 +82,7 @@ class SqliteFile:
                 finally:
                     if write:
                         guard.end_write()
-                if not guard.intact():
+                if not guard.intact() or (not is_whole and guard.is_deleted()):
                     self._stale = True
                     raise StoreError(f"The store {self.path} was deleted or replaced while in use.", transient=True)
                 return result
@@ -121,9 +125,10 @@ class SqliteFile:
             guard, self._guard = self._guard, None
             if guard is not None:
                 guard.unprotect()
+                is_stale = guard.is_deleted() or not guard.intact()
                 for connection in filter(None, (*self._idle, self._writer)):
                     # A connection to a deleted WAL must not fold it into a database that has moved on.
-                    connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(not guard.intact()))
+                    connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(is_stale))
                     connection.close(True)
                 guard.close()
             self._idle, self._writer, self._stale = [], None, False
@@ -197,7 +202,7 @@ _held_for_fork: list[SqliteFile] = []
 def acquire(path: str, vfs: str | None, *, create: bool) -> SqliteFile:
     with _files_lock:
         file = _files.get(path)
-        if file is None or not (file._guard.intact() if file._guard else os.path.exists(path)):
+        if file is None or (file._guard.is_deleted() if file._guard else not os.path.exists(path)):
             file = _files[path] = SqliteFile(path, vfs)
         file.open(create=create)
         file.users += 1

@@ -80,7 +80,8 @@ class Guard:
         if not self._writer.acquire(timeout=timeout):
             raise TimeoutError("database is locked")
         try:
-            _take(self._database, _TAKE_WRITER, timeout)
+            if not _try(self._database, _TAKE_WRITER):
+                _take(self._database, _TAKE_WRITER, timeout)
         except BaseException:
             self.end_write()
             raise
@@ -91,9 +92,10 @@ class Guard:
 
     def intact(self) -> bool:
         """The WAL's index goes whenever SQLite deletes the WAL. A `stat` of the WAL itself would slow its next sync."""
-        if self._index is None:
-            return True
-        return bool(os.fstat(self._index).st_nlink and os.fstat(self._database).st_nlink and os.access(self._wal, 0))
+        return self._index is None or (os.fstat(self._index).st_nlink > 0 and os.access(self._wal, os.F_OK))
+
+    def is_deleted(self) -> bool:
+        return os.fstat(self._database).st_nlink == 0
 
     def unprotect(self) -> None:
         """Let our own last connection fold the WAL into the database as it closes."""
