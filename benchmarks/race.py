@@ -1,0 +1,79 @@
+"""Runs a contender in a process of its own, which stays warm between its turns."""
+
+import asyncio
+import contextlib
+import importlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.apart import process
+from benchmarks.workload import Sample, sample, together
+
+_WARM_UP_STEPS = 10
+
+
+class Entrant:
+    """`name` is a class in `benchmarks.contenders`, such as "with_dbos.Contender"."""
+
+    def __init__(self, name, address):
+        self._child = process()
+        self._entered = self._child.submit(_enter, name, str(address))
+
+    def __enter__(self):
+        self._entered.result()
+        return self
+
+    def __exit__(self, *error):
+        with self._child:
+            self._child.submit(_call, "close").result()
+
+    def sample(self, way, runs, steps) -> Sample:
+        """`way` is "blocking" (one `def` run after another), "threads" or "tasks"."""
+        return self._child.submit(_call, "sample", way, runs, steps).result()
+
+
+class _Lane:
+    def __init__(self, contender):
+        self.contender = contender
+        self.loop = asyncio.Runner()
+        self.stack = contextlib.AsyncExitStack()
+        self.labels = (f"run{number}" for number in itertools.count())
+        self.warm = set()
+        if hasattr(contender, "open_async"):
+            self.loop.run(contender.open_async(self.stack))
+
+    def blocking(self, label, runs, steps):
+        for number in range(runs):
+            self.contender.run(f"{label}-{number}", steps)
+
+    def threads(self, label, runs, steps):
+        with ThreadPoolExecutor(runs) as pool:
+            list(pool.map(lambda number: self.contender.run(f"{label}-{number}", steps), range(runs)))
+
+    def tasks(self, label, runs, steps):
+        self.loop.run(together(self.contender, label, runs, steps))
+
+    def sample(self, way, runs, steps):
+        go = getattr(self, way)
+        if way not in self.warm:
+            self.warm.add(way)
+            go(next(self.labels), 1, _WARM_UP_STEPS)
+        commits = getattr(self.contender, "commits", None)
+        before = commits and commits()
+        taken = sample(lambda: go(next(self.labels), runs, steps), runs, steps)
+        return taken._replace(commits=commits and (commits() - before) / (runs * steps))
+
+    def close(self):
+        with self.loop:
+            self.loop.run(self.stack.aclose())
+            self.contender.close()
+
+
+def _enter(name, address):
+    global _lane
+    module, _, attribute = name.partition(".")
+    _lane = _Lane(getattr(importlib.import_module(f"benchmarks.contenders.{module}"), attribute)(address))
+
+
+def _call(method, *arguments):
+    return getattr(_lane, method)(*arguments)
