@@ -16,12 +16,12 @@ WAITING_RUNS, IDLE_SPELLS, IDLE_SECONDS = 10_000, 3, 5
 TITLE = "Supervision"
 METHOD = f"""
 One process runs a step that never reports progress, with a deadline of {DEADLINE} s. Another follows it with `watch()`.
-A stall is timed from the deadline until the watcher has the update. The watcher then cancels the run, which is timed from
-the call of `cancel()` until the step's body is interrupted. The targets take the slowest of {ROUNDS} rounds.
+A stall is timed from the deadline until the watcher has the update. The watcher then cancels the run, which is timed
+from the call of `cancel()` until the step's body is interrupted. The targets take the slowest of {ROUNDS} rounds.
 
-The idle worker has default options and a store of {WAITING_RUNS:,} runs that wait for an approval. Its CPU time is taken
-over spells of {IDLE_SECONDS} s. Its memory is the peak of the whole process, Python included. It then has to finish one
-of those runs.
+The idle worker has default options and a store of {WAITING_RUNS:,} runs that wait for an approval. Its CPU time is
+taken over spells of {IDLE_SECONDS} s. Its memory is the peak of the whole process, Python included. It then has to
+finish one of those runs.
 """
 
 
