@@ -1,0 +1,65 @@
+"""The checks that are made on the store once a simulation has come to rest."""
+
+from collections import Counter
+
+from surefoot.core import chain, codec, events, fold
+from surefoot.core.errors import Blocked
+from surefoot.core.listing import Head
+from surefoot.core.run import Run
+from surefoot.core.status import ENDED, Status, summarize
+from surefoot.proof.simulator.model import Model, Rule
+from surefoot.store import history
+from surefoot.store.contract import Query, Reader
+
+
+def restless(reader: Reader, may_park: bool) -> list[Head]:
+    """The runs that have neither ended nor parked."""
+    heads = history.all_heads(reader.search, Query(space="run"))
+    return [head for head in heads if not _is_at_rest(head, may_park)]
+
+
+def _is_at_rest(head: Head, may_park: bool) -> bool:
+    summary = head.summary
+    if summary is None or summary.owner is not None:
+        return False
+    return summary.status in ENDED or (may_park and summary.status == Status.UNKNOWN and summary.due is None)
+
+
+def audit(reader: Reader, model: Model, may_park: bool) -> None:
+    for head in restless(reader, may_park):
+        model.require(False, Rule.ENDS, f"{head.key.name} is left as {head.summary}")
+    stored: Counter[tuple[str, type]] = Counter()
+    for head in history.all_heads(reader.search, Query(space="run")):
+        try:
+            run, told = _rebuild(reader, head)
+        except Blocked as damage:
+            model.require(False, Rule.VERIFIES, str(damage))
+            continue
+        name, rebuilt = head.key.name, summarize(run)
+        stored.update((name, type(event)) for event in told)
+        model.counts[rebuilt.status] += 1
+        model.require(told == model.histories[name], Rule.NOTHING_LOST, f"{name} lacks events that were committed")
+        is_listed = head.summary == rebuilt or rebuilt.owner is not None  # an owned run is due when its lease lapses
+        model.require(is_listed, Rule.LISTED, f"{name} is listed as {head.summary}, and its events give {rebuilt}")
+        if name in model.handed:
+            result = codec.decode(run.end.value) if run.end and not run.end.failure else None
+            model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")
+    for name, kind in model.acknowledged:
+        # A retry of a parent goes to the child that blocks it.
+        is_kept = stored[name, kind] or (kind is events.Retried and stored[name, events.Nudged])
+        model.require(is_kept, Rule.NOTHING_LOST, f"{name} has no {kind.__name__}, though one was acknowledged")
+
+
+def _rebuild(reader: Reader, head: Head) -> tuple[Run, list[events.Event]]:
+    runs: list[Run] = []
+    told: list[events.Event] = []
+
+    def apply(revision: int, envelope: chain.Envelope) -> None:
+        told.append(events.unwrap(envelope))
+        if runs:
+            fold.apply(runs[0], told[-1], envelope.time)
+        else:
+            runs.append(fold.begin(events.RunRef(head.key.tenant, head.key.name), told[-1], envelope.time))
+
+    history.catch_up(reader, chain.Validator(head.key, apply), head)
+    return runs[0], told

@@ -1,0 +1,67 @@
+"""A simulated process's way to the real store. It fails on demand, and shows the model every commit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from surefoot.core.errors import StoreError
+from surefoot.proof.simulator.model import Model
+from surefoot.proof.simulator.world import Process
+from surefoot.store.contract import Append, Reader, Store, Writer
+
+T = TypeVar("T")
+
+
+class Connection:
+    id = label = "simulated"
+    patience = 2.0
+
+    def __init__(self, store: Store, process: Process, model: Model, fails: Callable[[Process, str], bool]) -> None:
+        self._store = store
+        self._process = process
+        self._model = model
+        self._fails = fails
+
+    def read(self, work: Callable[[Reader], T]) -> T:
+        self._pass("refused read")
+        return self._store.read(work)
+
+    def write(self, work: Callable[[Writer], T]) -> T:
+        stored: list[Append] = []
+
+        def transact(writer: Writer) -> T:
+            result = work(cast(Writer, _Watched(writer, stored)))
+            self._pass("rolled-back commit")
+            return result
+
+        self._pass("refused write")
+        result = self._store.write(transact)
+        self._model.committed(stored)
+        self._pass("commit stored but reported as failed")
+        return result
+
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        return self.write(lambda writer: writer.append(appends))
+
+    def check(self) -> list[str]:
+        return self._store.check()
+
+    def close(self) -> None:
+        """The store outlives the process."""
+
+    def _pass(self, fault: str) -> None:
+        if not self._process.is_alive or self._fails(self._process, fault):
+            raise StoreError(f"Simulated: {fault}.", transient=True)
+
+
+class _Watched:
+    def __init__(self, writer: Writer, stored: list[Append]) -> None:
+        self._writer = writer
+        self._stored = stored
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
+
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        outcomes = self._writer.append(appends)
+        self._stored += [append for append, is_stored in zip(appends, outcomes, strict=True) if is_stored]
+        return outcomes

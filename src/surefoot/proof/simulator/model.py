@@ -1,0 +1,160 @@
+"""What must hold, judged from outside: by the provider, the callers and the commits. It shares no rule with the core.
+
+An operation is named by its caller, in the call's one argument, so that the model need not trust Surefoot's keys.
+"""
+
+import enum
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from surefoot.core import chain, events
+from surefoot.core.events import Event
+from surefoot.proof.simulator.world import World, process_of
+from surefoot.store.contract import Append
+
+# Events that anyone may append. A result may come late, from an owner that was replaced.
+_OPEN_TO_ALL = (
+    *(events.Started, events.Claimed, events.OwnerLost, events.Blocked, events.Retried, events.CancelRequested),
+    *(events.Signalled, events.Watched, events.Told, events.Nudged, events.Returned, events.Raised),
+)
+
+
+class Rule(enum.StrEnum):
+    NO_REPEAT = "no effect repeats unless the provider's contract, a lookup or a person allowed it"
+    INTENT_FIRST = "an effect's intent is stored before its body starts"
+    NOTHING_LOST = "nothing acknowledged is lost"
+    STEP_ONCE = "no finished step runs again"
+    STATE_ONCE = "a workflow's write to a state happens exactly once"
+    FENCED = "a replaced owner writes nothing but late results"
+    CANCEL_FINAL = "no effect is begun after a cancel"
+    REPLAYS = "unchanged code fits its history"
+    ENDS = "every run ends or parks once faults stop"
+    VERIFIES = "every history verifies"
+    LISTED = "each listing equals one rebuilt from the events"
+    NO_ERROR = "no unexpected exception escapes"
+
+
+class Violation(NamedTuple):
+    rule: Rule
+    detail: str
+    time: float
+
+    def __str__(self) -> str:
+        return f"at {self.time:.3f} s, broke '{self.rule}': {self.detail}"
+
+
+class Send(NamedTuple):
+    attempt: int
+    key: str
+    at: float  # on the wall clock
+    was_frozen: bool  # its process was paused between the intent and the send, which nothing can guard against
+
+
+@dataclass
+class Operation:
+    sends: list[Send] = field(default_factory=list)
+    refused: set[int] = field(default_factory=set)  # attempts that the provider turned down
+    cleared: list[int] = field(default_factory=list)  # a lookup or a person said "not applied" up to these attempts
+    receipts: list[str] = field(default_factory=list)  # one for each time that it was applied
+
+
+class Model:
+    def __init__(self, world: World) -> None:
+        self.violations: list[Violation] = []
+        self.trace: list[str] = []
+        self.counts: Counter[str] = Counter()
+        self.operations: defaultdict[str, Operation] = defaultdict(Operation)
+        self.histories: defaultdict[str, list[Event]] = defaultdict(list)
+        self.handed: dict[str, object] = {}  # results that a workflow or a caller was given
+        self.acknowledged: list[tuple[str, type[Event]]] = []  # what a caller was told had been stored, by run
+        self.tallied: set[str] = set()
+        self._world = world
+        self._owners: dict[str, str] = {}
+        self._claimed: dict[str, float] = {}
+        self._intents: dict[tuple[str, int], float] = {}
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether the calling code is in a process that is still alive."""
+        return self._world.running is not None and self._world.running.is_alive
+
+    def note(self, kind: str, detail: object = "") -> None:
+        self.counts[kind] += 1
+        self.trace.append(f"{self._world.time:10.5f} {self._actor or '-':4} {kind} {detail}")
+
+    def require(self, holds: object, rule: Rule, detail: str) -> None:
+        if not holds:
+            self.violations.append(Violation(rule, detail, self._world.time))
+            self.note("VIOLATION", detail)
+
+    def committed(self, appends: Sequence[Append]) -> None:
+        for append in appends:
+            for revision, body, _ in append.records if append.kind == "run" else ():
+                envelope = chain.decode_envelope(body)
+                self.note(envelope.type, f"{append.key.name} @{revision} {_brief(events.unwrap(envelope))}")
+                self._stored(append.key.name, events.unwrap(envelope))
+
+    def _stored(self, run: str, event: Event) -> None:
+        history, owner = self.histories[run], self._owners.get(run)
+        if not isinstance(event, _OPEN_TO_ALL) and not (isinstance(event, events.Settled) and event.by):
+            detail = f"{self._actor} wrote {type(event).__name__} to {run}, which belongs to {owner or 'nobody'}"
+            self.require(owner == self._actor, Rule.FENCED, detail)
+        if isinstance(event, events.Claimed):
+            self._owners[run], self._claimed[run] = process_of(event.owner), self._world.time
+        elif isinstance(event, events.Blocked) and owner == self._actor and self._world.running:
+            # A pause in the middle of a replay can outlast `replay_timeout`, or a `wait_for` that was met live.
+            self.require(self._world.running.paused_until > self._claimed[run], Rule.REPLAYS, f"{run}: {event.reason}")
+        elif isinstance(event, events.OwnerLost | events.Released | events.Finished):
+            self._owners.pop(run, None)
+        elif isinstance(event, events.Intent):
+            self._intents[event.key, event.attempt] = self._world.time
+            is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
+            self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
+        history.append(event)
+
+    def step_began(self, run: str, name: str) -> None:
+        self.note("step", name)
+        is_owner = self._owners.get(run) == self._actor  # one that is replaced may not know it yet
+        self.require(name not in self.handed or not is_owner, Rule.STEP_ONCE, f"{name} ran after it had finished")
+
+    def effect_began(self, name: str, attempt: int, key: str, window: float | None) -> None:
+        """`window` is the time for which this provider honours a key."""
+        assert self._world.running is not None
+        self.note("effect", f"{name} attempt {attempt}")
+        operation, intended = self.operations[name], self._intents.get((key, attempt))
+        self.require(intended is not None, Rule.INTENT_FIRST, f"attempt {attempt} of {name} has no stored intent")
+        send = Send(attempt, key, self._world.wall(), self._world.running.paused_until > (intended or 0))
+        for other in operation.sends:
+            earlier, later = sorted((other, send))
+            is_cleared = earlier.attempt in operation.refused or earlier.attempt <= max(operation.cleared, default=0)
+            is_deduped = window and key == other.key and (send.at - other.at < window or send.was_frozen)
+            detail = f"{name} was sent as attempt {other.attempt}, and {send.at - other.at:.2f} s later as {attempt}"
+            self.require(earlier.attempt < later.attempt and (is_cleared or is_deduped), Rule.NO_REPEAT, detail)
+        operation.sends.append(send)
+
+    def was_given(self, name: str, value: object) -> None:
+        if self.is_heard:
+            first = self.handed.setdefault(name, value)
+            self.require(first == value, Rule.NOTHING_LOST, f"{name} gave {first!r}, and later {value!r}")
+
+    def was_given_receipt(self, name: str, receipt: str) -> None:
+        self.was_given(name, receipt)
+        is_real = receipt in self.operations[name].receipts
+        self.require(is_real or not self.is_heard, Rule.NOTHING_LOST, f"{name} gave {receipt!r} and was not applied")
+
+    def was_told(self, run: str, stored: type[Event]) -> None:
+        if self.is_heard:
+            self.acknowledged.append((run, stored))
+
+    @property
+    def _actor(self) -> str | None:
+        return self._world.running.name if self._world.running else None
+
+
+def _brief(event: Event) -> str:
+    shown = ("call", "attempt", "owner", "fence", "why", "verdict", "outcome", "by", "not_applied", "reason", "saw")
+    words = [f"{name}={getattr(event, name)}" for name in shown if hasattr(event, name)]
+    site = getattr(event, "site", None)
+    return " ".join([*words, *([f"{site.name}({site.preview[:60]})"] if site else [])])

@@ -1,0 +1,89 @@
+"""Those who use the simulated program: callers who repeat themselves, and an operator who settles what is stuck."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import surefoot
+from surefoot.core import events
+from surefoot.proof.simulator.agent import FAILURES, SIGNAL, Agent
+from surefoot.proof.simulator.model import Model
+from surefoot.proof.simulator.plans import EFFECTS, Instruction
+from surefoot.proof.simulator.world import World
+
+_REFUSALS = (surefoot.Conflict, surefoot.StoreError)
+_NO_RESULT = (*FAILURES, *_REFUSALS, surefoot.OutcomeUnknown, surefoot.Blocked)
+
+
+async def call(agent: Agent, world: World, id: str, job: list[Instruction] | str) -> None:
+    """`job` is a workflow's plan, or the kind of a lone effect."""
+    with contextlib.suppress(*_NO_RESULT):
+        if isinstance(job, str):
+            agent.model.was_given_receipt(id, await agent.effects[job].once(id, id))
+        elif world.chance(0.4):
+            await agent.follow.start(id, job)
+            agent.model.was_told(id, events.Started)
+        else:
+            agent.model.was_given(id, await agent.follow.run(id, job))
+
+
+async def work(agent: Agent, world: World, shift: float) -> None:
+    """Be a worker, and after each shift drain as in a deploy."""
+    while True:
+        with contextlib.suppress(surefoot.StoreError):
+            async with agent.app.worker(concurrency=world.random.choice((2, 16)), drain=world.random.choice((0, 3))):
+                await asyncio.sleep(shift)
+        shift = 1e9
+        await asyncio.sleep(0.1)
+
+
+class Operator:
+    def __init__(self, world: World, model: Model) -> None:
+        self._world = world
+        self._model = model
+        self.resolves = world.chance(0.85)  # otherwise unknown effects stay parked
+        self.is_meddling = True  # also cancels runs, and retries those that failed
+
+    async def make_rounds(self, agent: Agent) -> None:
+        while True:
+            await asyncio.sleep(self._world.random.uniform(0.1, 1))
+            with contextlib.suppress(surefoot.StoreError):
+                for run in await agent.app.aio.runs():
+                    with contextlib.suppress(*_REFUSALS):
+                        await self._attend(run)
+
+    async def _attend(self, run: surefoot.Handle[Any]) -> None:
+        world, model = self._world, self._model
+        status = await run.aio.status()
+        if status in ("succeeded", "cancelled"):
+            return
+        if status == "blocked" or (status == "failed" and self.is_meddling and world.chance(0.5)):
+            await run.aio.retry(by="operator")
+            model.was_told(run.id, events.Retried)
+        elif self.is_meddling and world.chance(0.03):
+            await run.aio.cancel(by="operator")
+            model.was_told(run.id, events.CancelRequested)
+        for pending in await run.aio.pending():
+            if pending.run_id == run.id and pending.kind == "wait":
+                await run.aio.signal(world.random.choice((pending.id, SIGNAL)), model.counts.total(), by="operator")
+                model.was_told(run.id, events.Signalled)
+            elif pending.run_id == run.id and self.resolves:
+                await self._resolve(run, pending)
+                model.was_told(run.id, events.Settled)
+
+    async def _resolve(self, run: surefoot.Handle[Any], pending: surefoot.Pending) -> None:
+        """Ask the provider, and say what it said."""
+        assert pending.name in EFFECTS and pending.attempt is not None
+        operation = self._model.operations[pending.details["name"]]
+        which: dict[str, Any] = {"call": pending.call, "attempt": pending.attempt, "by": "operator"}
+        if self._world.chance(0.1):
+            await run.aio.resolve("fail", **which)
+        elif operation.receipts:
+            await run.aio.resolve("applied", result=operation.receipts[0], **which)
+        elif self._model.is_heard:
+            operation.cleared.append(pending.attempt)
+            try:
+                await run.aio.resolve("not_applied", **which)
+            except surefoot.Conflict:
+                operation.cleared.remove(pending.attempt)
+                raise
