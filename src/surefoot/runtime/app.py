@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from surefoot.core.errors import Invalid
-from surefoot.core.limits import MAX_VALUE_BYTES, Duration, check_id, seconds, whole_number
+from surefoot.core.limits import MAX_VALUE_BYTES, Duration, check_id, check_tenant, seconds, whole_number
 from surefoot.core.status import urgency
 from surefoot.core.updates import Update
-from surefoot.runtime import handle, sight, typed
+from surefoot.runtime import handle, seam, sight, typed
 from surefoot.runtime.definition import Definition, ExceptionOption, Kind, policy_from
 from surefoot.runtime.engine import Engine, Settings
 from surefoot.runtime.flow import block, drive
@@ -34,7 +34,12 @@ def resolve_address(store: Address | None) -> str:
         raise Invalid(f"The store must be a file path or a postgresql:// URL, but it is a {type(store).__name__}.")
     address = os.fspath(store)
     is_path = address not in ("", ":memory:") and not is_url(address)
-    return os.path.abspath(os.path.expanduser(address)) if is_path else address
+    address = os.path.abspath(os.path.expanduser(address)) if is_path else address
+    if seam.TRIAL_FOLDER and address not in ("", ":memory:"):
+        from surefoot.runtime.trial import stand_in
+
+        return stand_in(address, seam.TRIAL_FOLDER)
+    return address
 
 
 class App:
@@ -57,7 +62,7 @@ class App:
     ) -> None:
         resolve_address(store)
         self._store = store
-        self._tenant = check_id(tenant, "tenant")
+        self._tenant = check_tenant(tenant)
         self._settings = Settings(
             seconds(lease, "lease"),
             seconds(replay_timeout, "replay_timeout"),
@@ -88,7 +93,7 @@ class App:
         """Aim the calls made in this context at another tenant or store. Handles keep the scope they were made in."""
         outer = self._place()
         address = outer.address if store is None else resolve_address(store)
-        token = self._using.set(Place(self, address, outer.tenant if tenant is None else check_id(tenant, "tenant")))
+        token = self._using.set(Place(self, address, outer.tenant if tenant is None else check_tenant(tenant)))
         try:
             yield self
         finally:
