@@ -258,3 +258,20 @@ def test_cancelling_the_caller_leaves_the_run_resumable(app):
 
     started = asyncio.Event()
     assert (asyncio.run(main()), len(entered)) == ("done", 2)
+
+
+def test_a_history_of_blocking_calls_does_not_time_out_once_it_is_played(store):
+    app, stops = surefoot.App(store, replay_timeout=0.3), [Stop]
+    blocking = app.step(name="blocking")(lambda: 1)
+
+    @app.workflow
+    async def flow():
+        blocking()
+        if stops:
+            raise stops.pop()
+        await surefoot.aio.sleep(0.5)
+        return "done"
+
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    assert asyncio.run(flow.run("id")) == "done"

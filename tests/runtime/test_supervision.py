@@ -324,3 +324,9 @@ def test_abandoned_threads_are_bounded_and_reported(app, monkeypatch, caplog):
     release.set()
     eventually(lambda: not app._place().engine.supervisor.abandoned_threads)
     assert flow.run("id") is True
+
+
+def test_a_value_that_cannot_be_emitted_does_not_fail_the_effect(app):
+    send = app.effect(name="send")(lambda: [surefoot.emit(object()), surefoot.emit("x" * 100_000)] and "sent")
+    assert send.once("id") == "sent"
+    assert [each.kind for each in app.get("id").watch()] == ["accepted", "started", "dropped", "result", "end"]

@@ -145,3 +145,16 @@ def test_acting_on_a_finished_or_missing_run_says_so(app):
         app.get("other")
     with pytest.raises(NoRun, match="outside a workflow"):
         surefoot.wait("go")
+
+
+def test_a_blocking_wait_in_an_async_workflow_does_not_hold_the_workers_loop(app):
+    @app.workflow
+    async def flow():
+        await surefoot.aio.sleep(0)
+        return surefoot.wait("go")
+
+    with app.worker():
+        handle = asyncio.run(flow.start("id"))
+        eventually(lambda: handle.pending() and handle.describe()["owner"] is None)
+        handle.signal("go", "went")
+        assert handle.result(timeout=30) == "went"

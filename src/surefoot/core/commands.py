@@ -1,6 +1,7 @@
 """What someone other than a run's owner may do to it. Each function returns the events to append, or refuses."""
 
 import shlex
+from collections.abc import Sequence
 
 from msgspec import Raw
 
@@ -164,10 +165,12 @@ def is_news(status: Status, saw: str) -> bool:
     return status in ENDED or status in STUCK or saw in STUCK
 
 
-def command(verb: str, ref: RunRef, *options: str, store: str | None = None) -> str:
+def command(verb: str, ref: RunRef, *options: str, operands: Sequence[str] = (), store: str | None = None) -> str:
     """A `surefoot` command about a run, safe to paste into a shell."""
     scope = [*(["--store", store] if store else []), *(["--tenant", ref.tenant] if ref.tenant != "default" else [])]
-    words = [*options, *scope, "--", ref.id] if ref.id.startswith("-") else [ref.id, *options, *scope]
+    names = [ref.id, *operands]
+    is_like_an_option = any(name.startswith("-") for name in names)
+    words = [*options, *scope, "--", *names] if is_like_an_option else [*names, *options, *scope]
     return " ".join(["surefoot", verb, *map(_shell_word, words)])
 
 

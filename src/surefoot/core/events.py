@@ -61,6 +61,7 @@ class OwnerLost(Event, kw_only=True):
     """The owner died, or its lease lapsed, at `since`."""
 
     since: float
+    is_dead: bool = False  # otherwise it may only be paused
 
 
 class Released(Event, kw_only=True):

@@ -270,12 +270,13 @@ def _claimed(run: Run, event: events.Claimed, time: float) -> None:
         call.asked = None
 
 
-def _let_go(run: Run, why: str, since: float) -> None:
+def _let_go(run: Run, why: str, since: float, is_dead: bool = False) -> None:
     for call in [*run.in_flight.values(), *run.troubled.values()]:
         for attempt in call.attempts:
             _abandon(call, attempt, "lost", since)
             if attempt.fence == run.fence and not attempt.stopped:
                 attempt.ended = max(since, attempt.ended or since)  # it held the lease until now
+                attempt.stopped = is_dead
         _reindex(run, call)
     run.owner, run.released = None, why
     run.crashes += why in ("lost", "crashed")
@@ -365,7 +366,7 @@ _CALL_RULES: dict[type[Event], Callable[[Run, Call, Any, float], None]] = {
 _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Started: _started_again,
     events.Claimed: _claimed,
-    events.OwnerLost: lambda run, event, time: _let_go(run, "lost", event.since),
+    events.OwnerLost: lambda run, event, time: _let_go(run, "lost", event.since, event.is_dead),
     events.Released: lambda run, event, time: _let_go(run, event.why, time),
     events.Parked: lambda run, event, time: setattr(run, "parked", True),
     events.Blocked: _blocked,

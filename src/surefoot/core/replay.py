@@ -32,7 +32,7 @@ class Replay:
         self._occurrences: dict[str, int] = {}
         self._detached: dict[str, list[Ticket]] = {}
         self._cancels: dict[int, int] = {}
-        self._taken: set[int] = set()
+        self._taken: dict[int, int] = {}  # for each call, the await that has its result
         self._turn = 0
         self.unmatched = {call.number: call.site for call in run.calls.values() if _must_match(call)}
         self.waiting: dict[int, Ticket] = {}
@@ -65,8 +65,8 @@ class Replay:
             if turn.is_cancel:
                 if cancels <= turn.nth:
                     return turn
-            elif turn.call in self._taken:
-                self._taken.remove(turn.call)
+            elif self._taken.get(turn.call) == turn.nth:
+                del self._taken[turn.call]
             elif turn.nth >= max(cancels, run.calls[turn.call].detaches):
                 return turn
             self._turn += 1
@@ -81,7 +81,7 @@ class Replay:
     def take(self, ticket: Ticket) -> None:
         """The await has its result. A blocking call takes it out of turn, since nothing can run in between."""
         self.waiting.pop(ticket.number, None)
-        self._taken.add(ticket.number)
+        self._taken[ticket.number] = ticket.nth
 
     def expected(self, run: Run, synced: int) -> Site | None:
         """The recorded call that the workflow should have made by now."""

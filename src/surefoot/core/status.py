@@ -113,9 +113,9 @@ def why_blocked(run: Run) -> str:
 
 
 def has_stopped(run: Run) -> bool:
-    """Whether every body that the run started was seen to end, or went down with its process."""
+    """Whether every body that the run started was seen to end, or its process to die."""
     attempts = (attempt for call in run.calls.values() for attempt in call.attempts)
-    return run.owner is None and all(attempt.stopped or attempt.gave_up == "lost" for attempt in attempts)
+    return run.owner is None and all(attempt.stopped for attempt in attempts)
 
 
 def _judge_owned(run: Run) -> tuple[Status, str, bool]:
@@ -172,12 +172,12 @@ def as_seen(summary: Summary, head: Head, workers: Sequence[WorkerReport], now: 
                 reason = f"{pulse.name} (call {pulse.call}) is making no progress"
                 return summary._replace(status=Status.STALLED.value, reason=reason, attention=True)
     elif summary.owner is None and summary.due is not None and summary.due <= now:
-        delay = _why_not_taken(summary.workflow, workers, max(now - max(summary.due, summary.changed), 0))
+        delay = why_not_taken(summary.workflow, workers, max(now - max(summary.due, summary.changed), 0))
         return summary._replace(reason="; ".join(filter(None, (summary.reason, delay))))
     return summary
 
 
-def _why_not_taken(workflow: str, workers: Sequence[WorkerReport], waited: float) -> str:
+def why_not_taken(workflow: str, workers: Sequence[WorkerReport], waited: float) -> str:
     able = [worker for worker in workers if workflow in worker.workflows]
     if not able:
         return f"no worker knows the workflow {workflow!r}" if workers else "no worker is running"

@@ -33,10 +33,12 @@ class Calls:
         self.courier: Courier | None = None
         self.causes: dict[int, tuple[BaseException, int]] = {}  # exceptions handed to the workflow, by identity
         self.activity = 0
+        self.is_blocking = False  # the workflow's thread is waiting in a call, so none of its tasks can run
         self._owns_thread = owns_thread
         self._held_back: list[Event] = []  # nothing is written until the history is matched
         self._last_note: Promise[bool] | None = None
         self._replay_timer: Timer | None = None
+        self._advanced_at = execution.engine.seam.monotonic()
         self._last_new: Site | str = "no further call"
         self._refusals = 0
         self._is_unwinding = False
@@ -63,7 +65,9 @@ class Calls:
             self._after_match()
             is_done = call is not None and call.outcome is not None and call.awaited and not ticket.nth
         if not (is_done or execution.halted):
+            self.is_blocking = True
             block(self._perform_here(invocation, ticket), execution.engine.seam)
+            self.is_blocking = False
         with execution.mutex:
             call = execution.ledger.run.calls.get(ticket.number)
             self.replay.take(ticket)
@@ -91,6 +95,9 @@ class Calls:
 
     async def awaited(self, invocation: Invocation) -> Any:
         execution, loop = self.execution, asyncio.get_running_loop()
+        if self.courier is None and self._owns_thread:  # a `def` workflow has started a loop of its own
+            self._advanced_at = execution.engine.seam.monotonic()
+            self.watch_replay()
         self.courier = courier_for(loop)
         invocation.place(loop, False)
         with execution.mutex:
@@ -105,8 +112,7 @@ class Calls:
         self._after_match()
         if is_needed:
             launch(self._guard(self._perform(invocation, ticket), ticket))
-        if call is not None or self._replay_timer is not None:
-            self.watch_replay()
+        if call is not None:
             self.deliver_soon()
         try:
             await future
@@ -128,6 +134,7 @@ class Calls:
             call = execution.ledger.run.calls.get(ticket.number)
             is_early = call is None and bool(self.replay.unmatched)
         if call is not None and call.outcome is not None:
+            self._advance()
             self._after_match()
             return codec.decode(call.outcome.value)
         if is_early and replayed is not None:
@@ -149,6 +156,8 @@ class Calls:
         call = self.execution.ledger.run.calls.get(ticket.number)
         if call is None:
             self._last_new = ticket.site
+        else:
+            self._advance()
         detaches = call.detaches if call else 0
         if ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited):
             self._held_back.append(events.Attached(ticket.number))
@@ -193,15 +202,22 @@ class Calls:
 
     def watch_replay(self) -> None:
         """Block the run if its history stays unplayed for `replay_timeout` without a match."""
-        execution = self.execution
-        if self._replay_timer is not None:
-            self._replay_timer.cancel()
+        execution, seam = self.execution, self.execution.engine.seam
         with execution.mutex:
             turn = self.replay.next_turn(execution.ledger.run, execution.replayed_turns)
-        self._replay_timer = None
-        if (turn or self.replay.unmatched) and not execution.halted:
-            patience = execution.engine.settings.replay_timeout + (turn.lasted if turn else 0)
-            self._replay_timer = execution.engine.seam.later(patience, lambda: self._mismatch(self._last_new))
+        if execution.halted or not (turn or self.replay.unmatched):
+            self._replay_timer = None
+            return
+        until = self._advanced_at + execution.engine.settings.replay_timeout + (turn.lasted if turn else 0)
+        if seam.monotonic() < until:
+            self._replay_timer = seam.at(until, self.watch_replay)
+        else:
+            self._mismatch(self._last_new)
+
+    def _advance(self) -> None:
+        """The replay has moved on."""
+        if self._replay_timer is not None:
+            self._advanced_at = self.execution.engine.seam.monotonic()
 
     # Performing
 
@@ -239,7 +255,7 @@ class Calls:
                 self._held_back.append(events.Detached(ticket.number, ticket.site))
         self._after_match()
         execution.drop_steps(ticket.number)
-        self.watch_replay()
+        self._advance()
         self.deliver_soon()
 
     # Handing over
@@ -259,8 +275,7 @@ class Calls:
             self.replay.take(ticket)
             has_more = self.replay.due(run, synced) is not None
         ticket.waiter.set_result(None)
-        if self._replay_timer is not None:
-            self.watch_replay()
+        self._advance()
         execution.consider_suspending()
         return has_more
 

@@ -165,12 +165,12 @@ class ChildRun(Join):
         with execution.mutex:
             if execution.halted:
                 return None
-            execution.children.add(request)
+            execution.children[request] = None
         try:
             other = await obtain(request)
         finally:
             with execution.mutex:
-                execution.children.discard(request)
+                del execution.children[request]
         if other is None and not execution.halted:
             execution.interrupt(None)
         return other

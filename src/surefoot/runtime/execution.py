@@ -48,7 +48,7 @@ class Execution:
         self.calls: Calls | None = None
         self.live: dict[Attempt, None] = {}
         self.flows: dict[int, Ticket] = {}
-        self.children: set[Request] = set()
+        self.children: dict[Request, None] = {}
         self.halted: Halt | None = None
         self.returned = False  # the workflow function has ended
         self.has_lost_thread = False
@@ -60,6 +60,7 @@ class Execution:
         self.done: Promise[None] = Promise()
         self._changed: Promise[None] | None = None
         self._resting = 0
+        self._is_ours = True
 
     # What flows wait for
 
@@ -186,7 +187,8 @@ class Execution:
         elif run.end is not None and run.fence == self.fence:
             self.halt(Halt.FINISHED)
         elif not moves.holds(run, self.fence):
-            if not self.done.done and self.halted is not Halt.LOST and run.released != self.halted:
+            was_ours, self._is_ours = self._is_ours, False
+            if was_ours and (run.fence, run.released) != (self.fence, self.halted):  # we did not release it
                 self.halted = Halt.LOST
                 self.interrupt(None)
         elif run.cancelled_at is not None:
@@ -230,7 +232,7 @@ class Execution:
 
     def fail(self, error: BaseException) -> None:
         """Surefoot itself cannot go on. That is never the outcome of a call or of the run."""
-        self.halt(Halt.DRAINED if isinstance(error, Error) else Halt.CRASHED, error)
+        self.halt(Halt.DRAINED if isinstance(error, StoreError) else Halt.CRASHED, error)
 
     def is_interruption(self, error: BaseException) -> bool:
         """Whether an exception from the program's code means "stop", rather than "this failed"."""
@@ -240,7 +242,8 @@ class Execution:
 
     def interrupt(self, error: BaseException | None, but: "Attempt | None" = None) -> None:
         """Stop now and leave the run resumable. Effects in flight still finish."""
-        is_crash = error is not None and not isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+        is_ctrl_c = isinstance(error, KeyboardInterrupt) and self.request.has_caller
+        is_crash = not (error is None or is_ctrl_c or isinstance(error, asyncio.CancelledError))
         self.halt(Halt.CRASHED if is_crash else Halt.INTERRUPTED, error)
         self.interrupted.settle()
         self.drop_steps(but=but)
@@ -275,7 +278,7 @@ class Execution:
         calls = self.calls
         if not self._resting or calls is None or not self._is_idle():
             return
-        if calls.courier is not None:
+        if calls.courier is not None and not calls.is_blocking:
             check = functools.partial(self._suspend_if_still, calls, calls.activity)
             self.engine.seam.later(_SETTLE_SECONDS, functools.partial(calls.courier.post, check))
         elif changed is None or not changed.done:

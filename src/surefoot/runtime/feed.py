@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from surefoot.core import codec
+from surefoot.core.errors import Invalid
 from surefoot.core.events import Event
 from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS, FeedItem
 from surefoot.store.contract import Writer
@@ -41,17 +43,22 @@ class Feed:
             else:
                 self._items[places[-1]] = item
 
-    def emit(self, attempt: "Attempt", data: bytes) -> None:
+    def emit(self, attempt: "Attempt", value: object) -> None:
+        """Never raises: an error here would make an effect's outcome unknown."""
+        try:
+            data, problem = codec.encode(value, "the emitted value", MAX_EMIT_BYTES), ""
+        except Invalid:
+            data, problem = b"", f"an emitted value was not data, or was over {MAX_EMIT_BYTES:,} bytes"
         with self._execution.mutex:
             if attempt.is_over:
                 return
             attempt.vitals.progressed = self._execution.engine.seam.monotonic()
-            if self._emits < _MAX_EMITS and self._bytes + len(data) <= MAX_EMIT_BYTES:
+            if data and self._emits < _MAX_EMITS and self._bytes + len(data) <= MAX_EMIT_BYTES:
                 self._emits, self._bytes = self._emits + 1, self._bytes + len(data)
                 self._items.append(self._item("emit", attempt, data=msgspec.Raw(data)))
                 return
             if not self._dropped:
-                self._items.append(self._item("dropped", attempt, message="emitted faster than the feed is kept"))
+                self._items.append(self._item("dropped", attempt, message=problem or "emitted faster than it is kept"))
             self._dropped += 1
 
     def heartbeat(self) -> None:

@@ -1,18 +1,17 @@
 """What workflow code and the bodies of steps and effects can call. Outside workflow code nothing is recorded."""
 
-import math
+import numbers
 import types
 import uuid as uuids
 from datetime import UTC, datetime
 from typing import Any, TypeVar, overload
 
-from surefoot.core import codec, moves
+from surefoot.core import moves
 from surefoot.core.errors import Invalid, NoRun
 from surefoot.core.events import Site
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
 from surefoot.core.replay import PATCHED
 from surefoot.runtime import seam
-from surefoot.runtime.feed import MAX_EMIT_BYTES
 from surefoot.runtime.flow import awaitable, block, blocking, drive, first
 from surefoot.runtime.scope import SCOPE, Scope, workflow_calls
 from surefoot.runtime.waits import Wait
@@ -126,25 +125,22 @@ aio = _Aio()
 
 def progress(message: str = "", done: float | None = None, total: float | None = None) -> None:
     """Report a milestone. It resets the deadline only if it is new: a higher `done`, or else another message."""
-    for number in (done, total):
-        if number is not None and not (
-            isinstance(number, int | float) and abs(number) < 2**63 and math.isfinite(number)
-        ):
-            raise Invalid(f"done and total must be finite numbers, but one is {number!r}.")
+    counts = _count(done), _count(total)
     scope = SCOPE.get()
     if scope is not None and scope.attempt is not None:
-        scope.attempt.execution.feed.progress(
-            scope.attempt, storable_text(str(message), 500), _plain(done), _plain(total)
-        )
+        scope.attempt.execution.feed.progress(scope.attempt, storable_text(str(message), 500), *counts)
 
 
-def _plain(number: float | None) -> float | None:
-    return None if number is None else int(number) if isinstance(number, int) else float(number)
+def _count(number: float | None) -> float | None:
+    if number is None:
+        return None
+    if not isinstance(number, numbers.Real) or not abs(number) < 2**63:
+        raise Invalid(f"done and total must be finite numbers, but one is {number!r}.")
+    return int(number) if number == int(number) else float(number)
 
 
 def emit(data: object) -> None:
     """Send a value, such as a token, to whoever watches the run. Best effort, never replayed; counts as progress."""
-    stored = codec.encode(data, "the emitted value", MAX_EMIT_BYTES)
     scope = SCOPE.get()
     if scope is not None and scope.attempt is not None:
-        scope.attempt.execution.feed.emit(scope.attempt, stored)
+        scope.attempt.execution.feed.emit(scope.attempt, data)

@@ -88,9 +88,10 @@ class Ledger:
             return None
         now = self.engine.seam.now()
         lapsed_for = reader.now() - self.head.lease_until
-        if lapsed_for > 0:
-            return events.OwnerLost(since=min(now, max(now - lapsed_for, self.run.latest)))
-        return events.OwnerLost(since=now) if self.engine.seam.is_dead(self.run.owner) else None
+        is_dead = self.engine.seam.is_dead(self.run.owner)
+        if lapsed_for <= 0 and not is_dead:
+            return None
+        return events.OwnerLost(since=min(now, max(now - lapsed_for, self.run.latest)), is_dead=is_dead)
 
     def _required(self, reader: Reader) -> "Ledger":
         if self.head is not None and self.head.deleted:

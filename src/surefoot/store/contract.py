@@ -75,6 +75,9 @@ class Reader(Protocol):
     def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int) -> list[Key]:
         """Runs of these workflows that are due, or held by one of these owners. The longest due come first."""
 
+    def backlog(self, tenant: str | None) -> list[tuple[str, int, float]]:
+        """For each workflow with runs that are due: their number, and the time since which the oldest has waited."""
+
     def workers(self) -> list[WorkerRow]: ...
 
 

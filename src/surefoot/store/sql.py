@@ -157,6 +157,14 @@ class SqlSession(ABC):
             rows += self.rows(select.format(orphaned), (*owners, *workflows, limit))
         return [Key(*row[1:]) for row in sorted(set(rows))[:limit]]
 
+    def backlog(self, tenant: str | None) -> list[tuple[str, int, float]]:
+        only = () if tenant is None else (tenant,)
+        sql = (
+            "SELECT workflow, count(*), min(CASE WHEN due > changed THEN due ELSE changed END) FROM streams "
+            f"WHERE due <= ?{' AND tenant = ?' if only else ''} GROUP BY workflow ORDER BY workflow"
+        )
+        return self.rows(sql, (self.now(), *only))
+
     def feed(self, key: Key, after: int) -> list[tuple[int, bytes]]:
         sql = f"SELECT position, body FROM feed WHERE stream = {SERIAL} AND position > ? ORDER BY position"
         return self.rows(sql, (*key, after))
