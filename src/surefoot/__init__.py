@@ -15,17 +15,22 @@ from surefoot.core.errors import (
 )
 from surefoot.core.report import Pending
 from surefoot.core.status import Status
+from surefoot.core.streams import ANY, Event, Snapshot
 from surefoot.core.updates import Update
 from surefoot.runtime.app import App
 from surefoot.runtime.handle import Handle
 from surefoot.runtime.inside import aio, current, emit, now, patched, progress, sleep, uuid, wait
+from surefoot.runtime.state import State
+from surefoot.runtime.stream import Stream
 
 __all__ = [
+    "ANY",
     "App",
     "Blocked",
     "Cancelled",
     "Conflict",
     "Error",
+    "Event",
     "Handle",
     "Invalid",
     "NoRun",
@@ -33,9 +38,12 @@ __all__ = [
     "NotFound",
     "OutcomeUnknown",
     "Pending",
+    "Snapshot",
+    "State",
     "Status",
     "StepFailed",
     "StoreError",
+    "Stream",
     "Update",
     "aio",
     "current",

@@ -8,21 +8,27 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import MAX_VALUE_BYTES, Duration, check_id, check_tenant, seconds, whole_number
+from surefoot.core.schemas import Schemas
 from surefoot.core.status import urgency
+from surefoot.core.streams import Event
 from surefoot.core.updates import Update
-from surefoot.runtime import handle, seam, sight, typed
+from surefoot.runtime import handle, named, seam, sight, typed
 from surefoot.runtime.definition import Definition, ExceptionOption, Kind, policy_from
 from surefoot.runtime.engine import Engine, Settings
 from surefoot.runtime.flow import block, drive
 from surefoot.runtime.functions import decorate
 from surefoot.runtime.handle import Handle
 from surefoot.runtime.place import Place
+from surefoot.runtime.projection import Projection
+from surefoot.runtime.state import State
+from surefoot.runtime.stream import Entry, Stream, append_all
 from surefoot.runtime.worker import Worker
 from surefoot.store import is_url
 from surefoot.store.contract import Query
 
 P = ParamSpec("P")
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[[Any], Any])
 Address = str | os.PathLike[str]
 Statuses = str | Iterable[str] | None
 
@@ -72,6 +78,8 @@ class App:
         if not all(map(callable, self._settings.observers)):
             raise Invalid("Each observer must be callable with one update.")
         self._registry: dict[str, Definition] = {}
+        self._schemas = Schemas()
+        self._projections: set[tuple[str, int]] = set()
         self._engines: dict[str, Engine] = {}
         self._default: Place | None = None
         self._using: ContextVar[Place | None] = ContextVar("surefoot.using", default=None)
@@ -198,6 +206,60 @@ class App:
             self._place(), whole_number(concurrency, "concurrency", least=1), seconds(drain, "drain", zero=True)
         )
 
+    # States and streams
+
+    def state(self, name: str, *, checkpoint_every: int = 100) -> State:
+        """The shared state of this name. Nothing is stored until it is written."""
+        return State(named.Target(self, "state", name), whole_number(checkpoint_every, "checkpoint_every", least=1))
+
+    def stream(self, name: str) -> Stream:
+        """The stream of this name. Nothing is stored until it is appended to."""
+        return Stream(named.Target(self, "stream", name))
+
+    def streams(self, *, prefix: str | None = None) -> list[str]:
+        """The names of the tenant's streams and states, sorted."""
+        return block(named.names(self._place(), prefix))
+
+    def append(self, *entries: Entry) -> list[int]:
+        """Store entries made by `stream.entry`, of one stream or several: all or none. Returns their revisions."""
+        return block(append_all(entries))
+
+    def projection(
+        self, *, initial: Any, version: int = 1, name: str | None = None, checkpoint_every: int = 100
+    ) -> Callable[[Callable[[T, Event], T]], Projection[T]]:
+        """A fold for `stream.project`. Raise `version` whenever it would give another answer."""
+
+        def register(fn: Callable[[T, Event], T]) -> Projection[T]:
+            made = Projection(fn, initial, version, name, checkpoint_every)
+            if (made.name, made.version) in self._projections:
+                raise Invalid(f"Two projections named {made.name} would share checkpoints. Give one another name=.")
+            self._projections.add((made.name, made.version))
+            return made
+
+        return register
+
+    def event(self, type: str, *, version: int = 1) -> Callable[[type[T]], type[T]]:
+        """Declare a class as the data of events of this type. The class's own name is never stored."""
+        check_id(type, "type of the event")
+        whole_number(version, "version", least=1)
+
+        def register(kind: Any) -> Any:
+            self._schemas.declare(type, version, kind)
+            return kind
+
+        return register
+
+    def upcast(self, type: str, *, version: int) -> Callable[[F], F]:
+        """Declare a function that turns this version's plain data into the next version's, as events are read."""
+        check_id(type, "type of the event")
+        whole_number(version, "version", least=1)
+
+        def register(fn: F) -> F:
+            self._schemas.add_upcaster(type, version, fn)
+            return fn
+
+        return register
+
     @property
     def aio(self) -> "AsyncApp":
         return AsyncApp(self)
@@ -214,6 +276,12 @@ class AsyncApp:
 
     async def runs(self, *, status: Statuses = None, prefix: str | None = None) -> list[Handle[Any]]:
         return await drive(_runs(self._app._place(), status, prefix))
+
+    async def streams(self, *, prefix: str | None = None) -> list[str]:
+        return await drive(named.names(self._app._place(), prefix))
+
+    async def append(self, *entries: Entry) -> list[int]:
+        return await drive(append_all(entries))
 
 
 async def _runs(place: Place, status: Statuses, prefix: str | None) -> list[Handle[Any]]:

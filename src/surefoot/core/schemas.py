@@ -1,0 +1,88 @@
+"""Declared event types: a stored name, a schema version, and the upcasters that bring old data up to it on reading."""
+
+from collections.abc import Callable
+from typing import Any
+
+from surefoot.core import codec, shapes
+from surefoot.core.chain import Key
+from surefoot.core.errors import Blocked, Invalid
+from surefoot.core.limits import check_id, whole_number
+from surefoot.core.streams import Event
+
+
+class Schemas:
+    def __init__(self) -> None:
+        self.versions: dict[str, int] = {}  # the current one of each declared type
+        self._classes: dict[str, type] = {}
+        self._names: dict[type, str] = {}
+        self._upcasters: dict[tuple[str, int], Callable[[Any], Any]] = {}
+
+    def declare(self, name: str, version: int, kind: type) -> None:
+        if not isinstance(kind, type):
+            raise Invalid(f"@app.event({name!r}) goes on a class, such as a dataclass, but it is on {kind!r}.")
+        if name in self._classes or kind in self._names:
+            raise Invalid(
+                f"The event {name!r} or its class is declared twice. Keep one class, and upcast old versions."
+            )
+        if version < self.versions.get(name, 1):
+            raise Invalid(f"The event {name!r} has an upcaster to version {self.versions[name]}. Declare that version.")
+        self._classes[name], self._names[kind], self.versions[name] = kind, name, version
+
+    def add_upcaster(self, name: str, version: int, upcast: Callable[[Any], Any]) -> None:
+        if (name, version) in self._upcasters:
+            raise Invalid(f"Version {version} of the event {name!r} has an upcaster already. Keep one.")
+        if name in self._classes and version >= self.versions[name]:
+            raise Invalid(
+                f"The event {name!r} is declared at version {self.versions[name]}, so nothing can be upcast from "
+                f"version {version}. Raise the version of its class."
+            )
+        self._upcasters[name, version] = upcast
+        self.versions[name] = max(self.versions.get(name, 1), version + 1)
+
+    def encode(self, event: object, data: object, version: int | None, limit: int) -> tuple[str, int, bytes]:
+        """The type, version and data to store, given a type and its data, or an instance of a declared class."""
+        if isinstance(event, str):
+            name = check_id(event, "type of the event")
+        elif type(event) in self._names and data is None:
+            name, data = self._names[type(event)], event
+        else:
+            raise Invalid(
+                "Give the event as a type and its data, or as one instance of a class declared with @app.event, "
+                f"but it is a {type(event).__qualname__}."
+            )
+        current = self.versions.get(name)
+        version = (current or 1) if version is None else whole_number(version, "version", least=1)
+        if current is not None and version > current:
+            raise Invalid(f"The event {name!r} is declared at version {current}, so version {version} is unreadable.")
+        stored = codec.encode(data, f"the data of the event {name!r}", limit)
+        if version == current and name in self._classes:
+            try:
+                shapes.revive(stored, self._classes[name])
+            except Invalid as error:
+                raise Invalid(f"Cannot store the event {name!r}: {error}.") from None
+        return name, version, stored
+
+    def present(self, key: Key, event: Event) -> Event:
+        """A stored event in today's shape. The stored one is never rewritten."""
+        current, data = self.versions.get(event.type), event.data
+        if current is None:
+            return event
+        if event.version > current:
+            raise _unreadable(key, event, f"this program knows it only up to version {current}. Deploy the newer code")
+        for version in range(event.version, current):
+            if (event.type, version) not in self._upcasters:
+                remedy = f"Add @app.upcast({event.type!r}, version={version})"
+                raise _unreadable(key, event, f"nothing brings version {version} to {version + 1}. {remedy}")
+            data = self._upcasters[event.type, version](data)
+        try:
+            data = shapes.shape(data, self._classes.get(event.type, Any))
+        except Invalid as error:
+            raise _unreadable(key, event, f"{error}. Raise the class's version, and add an upcaster") from None
+        return Event(event.type, data, event.revision, event.id, current, event.timestamp)
+
+
+def _unreadable(key: Key, event: Event, why: str) -> Blocked:
+    return Blocked(
+        f"Revision {event.revision} of {key.name!r} is version {event.version} of the event {event.type!r}, and {why}.",
+        revision=event.revision,
+    )

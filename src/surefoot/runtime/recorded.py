@@ -1,0 +1,165 @@
+"""Operations on states and streams, from wherever they are called.
+
+In workflow code a read is recorded, and a write commits together with the run's record of its outcome.
+"""
+
+import contextvars
+import sys
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from msgspec import Raw
+
+from surefoot.core import codec, events, failures, patch, shapes
+from surefoot.core.errors import Invalid, StoreError
+from surefoot.core.replay import Ticket
+from surefoot.core.streams import Snapshot
+from surefoot.runtime.calls import Calls
+from surefoot.runtime.engine import Engine
+from surefoot.runtime.flow import Flow
+from surefoot.runtime.invocation import Transaction
+from surefoot.runtime.scope import SCOPE, workflow_calls
+from surefoot.store.contract import Writer
+
+if TYPE_CHECKING:
+    from surefoot.runtime.execution import Execution
+
+T = TypeVar("T")
+Job = Callable[[Writer], T]
+Prepare = Callable[[], Flow[Job[T]]]
+
+
+class Stale(Exception):
+    """Raised by a job, before it has written, to be prepared again."""
+
+
+def refuse_in_body(action: str, remedy: str = "Give it an id=, or move it to the workflow") -> None:
+    if SCOPE.get() is not None and workflow_calls() is None:
+        raise Invalid(f"{action} was called in a step or an effect, where a retry would repeat it. {remedy}.")
+
+
+def detached(fn: Callable[..., T]) -> Callable[..., T]:
+    """User code that replay does not call again. It must record nothing, so it runs outside the workflow."""
+    context = contextvars.copy_context()
+    if workflow_calls():
+        context.run(SCOPE.set, None)
+    return lambda *arguments: context.copy().run(fn, *arguments)
+
+
+async def write(engine: Engine, name: str, arguments: object, prepare: Prepare[T]) -> T:
+    """`prepare` does the slow part outside the write lock, and gives the job to commit."""
+    if calls := workflow_calls():
+        return await calls.make(_Prepared(engine, name, arguments, prepare))  # type: ignore[no-any-return]
+    await engine.open(create=True)
+    while True:
+        job = await prepare()
+        outcome = await engine.commit(lambda writer: _unless_stale(job, writer))  # noqa: B023
+        if outcome:
+            return outcome[0]
+
+
+def _unless_stale(job: Job[T], writer: Writer) -> list[T]:
+    try:
+        return [job(writer)]
+    except Stale:
+        return []
+
+
+async def read(engine: Engine, name: str, arguments: object, look: Callable[[], Flow[T]]) -> T:
+    """`look` gives plain data."""
+    if not workflow_calls():
+        return await look()
+
+    async def prepare() -> Job[T]:
+        found = await look()
+        return lambda writer: found
+
+    return await write(engine, name, arguments, prepare)
+
+
+class _Prepared(Transaction):
+    def __init__(self, engine: Engine, name: str, arguments: object, prepare: Prepare[Any]) -> None:
+        super().__init__(engine, f"surefoot.{name}", arguments, _nothing)
+        self.number = 0
+        self._prepare = prepare
+
+    def identify(self, arguments: object, limit: int) -> None:
+        super().identify(arguments, sys.maxsize)  # each value in them has been held to the limit already
+
+    async def perform(self, execution: "Execution", ticket: Ticket) -> None:
+        self.number = ticket.number
+        await self._engine.open(create=True)
+        while await execution.clear_to_start(ticket):
+            try:
+                self._work = await self._prepare()
+            except StoreError:
+                raise
+            except Exception as error:
+                await execution.journal.write(
+                    events.Failed(ticket.number, ticket.site, failure=failures.capture(error))
+                )
+            else:
+                await execution.journal.write(joint=lambda writer: self._try(writer, execution, ticket))
+
+    def _try(self, writer: Writer, execution: "Execution", ticket: Ticket) -> list[events.Event]:
+        try:
+            return self._commit(writer, execution, ticket)
+        except Stale:
+            return []
+
+
+def _nothing(writer: Writer) -> None:
+    pass
+
+
+class _Seen(NamedTuple):
+    call: int
+    boxed: patch.Value  # the value under one key, so that any value can be patched
+
+
+_last_seen: "weakref.WeakKeyDictionary[Calls, dict[object, _Seen]]" = weakref.WeakKeyDictionary()
+
+
+class ValueRead(_Prepared):
+    """A read that is recorded as its difference from the run's last one, so that a growing value costs linear space.
+
+    The run's own log holds every part, so replay needs nothing of the stream, which may have been pruned since.
+    """
+
+    def __init__(
+        self,
+        calls: Calls,
+        engine: Engine,
+        name: str,
+        subject: tuple[str, ...],
+        at: int | None,
+        look: Callable[[], Flow[Snapshot[Any]]],
+        returns: Any = Any,
+    ) -> None:
+        super().__init__(engine, name, [*subject, at], self._record)
+        self.returns = returns
+        self._ledger = calls.execution.ledger
+        self._seen = _last_seen.setdefault(calls, {})
+        self._subject = subject
+        self._look = look
+
+    async def _record(self) -> Job[object]:
+        found = await self._look()
+        base = self._seen.get(self._subject, _Seen(0, {}))
+        changes = patch.between(base.boxed, {"value": found.value})
+        record = {"call": self.number, "revision": found.revision, "since": base.call, "patch": changes}
+        return lambda writer: record
+
+    def decode(self, value: Raw) -> Snapshot[Any]:
+        records = [codec.decode(value)]
+        base = self._seen.get(self._subject, _Seen(0, {}))
+        while (since := records[-1]["since"]) not in (0, base.call):
+            outcome = self._ledger.run.calls[since].outcome
+            assert outcome is not None
+            records.append(codec.decode(outcome.value))
+        draft = patch.Draft(base.boxed if since else {})
+        for record in reversed(records):
+            draft.apply(record["patch"])
+        self._seen[self._subject] = _Seen(records[0]["call"], draft.value)
+        return Snapshot(shapes.shape(patch.copy(draft.value["value"]), self.returns), records[0]["revision"])
