@@ -18,6 +18,7 @@ StoreOption = Annotated[
     typer.Option("--store", help="A file or a postgresql:// URL. Default: SUREFOOT_STORE, or else ./surefoot.db."),
 ]
 TenantOption = Annotated[str, typer.Option("--tenant", help="The tenant to look in.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -86,6 +86,21 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
     }
 
 
+def applied_after_failure(run: Run) -> list[Call]:
+    """Effects and child runs that the workflow made on seeing the failure, such as an undo. A retry leaves them."""
+    failures = (turn.revision for turn in run.turns if turn.call in run.causes and not turn.is_cancel)
+    cut = min(failures, default=run.revision)
+    later = [call for call in _by_number(run) if call.revision > cut and call.outlives_await]
+    return [call for call in later if call.outcome is not None and call.outcome.failure is None]
+
+
+def resent_in_doubt(run: Run) -> list[Call]:
+    """Effects that a person resolved as failed without knowing. A retry sends them again."""
+    causes = [run.calls[number] for number in run.causes if number in run.calls]
+    states = {call.number: {each.state for each in call.attempts} for call in causes}
+    return [call for call in causes if "unknown" in states[call.number] and "returned" not in states[call.number]]
+
+
 def _by_number(run: Run) -> list[Call]:
     return sorted(run.calls.values(), key=lambda call: call.number)
 

@@ -1,0 +1,181 @@
+"""The commands that act on a run: `resolve`, `cancel`, `retry`, `signal`, `approve` and `reject`."""
+
+import sys
+import time
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.text import Text
+
+from surefoot.cli import advice, words
+from surefoot.cli.common import JsonOption, RunArgument, StoreOption, TenantOption, console, plain, print_json, warn
+from surefoot.cli.target import Target, open_target, whole
+from surefoot.core import codec, commands
+from surefoot.core.errors import Conflict, Invalid
+from surefoot.core.limits import seconds, shorten
+from surefoot.core.run import wait_id
+from surefoot.core.status import Status, has_stopped
+
+ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who to record. Default: user@host.")]
+WaitArgument = Annotated[
+    str | None, typer.Argument(metavar="[WAIT]", help="The wait's name or id. Not needed when only one is open.")
+]
+_POLL_SECONDS = 0.05
+
+
+def resolve(
+    run: RunArgument,
+    applied: Annotated[bool, typer.Option("--applied", help="It happened. Do not send it again.")] = False,
+    not_applied: Annotated[bool, typer.Option("--not-applied", help="It did not happen. Send it again.")] = False,
+    fail: Annotated[bool, typer.Option("--fail", help="Make the call raise, whether or not it happened.")] = False,
+    result: Annotated[str | None, typer.Option(metavar="JSON", help="With --applied: what the effect returns.")] = None,
+    call: Annotated[int | None, typer.Option(min=1, metavar="N", help="Which call, if several are unknown.")] = None,
+    attempt: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Refuse if it has been sent again since this attempt.")
+    ] = None,
+    note: Annotated[str, typer.Option(metavar="TEXT", help="Kept in the run's history.")] = "",
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Settle an effect whose outcome is unknown."""
+    if applied + not_applied + fail != 1:
+        raise Invalid("Say what happened with exactly one of --applied, --not-applied and --fail.")
+    if result is not None and not applied:
+        raise Invalid("--result goes only with --applied.")
+    outcome: Literal["applied", "not_applied", "fail"] = "applied" if applied else "fail" if fail else "not_applied"
+    given = {} if result is None else {"result": _parse(result, "--result")}
+    target = open_target(run, store, tenant)
+    target.handle.resolve(outcome, call=call, attempt=attempt, note=note, by=by, **given)
+    said = {
+        "applied": "Resolved as applied. It will not be sent again." + ("" if given else " Its result is None."),
+        "not_applied": "Resolved as not applied.",
+        "fail": "Resolved as failed. It may still have been applied.",
+    }
+    _report(target, json, [Text(said[outcome])])
+
+
+def cancel(
+    run: RunArgument,
+    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait to see it stop.")] = 2,
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Cancel a run and its children, for good."""
+    patience = seconds(wait, "--wait", zero=True)
+    target = open_target(run, store, tenant)
+    target.handle.cancel(by=by)
+    if not json:
+        console().print("Cancel requested. It will start nothing further.")
+    until = time.monotonic() + patience
+    while not has_stopped(cancelled := target.run()) and time.monotonic() < until:
+        time.sleep(_POLL_SECONDS)
+    _report(target, json, advice.after_cancel(cancelled))
+
+
+def retry(
+    run: RunArgument,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask after a warning.")] = False,
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Go on from a failed run's failed call, or replay a blocked run again."""
+    target = open_target(run, store, tenant)
+    if cautions := list(advice.retry_cautions(target, target.run())):
+        for caution in cautions:
+            console(stderr=True).print(plain(caution, "yellow"))
+        if not yes and sys.stdin and sys.stdin.isatty() and not typer.confirm("Retry?", err=True):
+            raise Invalid("Nothing was retried.")
+    target.handle.retry(by=by)
+    _report(target, json, [Text("Retried. Finished calls will not be made again.")])
+
+
+def signal(
+    run: RunArgument,
+    name: Annotated[str, typer.Argument(metavar="WAIT", help="The wait's name or id.", show_default=False)],
+    value: Annotated[str, typer.Argument(metavar="[JSON]", help="The value that the wait returns.")] = "null",
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Answer a wait. A signal that comes early is kept."""
+    parsed = _parse(value, "The signal's value")
+    _send(open_target(run, store, tenant), name, parsed, "Answered", by, json)
+
+
+def approve(
+    run: RunArgument,
+    name: WaitArgument = None,
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Answer a wait with true."""
+    _send(open_target(run, store, tenant), name, True, "Approved", by, json)
+
+
+def reject(
+    run: RunArgument,
+    name: WaitArgument = None,
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Answer a wait with false."""
+    _send(open_target(run, store, tenant), name, False, "Rejected", by, json)
+
+
+def _send(target: Target, name: str | None, value: object, verb: str, by: str | None, json: bool) -> None:
+    before = target.run().revision
+    name = _only_wait(target) if name is None else name
+    target.handle.signal(name, value, by=by)
+    run = target.run()
+    if any(each.revision > before and (each.event.name, each.event.to) == (name, None) for each in run.inbox.values()):
+        warn(f"No wait named {name!r} is open. The signal is kept, and will answer the next wait of that name.")
+        _report(target, json, [])
+    else:
+        _report(target, json, [plain(f"{verb} {name!r}.")])
+
+
+def _only_wait(target: Target) -> str:
+    """Its id rather than its name, so that the answer cannot be kept for a later wait if this one ends meanwhile."""
+    seen = target.look()
+    ids = [wait_id(call) for call in commands.unanswered_waits(whole(seen))]
+    if len(ids) == 1:
+        return ids[0]
+    found = f"{len(ids)} open waits. Name one: {', '.join(map(repr, ids[:10]))}" if ids else "no open wait"
+    raise Conflict(f"Run {target.id!r} is {seen.summary.status} and has {found}. See: {target.command('show')}")
+
+
+def _parse(text: str, what: str) -> Any:
+    """Values are typed as `show` prints them, so `{"$bytes": ...}` is bytes."""
+    try:
+        return codec.decode(text.encode())
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Invalid(
+            f"{what} is not JSON: {shorten(text, 60)!r} ({error}). Text needs quotes of its own, as in '\"yes\"'."
+        ) from None
+
+
+def _report(target: Target, json: bool, lines: Iterable[Text]) -> None:
+    seen = target.look()
+    if json:
+        print_json(seen.describe())
+        return
+    screen = console()
+    for line in (*lines, words.headline(target.id, seen.summary)):
+        screen.print(line)
+    if seen.summary.status == Status.QUEUED and seen.summary.due is not None and seen.summary.reason:
+        screen.print("To carry it on, run your program again or start `surefoot worker`.")
+    if seen.run and seen.summary.status == Status.UNKNOWN:
+        for line in advice.needs(target, seen.run):
+            screen.print(line)

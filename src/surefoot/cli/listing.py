@@ -1,0 +1,85 @@
+"""What `surefoot runs` reads and prints: the runs, most urgent first, and why any are not being taken."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from surefoot.cli import words
+from surefoot.cli.common import plain
+from surefoot.core.listing import Summary
+from surefoot.core.status import FROZEN_AFTER, Status, urgency, why_not_taken
+from surefoot.runtime import sight
+from surefoot.runtime.engine import Engine
+from surefoot.runtime.flow import block
+from surefoot.store.contract import Query, Reader
+
+_WIDEST_COLUMN = 40
+
+
+def most_urgent(engine: Engine, query: Query, limit: int | None) -> list[sight.Listed]:
+    if limit is None:
+        return sorted(block(sight.every_run(engine, query)), key=lambda each: urgency(each.summary))
+
+    def read(reader: Reader) -> list[sight.Listed]:
+        found: dict[int, sight.Listed] = {}
+        for attention in (True, False):
+            for statuses in _ranks(list(query.statuses or Status)):
+                if len(found) < limit:
+                    narrowed = replace(query, statuses=statuses, attention=attention, limit=limit)
+                    found |= {each.head.serial: each for each in sight.page(reader, engine, narrowed)}
+        return list(found.values())[:limit]
+
+    return block(engine.read(read))
+
+
+def _ranks(statuses: list[str]) -> list[list[str]]:
+    """Each rank is read by its own index, so that a thousand fresh approvals cannot bury an old unknown effect."""
+    ranks: dict[tuple[bool, int], list[str]] = {}
+    for status in statuses:
+        ranks.setdefault(urgency(Summary("", status, "", True, None, None, 0, 0.0, 0.0)), []).append(str(status))
+    return [ranks[rank] for rank in sorted(ranks)]
+
+
+def table(runs: list[sight.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
+    rows = [[Text(title, "dim") for title in ("TENANT", "RUN", "WORKFLOW", "STATUS", "CHANGED", "")]]
+    for head, summary in runs:
+        cells = [plain(head.key.tenant), plain(head.key.name, "bold" * summary.attention), plain(summary.workflow)]
+        cells += [words.status_text(summary.status), Text(f"{words.span(now - summary.changed)} ago", "dim")]
+        rows.append([*cells, plain(summary.reason, "" if summary.attention else "dim")])
+    rows = [row if tenants else row[1:] for row in rows]
+    widths = [min(max(cell_len(cell.plain) for cell in column), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = Text()
+        for cell, width in zip(row, widths, strict=True):
+            line.append_text(cell).append(" " * (max(width - cell_len(cell.plain), 0) + 2))
+        line.rstrip()
+        yield line
+
+
+def totals(reader: Reader) -> Counter[str]:
+    """The number of runs in each tenant."""
+    found: Counter[str] = Counter()
+    for (tenant, status), count in reader.counts().items():
+        found[tenant] += count if status else 0
+    return +found
+
+
+def about_workers(reader: Reader, engine: Engine, tenant: str | None) -> list[Text]:
+    workers, now = sight.live_workers(reader, engine), engine.seam.now()
+    lines = []
+    for id, worker in workers.items():
+        is_frozen = worker.idle_for > FROZEN_AFTER
+        state = f"is alive but has taken no work for {words.span(worker.idle_for)}" if is_frozen else "is taking work"
+        line = f"The worker in {words.process(id)} {state}, with {worker.busy} of {worker.concurrency} places in use."
+        if worker.abandoned_threads:
+            line += f" It has {words.counted(worker.abandoned_threads, 'abandoned thread')} still running."
+        lines.append(plain(line, "yellow" if is_frozen or worker.abandoned_threads else "dim"))
+    for workflow, count, since in reader.backlog(tenant):
+        cause = why_not_taken(workflow, list(workers.values()), now - since).partition("; it has waited")[0]
+        waiting = f"{words.counted(count, 'run')} of {workflow} {'is' if count == 1 else 'are'} ready to go on"
+        line = f"{waiting}{cause and ', but ' + cause}. The oldest has waited {words.span(now - since)}."
+        lines.append(plain(line, "yellow" if cause else "dim"))
+    return lines

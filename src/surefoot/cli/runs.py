@@ -1,0 +1,118 @@
+"""The commands that look at runs: `runs`, `show` and `watch`."""
+
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from surefoot.cli import listing, live, words
+from surefoot.cli.common import (
+    JsonOption,
+    RunArgument,
+    StoreOption,
+    TenantOption,
+    console,
+    open_place,
+    plain,
+    print_json,
+    warn,
+)
+from surefoot.cli.story import Story
+from surefoot.cli.target import Target, open_target, whole
+from surefoot.core import report
+from surefoot.core.errors import Invalid
+from surefoot.core.events import RunRef
+from surefoot.core.limits import check_id
+from surefoot.runtime import sight
+from surefoot.runtime.flow import block
+from surefoot.runtime.watch import POLICIES
+from surefoot.store.contract import Query
+
+_ROWS = 50
+
+
+def runs(
+    status: Annotated[
+        list[str] | None, typer.Option("--status", metavar="STATUS", help="Only these, separated by commas.")
+    ] = None,
+    prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Only ids that begin with this.")] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=10**9, metavar="N", help=f"The most to list; 0 for all. Default: {_ROWS}, or all JSON."
+        ),
+    ] = None,
+    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="Look in every tenant.")] = False,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """List runs, with those that need a person first."""
+    statuses = sight.parse_statuses([name.strip().lower() for each in status or () for name in each.split(",")])
+    query = Query(None if all_tenants else tenant, statuses=statuses, prefix=prefix and check_id(prefix, "prefix"))
+    most = (None if json else _ROWS) if limit is None else limit or None
+    place = open_place(store, tenant)
+    engine = place.engine
+    found = listing.most_urgent(engine, query, most and most + 1)
+    shown, is_cut = found[:most], most is not None and len(found) > most
+    if json:
+        print_json([report.listed(*each) for each in shown])
+        if is_cut:
+            warn(f"These are only the first {most:,} runs. Leave out --limit for them all.")
+        return
+
+    totals = block(engine.read(listing.totals))
+    is_filtered = bool(statuses or prefix)
+    where = "" if all_tenants else f" in tenant {tenant!r}"
+    lines = [plain(f"No runs{' match' * is_filtered}{where}.")]
+    if shown:
+        lines = list(listing.table(shown, engine.seam.now(), tenants=all_tenants))
+    notes = []
+    if is_cut:
+        total = "that match" if is_filtered else f"of {totals.total() if all_tenants else totals[tenant]:,} runs"
+        notes.append(Text(f"Showing the first {most:,} {total}. See more with --limit, --status or --prefix."))
+    if not all_tenants and (elsewhere := totals.total() - totals[tenant]):
+        notes.append(Text(f"Other tenants have {words.counted(elsewhere, 'run')}. See them with --all-tenants."))
+    notes += block(engine.read(lambda reader: listing.about_workers(reader, engine, query.tenant)))
+    if shown and shown[0].summary.attention:
+        key = shown[0].head.key
+        first = Target(place, key.name, store is not None).other(RunRef(key.tenant, key.name))
+        notes.append(Text.assemble("See what the first needs with: ", plain(first.command("show"), "cyan")))
+    console().print(Text("\n").join([*lines, Text(), *notes] if notes else lines))
+
+
+def show(
+    run: RunArgument,
+    all: Annotated[bool, typer.Option("--all", help="Leave out no call, and shorten no value.")] = False,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Tell a run's story, and what it needs next."""
+    target = open_target(run, store, tenant)
+    story = Story(target, whole=all)
+    seen = target.look(target.ledger(None if json else story.hear))
+    if json:
+        print_json(seen.describe())
+    verified = whole(seen)
+    if not json:
+        console().print(Text("\n").join(story.tell(seen, verified)))
+
+
+def watch(
+    run: RunArgument,
+    after: Annotated[int, typer.Option(min=0, metavar="CURSOR", help="Go on from an update that --json gave.")] = 0,
+    updates: Annotated[str, typer.Option(metavar="|".join(POLICIES), help="Which updates to print.")] = "milestones",
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: Annotated[bool, typer.Option("--json", help="Print each update as a line of JSON.")] = False,
+) -> None:
+    """Follow a run until it ends. Leaving with Ctrl-C does nothing to the run."""
+    if updates not in POLICIES:
+        raise Invalid(f"--updates must be one of {', '.join(POLICIES)}, but it is {updates!r}.")
+    target = open_target(run, store, tenant)
+    ticks = live.follow(target, after, updates)
+    if json:
+        live.as_json_lines(ticks)
+    else:
+        live.as_text(target, ticks)

@@ -1,0 +1,79 @@
+"""The run that a command is about, and commands for it that can be pasted into the same shell."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from surefoot.cli.common import open_place
+from surefoot.core import commands
+from surefoot.core.errors import Blocked, NotFound
+from surefoot.core.events import RunRef
+from surefoot.core.run import Run
+from surefoot.runtime import sight
+from surefoot.runtime.flow import block
+from surefoot.runtime.handle import Handle
+from surefoot.runtime.ledger import Ledger, Listener
+from surefoot.runtime.place import Place
+from surefoot.store import is_url
+
+_MOST_RELATIVES = 20
+
+
+class Target(NamedTuple):
+    place: Place
+    id: str
+    names_store: bool  # the store came from --store, so the next command will not find it by itself
+
+    @property
+    def handle(self) -> Handle[Any]:
+        return Handle(self.place, self.id)
+
+    def ledger(self, listener: Listener | None = None) -> Ledger:
+        return Ledger(self.place.engine, self.place.key("run", self.id), listener)
+
+    def look(self, ledger: Ledger | None = None) -> sight.Sight:
+        return block(self.place.engine.read(lambda reader: sight.look_through(reader, ledger or self.ledger())))
+
+    def run(self) -> Run:
+        return whole(self.look())
+
+    def relatives(self, refs: list[RunRef]) -> Iterator[tuple["Target", sight.Sight]]:
+        """The first few of these runs, less any that were pruned."""
+        for ref in refs[:_MOST_RELATIVES]:
+            other = self.other(ref)
+            try:
+                yield other, other.look()
+            except NotFound:
+                continue
+
+    def other(self, ref: RunRef) -> "Target":
+        return self._replace(place=self.place._replace(tenant=ref.tenant), id=ref.id)
+
+    def command(self, verb: str, *options: str, operands: Sequence[str] = ()) -> str:
+        store = without_password(self.place.address) if self.names_store else None
+        return commands.command(verb, RunRef(self.place.tenant, self.id), *options, operands=operands, store=store)
+
+
+def open_target(id: str, store: str | None, tenant: str) -> Target:
+    return Target(open_place(store, tenant), id, store is not None)
+
+
+def whole(seen: sight.Sight) -> Run:
+    if seen.run is None:
+        raise Blocked(seen.summary.reason)
+    return seen.run
+
+
+def without_password(address: str) -> str:
+    """Unlike a store's label, this keeps every other option, such as `sslmode`, so that it still connects."""
+    if not is_url(address):
+        return address
+    scheme, _, rest = address.partition("://")
+    credentials, at, place = rest.rpartition("@")
+    place, _, query = place.partition("?")
+    pairs = [pair for pair in query.split("&") if pair and not _is_secret(unquote(pair.partition("=")[0]))]
+    return f"{scheme}://{credentials.partition(':')[0]}{at}{place}{'?' if pairs else ''}{'&'.join(pairs)}"
+
+
+def _is_secret(option: str) -> bool:
+    return option.endswith(("password", "secret", "_key"))

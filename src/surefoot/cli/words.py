@@ -1,0 +1,124 @@
+"""Times, values and updates in words. Whatever came from the store leaves here with its control characters escaped."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import Raw
+from rich.text import Text
+
+from surefoot.cli.common import plain, printable
+from surefoot.core import codec
+from surefoot.core.limits import shorten
+from surefoot.core.listing import Summary
+from surefoot.core.run import Call
+from surefoot.core.updates import Update
+
+COLOURS = {
+    "unknown": "bold yellow",
+    "blocked": "bold red",
+    "stalled": "yellow",
+    "waiting": "cyan",
+    "running": "blue",
+    "succeeded": "green",
+    "failed": "red",
+    "cancelled": "magenta",
+}
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+_LAST_DATE = 253_370_000_000  # a timeout may lie beyond the calendar
+
+
+def status_text(status: str) -> Text:
+    return plain(status, COLOURS.get(status, ""))
+
+
+def headline(id: str, summary: Summary) -> Text:
+    reason = summary.reason and f"{' ' if summary.reason.startswith('for ') else ': '}{summary.reason}"
+    return Text.assemble(plain(id, "bold"), " is ", status_text(summary.status), plain(reason))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    for unit, length in _UNITS:
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0):.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    return datetime.fromtimestamp(min(time, _LAST_DATE)).astimezone().strftime(form)
+
+
+def time_of_day(time: float) -> str:
+    return moment(time, "%H:%M:%S")
+
+
+def named(call: Call) -> str:
+    return f"{call.site.name} (call {call.number})"
+
+
+def invocation(name: str, arguments: str) -> str:
+    """`refund(order="7")`, from arguments as they are stored. A preview that was cut short is left as JSON."""
+    try:
+        fields = msgspec.json.decode(arguments or "{}", type=dict[str, Raw])
+    except (msgspec.DecodeError, UnicodeError):
+        return f"{name}({arguments})"
+    return f"{name}({', '.join(f'{key}={bytes(value).decode()}' for key, value in fields.items())})"
+
+
+def process(owner: str) -> str:
+    host, _, rest = owner.partition("/")
+    return f"process {rest.partition('/')[0]} on {host}" if rest else owner
+
+
+def milestone(message: str, done: float | None, total: float | None) -> str:
+    count = "" if done is None else f"{done:,} done" if total is None else f"{done:,} of {total:,}"
+    return ", ".join(filter(None, (count, message)))
+
+
+def as_json(value: object) -> Raw:
+    return Raw(codec.encode(value, "the value", 2**62))
+
+
+_SENTENCES = {
+    "accepted": "accepted as a run of {workflow}",
+    "claimed": "taken up",
+    "released": "let go",
+    "owner_lost": "its owner died or lost its lease",
+    "retried": "retried",
+    "cancel_requested": "cancel requested",
+    "signal": "signal {name!r} sent",
+    "set_aside": "a signal was set aside",
+    "started": "{call} started",
+    "result": "{call} finished",
+    "error": "{call} raised",
+    "stale": "{call} ended too late to count",
+    "stalled": "{call} is making no progress",
+    "resumed": "{call} is moving again",
+    "gave_up": "gave up on {call}",
+    "resolved": "{call} was resolved",
+    "failed": "{call} failed",
+    "waiting": "waiting for {name!r}",
+    "woke": "the wait for {name!r} is over",
+    "heartbeat": "{call} is alive",
+    "unknown": "parked: an effect may or may not have happened",
+    "blocked": "blocked",
+    "end": "{status}",
+    "status": "{status}",
+}
+_SLEEP = {"waiting": "asleep", "woke": "awake"}
+
+
+def sentence(update: Update) -> str:
+    attempt = f", attempt {update.attempt}" if (update.attempt or 1) > 1 else ""
+    call = f"{update.name} (call {update.call}{attempt})"
+    sentences = _SLEEP if update.call_kind == "sleep" else _SENTENCES
+    facts = {"call": call, "name": update.name, "status": update.status, "workflow": update.workflow}
+    said = sentences.get(update.kind, "{call}").format(**facts)
+    remark = milestone(update.message, update.done, update.total)
+    if update.data is not None:
+        remark = codec.preview(as_json(update.data), 300)
+    joint = " " if remark.startswith("by ") else ": "
+    return printable(shorten(said + (remark and joint + remark), 600))
