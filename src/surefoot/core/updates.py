@@ -65,7 +65,8 @@ def from_event(run: Run, event: Event, time: float, before: Status | None, statu
     if status != before and status in ENDED:
         failure = run.end.failure if run.end else None
         found.append({"kind": "end", "began": run.created, "message": str(failure) if failure else ""})
-    elif status != before and status in STUCK:
+    elif status != before and status in STUCK and not (isinstance(event, events.OwnerLost) and run.start.portable):
+        # After a crash the next owner may yet settle it, and otherwise parks it, which is the moment to say so.
         found.append({"kind": status.value, "message": run.blocked.reason if run.blocked else ""})
     first = run.revision << PLACE_BITS
     return [_update(run, first + place, status, {"time": time} | each) for place, each in enumerate(found)]

@@ -26,6 +26,7 @@ class Current:
         self._scope = scope
         self.tenant = scope.tenant
         self.attempt = scope.number
+        self.in_effect = scope.attempt is not None and scope.attempt.is_effect  # false in its lookup
         self.in_workflow = workflow_calls() is not None  # in a workflow's own code, where calls are recorded
         self.run_id = scope.execution.key.name if scope.execution else ""  # empty for a step outside any run
 
@@ -51,7 +52,10 @@ def current() -> Current:
     scope = SCOPE.get()
     if scope is None:
         raise NoRun("current() was called outside any run. Call the effect from a workflow, or with .once(id, ...).")
-    return Current(scope)
+    if scope.attempt is None:
+        return Current(scope)
+    scope.current = scope.current or Current(scope)  # one object for an attempt, so that it can key a weak mapping
+    return scope.current
 
 
 def now() -> datetime:

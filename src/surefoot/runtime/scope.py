@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from surefoot.runtime.attempt import Attempt
     from surefoot.runtime.calls import Calls
     from surefoot.runtime.execution import Execution
+    from surefoot.runtime.inside import Current
 
 
 class Scope:
-    __slots__ = ("attempt", "calls", "execution", "number", "site", "tenant", "thread")
+    __slots__ = ("attempt", "calls", "current", "execution", "number", "site", "tenant", "thread")
 
     def __init__(
         self, tenant: str, site: Site | None = None, execution: "Execution | None" = None, number: int = 1
@@ -25,6 +26,7 @@ class Scope:
         self.number = number  # of the attempt
         self.attempt: Attempt | None = None
         self.calls: Calls | None = None  # set in workflow code only
+        self.current: Current | None = None
         self.thread = 0
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from surefoot.core.chain import Key, Link, Record, Space
+from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.listing import Head, Summary
 
 T = TypeVar("T")
@@ -21,14 +22,6 @@ class Append(NamedTuple):
     after: Link
     records: Sequence[Record]
     ids: Sequence[str | None] = ()  # one for each record, or none at all
-
-
-class Checkpoint(NamedTuple):
-    projection: str
-    version: int
-    link: Link
-    value: bytes
-    checksum: bytes
 
 
 class WorkerRow(NamedTuple):

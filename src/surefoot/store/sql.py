@@ -6,8 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from surefoot.core.chain import Key, Link
+from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.listing import Head, Summary
-from surefoot.store.contract import Checkpoint, Query, WorkerRow
+from surefoot.store.contract import Query, WorkerRow
 
 HEAD_COLUMNS = (
     "tenant, space, name, kind, serial, revision, hash, floor, floor_hash, deleted, lease_until, heartbeat, pulse, "
