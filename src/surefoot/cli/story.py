@@ -168,6 +168,8 @@ def _happening(run: Run, event: Event) -> Text | None:
             return Text("Its owner died, or lost its lease.", "yellow")
         case events.Released(why="interrupted" | "drained" | "crashed"):
             return Text(f"Its owner let go: {event.why}.", "yellow")
+        case events.Intent() if event.attempt > 1:
+            return plain(f"{words.named(run.calls[event.call])} was sent again, as attempt {event.attempt}.")
         case events.Parked():
             return Text("Parked: nothing further starts until the unknown effect is settled.", "yellow")
         case events.Blocked():

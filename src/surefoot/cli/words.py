@@ -33,7 +33,8 @@ def status_text(status: str) -> Text:
 
 def headline(id: str, summary: Summary) -> Text:
     reason = summary.reason and f"{' ' if summary.reason.startswith('for ') else ': '}{summary.reason}"
-    return Text.assemble(plain(id, "bold"), " is ", status_text(summary.status), plain(reason))
+    verb = {"succeeded": "has", "failed": "has", "cancelled": "was"}.get(summary.status, "is")
+    return Text.assemble(plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(reason))
 
 
 def counted(number: int, noun: str) -> str:
