@@ -358,3 +358,15 @@ def test_a_def_that_returns_a_coroutine_is_not_taken_for_a_receipt(app):
     wrapped = app.effect(name="wrapped")(lambda: asyncio.sleep(0))
     with pytest.raises(NotApplied, match="async def"):
         wrapped.once("id")
+
+
+def test_a_resend_whose_intent_was_held_up_past_the_window_is_not_sent(clock, store):
+    def outage(update):
+        if (update.kind, update.attempt) == ("started", 2):
+            clock.shift(100)
+
+    app = surefoot.App(store, observers=[outage])
+    send, keys = scripted(app, TimeoutError(), "again", dedupe_window=100)
+    with pytest.raises(OutcomeUnknown):
+        send.once("id")
+    assert len(keys) == 1

@@ -97,6 +97,13 @@ def _settle(run: Run, call: Call, policy: Policy, now: float) -> Move | float:
     return Move.PARK if is_still_sending or cleared >= MAX_RESENDS else Move.CLEAR
 
 
+def may_send(run: Run, call: Call, policy: Policy, now: float) -> bool:
+    """Asked again just before the body starts: the intent's commit may have been held up by an outage."""
+    if call.outcome is not None or call.problem:
+        return False
+    return not call.is_unknown or _provider_dedupes(run, call, policy, now)
+
+
 def _provider_dedupes(run: Run, call: Call, policy: Policy, now: float) -> bool:
     # The first attempt's window counts too: code that had none may not have sent the key.
     if not (policy.dedupe_window and call.intent and call.intent.window):

@@ -61,7 +61,7 @@ class Attempt:
             self.body.start(self.is_inline)
             await (await self._ended)
         elif self.is_effect:
-            unsent = failures.capture(NotApplied("The run stopped before the effect was sent."))
+            unsent = failures.capture(NotApplied("This attempt was called off before it was sent."))
             await execution.journal.write(self._event(events.Raised, verdict="void", failure=unsent))
 
     def _intent(self) -> Event:

@@ -125,8 +125,15 @@ class Execution:
             )
             self.halt(Halt.DRAINED, Error(message))
         with self.mutex:
-            is_wanted = self.ledger.run.cancelled_at is None and self.halted in (None, Halt.PARKED)
-            if is_wanted := is_wanted and (attempt.is_effect or self.wants(attempt.ticket)):
+            run = self.ledger.run
+            if run.cancelled_at is not None or self.halted not in (None, Halt.PARKED):
+                return False
+            if attempt.is_effect:
+                call, policy = run.calls[attempt.ticket.number], attempt.work.definition.policy
+                is_wanted = moves.may_send(run, call, policy, self.engine.seam.now())
+            else:
+                is_wanted = self.wants(attempt.ticket)
+            if is_wanted:
                 self.live[attempt] = None
             return is_wanted
 
