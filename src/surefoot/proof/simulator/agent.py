@@ -12,8 +12,9 @@ from surefoot.proof.simulator.plans import EFFECTS, Instruction
 from surefoot.proof.simulator.world import World
 
 LEASE = 1.0
-WINDOW = 5.0
+WINDOW = 3.0
 SIGNAL = "go"
+TALLY = "tally"
 # What a call may raise by design. Anything else is a finding.
 FAILURES = (surefoot.NotApplied, surefoot.StepFailed, surefoot.Cancelled, ValueError, TimeoutError)
 
@@ -155,6 +156,9 @@ class _Performance:
             case "wait":
                 timeout = None if instruction.is_fatal else instruction.seconds
                 result = await surefoot.aio.wait(SIGNAL, int, details=name, timeout=timeout)
+            case "add":
+                model.was_given(name, result := await agent.app.state(TALLY, checkpoint_every=3).aio.add(name, 1))
+                model.tallied.update([name] if model.is_heard else [])
             case "now":
                 result = surefoot.now()
             case "gather" | "race":

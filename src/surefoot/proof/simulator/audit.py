@@ -7,9 +7,13 @@ from surefoot.core.errors import Blocked
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, Status, summarize
+from surefoot.proof.simulator.agent import TALLY
 from surefoot.proof.simulator.model import Model, Rule
+from surefoot.runtime import recovery
 from surefoot.store import history
 from surefoot.store.contract import Query, Reader
+
+_TALLY = chain.Key("default", "stream", TALLY)
 
 
 def restless(reader: Reader, may_park: bool) -> list[Head]:
@@ -44,6 +48,10 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
         if name in model.handed:
             result = codec.decode(run.end.value) if run.end and not run.end.failure else None
             model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")
+    tally = reader.heads([_TALLY]).get(_TALLY)
+    totals = recovery.state_at(reader, tally).value if tally else {}
+    for name in sorted({*totals, *model.tallied}):
+        model.require(totals.get(name) == 1, Rule.STATE_ONCE, f"{name} was added {totals.get(name, 0)} times")
     for name, kind in model.acknowledged:
         # A retry of a parent goes to the child that blocks it.
         is_kept = stored[name, kind] or (kind is events.Retried and stored[name, events.Nudged])

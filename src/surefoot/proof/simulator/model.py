@@ -48,7 +48,8 @@ class Violation(NamedTuple):
 class Send(NamedTuple):
     attempt: int
     key: str
-    at: float  # on the wall clock
+    at: float
+    wall: float
     was_frozen: bool  # its process was paused between the intent and the send, which nothing can guard against
 
 
@@ -69,7 +70,7 @@ class Model:
         self.histories: defaultdict[str, list[Event]] = defaultdict(list)
         self.handed: dict[str, object] = {}  # results that a workflow or a caller was given
         self.acknowledged: list[tuple[str, type[Event]]] = []  # what a caller was told had been stored, by run
-        self.tallied: set[str] = set()
+        self.tallied: set[str] = set()  # the state writes that workflows were told of
         self._world = world
         self._owners: dict[str, str] = {}
         self._claimed: dict[str, float] = {}
@@ -125,11 +126,12 @@ class Model:
         self.note("effect", f"{name} attempt {attempt}")
         operation, intended = self.operations[name], self._intents.get((key, attempt))
         self.require(intended is not None, Rule.INTENT_FIRST, f"attempt {attempt} of {name} has no stored intent")
-        send = Send(attempt, key, self._world.wall(), self._world.running.paused_until > (intended or 0))
+        send = Send(attempt, key, self._world.time, self._world.wall(), self._world.running.paused_until > (intended or 0))
         for other in operation.sends:
             earlier, later = sorted((other, send))
             is_cleared = earlier.attempt in operation.refused or earlier.attempt <= max(operation.cleared, default=0)
-            is_deduped = window and key == other.key and (send.at - other.at < window or send.was_frozen)
+            elapsed = min(send.at - other.at, send.wall - other.wall)  # a clock set back hides time from everyone
+            is_deduped = window and key == other.key and (elapsed < window or send.was_frozen)
             detail = f"{name} was sent as attempt {other.attempt}, and {send.at - other.at:.2f} s later as {attempt}"
             self.require(earlier.attempt < later.attempt and (is_cleared or is_deduped), Rule.NO_REPEAT, detail)
         operation.sends.append(send)

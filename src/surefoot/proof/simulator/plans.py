@@ -5,7 +5,7 @@ import random
 import msgspec
 
 EFFECTS = ("plain", "keyed", "looked_up")
-_SIMPLE = (*EFFECTS, *EFFECTS, "step", "step", "step", "once", "sleep", "wait", "now")
+_SIMPLE = (*EFFECTS, *EFFECTS, "step", "step", "step", "once", "sleep", "wait", "now", "add")
 _COMPOUND = ("gather", "gather", "race", "wait_for", "wait_for_twice", "child", "start")
 
 
