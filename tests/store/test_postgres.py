@@ -148,6 +148,15 @@ def test_a_store_that_is_replaced_while_in_use_is_refused(cluster, store, db):
         db.append([chained(A, b"x")])
 
 
+def test_a_renamed_schema_keeps_to_its_own_tables(cluster, store, db):
+    renamed = cluster.new_name()
+    cluster.sql(f"ALTER SCHEMA {store.partition('?schema=')[2]} RENAME TO {renamed}")
+    with contextlib.closing(open_store(store)) as new, contextlib.closing(open_store(cluster.url(renamed))) as old:
+        old.append([chained(A, b"old")])
+        add_run(old, B)
+        assert (old.id, bodies(old, A), head(new, A), head(new, B)) == (db.id, [b"old"], None, None)
+
+
 # The server's settings
 
 

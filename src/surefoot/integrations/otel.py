@@ -49,7 +49,8 @@ class OpenTelemetry:
         if update.kind == "claimed":
             self._begin(run, update)
         elif update.kind == "end":  # a run can be cancelled by a process that does not hold it
-            _finish(self._open.pop(run, None) or self._run_span(update), update)
+            span = self._open.pop(run, None)
+            _finish(span or self._run_span(update), update)
         elif update.kind == "released":
             if span := self._open.pop(run, None):
                 _finish(span, update)

@@ -75,33 +75,37 @@ MIGRATIONS = [
 
     -- A missing stream is locked by inserting its row and deleting it again: the unique index then makes any other
     -- creator wait for this transaction. Advisory locks would do, but a large import would run out of them.
-    CREATE FUNCTION lock_stream(in_tenant text, in_space text, in_name text) RETURNS SETOF streams
-    LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+    CREATE FUNCTION lock_streams(keys jsonb) RETURNS SETOF streams
+    LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
     DECLARE
+        key record;
         placeholder bigint;
     BEGIN
+        FOR key IN SELECT value->>0 AS tenant, value->>1 AS space, value->>2 AS name FROM jsonb_array_elements(keys)
         LOOP
-            RETURN QUERY SELECT * FROM streams
-                WHERE name = in_name AND tenant = in_tenant AND space = in_space FOR UPDATE;
-            EXIT WHEN FOUND;
-            INSERT INTO streams (tenant, space, name, kind, revision, hash)
-                VALUES (in_tenant, in_space, in_name, '', 0, '')
-                ON CONFLICT (name, tenant, space) DO NOTHING RETURNING serial INTO placeholder;
-            DELETE FROM streams WHERE serial = placeholder;
-            EXIT WHEN FOUND;
+            LOOP
+                RETURN QUERY SELECT * FROM streams
+                    WHERE name = key.name AND tenant = key.tenant AND space = key.space FOR UPDATE;
+                EXIT WHEN FOUND;
+                INSERT INTO streams (tenant, space, name, kind, revision, hash)
+                    VALUES (key.tenant, key.space, key.name, '', 0, '')
+                    ON CONFLICT (name, tenant, space) DO NOTHING RETURNING serial INTO placeholder;
+                DELETE FROM streams WHERE serial = placeholder;
+                EXIT WHEN FOUND;
+            END LOOP;
         END LOOP;
     END $$;
 
     -- A whole batch in one call, with plans that stay cached even behind a pooler. Returns, for each of `heads`, the
     -- stream's serial, or null where the head had moved. Each of `records` names a head and a slice of `bodies`.
-    CREATE FUNCTION append_events(heads jsonb, records jsonb, bodies bytea) RETURNS bigint[]
-    LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET plan_cache_mode = force_generic_plan
-    SET lock_timeout = '5s' AS $$
+    CREATE FUNCTION append_events(path text, heads jsonb, records jsonb, bodies bytea) RETURNS bigint[]
+    LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '5s' AS $$
     DECLARE
         head record;
         moved bigint;
         serials bigint[] := '{}';
     BEGIN
+        path := set_config('search_path', path, true);  -- given, so that a renamed schema writes to its own tables
         FOR head IN SELECT * FROM jsonb_to_recordset(heads) AS given (
             tenant text, space text, name text, kind text, after bigint, after_hash text, revision bigint, hash text
         ) LOOP
