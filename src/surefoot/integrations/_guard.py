@@ -12,7 +12,7 @@ says which run is the latest and which call ids each run answers. Every change t
 import asyncio
 import json
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -26,6 +26,7 @@ Seen = Callable[[str], bool | None]
 
 _ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
 _REMEMBERED_CALLS = 50
+_REMEMBERED_FAILURES = 5
 _POLL_SECONDS = 0.05
 _POLLS_FOR_A_START = 100  # a run is claimed a moment before it starts; past this its caller is taken to be gone
 
@@ -60,6 +61,26 @@ class _Sender:
     lookup: Callable[[], Awaitable[Any]] | None
 
 
+@dataclass(frozen=True)
+class _Ledger:
+    """The state of a series."""
+
+    latest: int = 0
+    delivered: int = 0
+    calls: Sequence[Sequence[Any]] = ()  # pairs of a call id and the number of its run
+    failed: Sequence[int] = ()
+
+    def number_of(self, call_id: str | None) -> int | None:
+        return next((number for id, number in self.calls if id == call_id), None)
+
+    def is_repeat(self, seen: Seen | None, is_being_delivered: bool) -> bool:
+        """Whether a new call would be a deliberate repeat of the latest run."""
+        verdicts = [seen(id) for id, number in self.calls if number == self.latest] if seen else []
+        if verdicts and (any(verdicts) or verdicts[-1] is False):
+            return any(verdicts)
+        return is_being_delivered or 0 < self.delivered == self.latest
+
+
 @dataclass
 class Guard:
     app: surefoot.App
@@ -88,26 +109,37 @@ class Guard:
         while True:
             delivering = set(self._delivering)  # before the read, so that a mark is in one or the other
             read = await state.aio.read()
-            latest, calls = read.value.get("latest", 0), read.value.get("calls", [])
-            if known := next((number for id, number in calls if id == call.id), None):
+            ledger = _Ledger(**read.value)
+            if known := ledger.number_of(call.id):
                 return f"{series}/{known}"
-            run_id, number = f"{series}/{latest}", latest or 1
-            evidence = {seen(id) for id, each in calls if each == latest} - {None} if seen else set()
-            if any(evidence) if evidence else read.value.get("delivered") == latest or run_id in delivering:
-                status = await self._status(run_id)
+            run_id = f"{series}/{ledger.latest}"
+            changes: dict[str, Any] = {} if ledger.latest else {"latest": 1}
+            if ledger.is_repeat(seen, run_id in delivering):
+                blocker, status = await self._last_unsettled(series, ledger)
                 polls += status in (None, Status.QUEUED)
                 if status in _ENDED:
-                    number = latest + 1
+                    failed = [*ledger.failed, ledger.latest] if status is Status.FAILED else ledger.failed
+                    changes = {"latest": ledger.latest + 1, "failed": failed[-_REMEMBERED_FAILURES:]}
                 elif status in (Status.UNKNOWN, Status.BLOCKED):
-                    pass  # joining it raises the error
+                    return blocker  # sending it raises the error; the call gets a run of its own when asked again
                 elif polls < _POLLS_FOR_A_START:
                     await asyncio.sleep(_POLL_SECONDS)
                     continue
-            if call.id is None and number == latest:
-                return run_id
-            calls = calls if call.id is None else [*calls, [call.id, number]][-_REMEMBERED_CALLS:]
-            if await _swap(state, {"latest": number, "calls": calls}, read.revision):
+                elif blocker != run_id:
+                    return blocker
+            number = changes.get("latest", ledger.latest)
+            if call.id is not None:
+                changes["calls"] = [*ledger.calls, [call.id, number]][-_REMEMBERED_CALLS:]
+            if not changes or await _swap(state, changes, read.revision):
                 return f"{series}/{number}"
+
+    async def _last_unsettled(self, series: str, ledger: _Ledger) -> tuple[str, Status | None]:
+        """The latest run, unless an earlier one that had failed is being tried again by its own call."""
+        for number in (*ledger.failed, ledger.latest):
+            status = await self._status(f"{series}/{number}")
+            if status not in _ENDED:
+                break
+        return f"{series}/{number}", status
 
     async def send(
         self,
@@ -119,22 +151,18 @@ class Guard:
         settle: Any = 60,
         **options: Any,
     ) -> Answer:
-        """Carry out the run, with `send` as the effect's body. Raises `OutcomeUnknown` or `Blocked` to hold the call."""
-        was_sent = False
-
-        async def sending() -> Any:
-            nonlocal was_sent
-            was_sent = True
-            return await send()
-
+        """Carry out the run, with `send` as its body. Raises `OutcomeUnknown` or `Blocked` to hold the call."""
         effect = self._effect(call.tool, options, settle if lookup else None)
+        return await self._answer(run_id, effect.once(run_id, _Sender(send, lookup), **_normal(call.arguments)))
+
+    async def _answer(self, run_id: str, outcome: Awaitable[Any]) -> Answer:
         try:
-            value = await effect.once(run_id, _Sender(sending, lookup), **_normal(call.arguments))
+            value = await outcome
         except (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError):
             raise
         except Exception as error:
             return await self._after_error(run_id, error)
-        if value is None and not was_sent:
+        if value is None:
             return Answer(run_id, lacks_result=bool((await self._effect_record(run_id)).get("settlements")))
         return Answer(run_id, value)
 
@@ -153,11 +181,24 @@ class Guard:
         finally:
             self._delivering.discard(run_id)
 
-    async def latest(self, call: ToolCall) -> str | None:
-        """The run that answers this call, or else the last of its series. It changes nothing."""
-        value = (await self.app.state(_state_name(call.series)).aio.read()).value
-        number = next((number for id, number in value.get("calls", []) if id == call.id), value.get("latest"))
+    async def claimed(self, call: ToolCall) -> str | None:
+        """The run that this very call has claimed, if any."""
+        read = await self.app.state(_state_name(call.series)).aio.read()
+        number = _Ledger(**read.value).number_of(call.id)
         return f"{call.series}/{number}" if number else None
+
+    async def peek(self, run_id: str) -> Answer | None:
+        """The run's outcome, sending nothing. None if nothing was sent; `OutcomeUnknown` while it is not settled."""
+        status = await self._status(run_id)
+        if status in (None, Status.QUEUED):
+            return None
+        if status in (Status.RUNNING, Status.STALLED):
+            raise surefoot.OutcomeUnknown(f"Do not retry. Run {run_id!r} is still in flight.", run_id=run_id)
+
+        async def result() -> Any:
+            return await (await self.app.aio.get(run_id)).aio.result(None if in_workflow() else 0)
+
+        return await self._answer(run_id, result())
 
     async def _status(self, run_id: str) -> Status | None:
         try:
@@ -172,8 +213,11 @@ class Guard:
         return next(iter(described["calls"]), {})
 
     async def _after_error(self, run_id: str, error: Exception) -> Answer:
-        if await self._status(run_id) not in _ENDED:
-            raise error
+        status = await self._status(run_id)
+        if status not in _ENDED:
+            if status is None or not isinstance(error, surefoot.Conflict):
+                raise error
+            await self.peek(run_id)  # a business key with other arguments is held like any other call
         if (
             isinstance(error, surefoot.Cancelled)
             and (record := await self._effect_record(run_id)).get("state") == "done"
@@ -198,6 +242,13 @@ class Guard:
             return effect
 
         return registered(self.app, "tool", _readable(tool, 200), options | {"settle": settle}, register)
+
+
+def in_workflow() -> bool:
+    try:
+        return surefoot.current().in_workflow
+    except surefoot.NoRun:
+        return False
 
 
 async def _swap(state: Any, changes: dict[str, Any], revision: int) -> bool:

@@ -1,0 +1,167 @@
+"""What the framework integrations share: the user's options for tools, and the stored form of a tool's result."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from typing import Any, Literal, TypedDict, TypeVar
+
+import surefoot
+from surefoot.integrations._guard import Answer, Guard, Seen, Send, ToolCall
+
+T = TypeVar("T")
+
+APPLIED = "The call was applied. What it returned is not on record."
+HELD = (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError)  # the model must not hear of these as failures
+
+_TAG = "surefoot"
+
+
+class ToolOptions(TypedDict, total=False):
+    """`key` and `lookup` are called with the tool's arguments. The rest are as for `@app.effect` and `.lookup`."""
+
+    key: Callable[..., str]
+    lookup: Callable[..., Any]
+    settle: Any
+    dedupe_window: Any
+    not_applied: Any
+    retries: int
+    backoff: Any
+    deadline: Any
+    timeout: Any
+    grace: Any
+    on_stall: Literal["wait", "retry", "cancel"]
+
+
+class Tools:
+    def __init__(
+        self, app: surefoot.App | None, read_only: Collection[str], options: Mapping[str, ToolOptions] | None
+    ) -> None:
+        if app is not None and not isinstance(app, surefoot.App):
+            raise surefoot.Invalid(f"The first argument must be a surefoot.App, but it is {app!r}. Pass App(store).")
+        self.app = app or surefoot.App()
+        self.guard = Guard(self.app)
+        self.read_only = _names(read_only)
+        self._options = _checked(options or {})
+
+    def options(self, tool: str) -> dict[str, Any]:
+        """Those under "*" hold for every tool."""
+        return {**self._options.get("*", {}), **self._options.get(tool, {})}
+
+    def is_effect(self, tool: str, *functions: object) -> bool:
+        """False also for a function that is an effect already, and so has a guard and options of its own."""
+        return tool not in self.read_only and not any(hasattr(each, "once") for each in functions)
+
+    def business_key(self, call: ToolCall) -> str | None:
+        key = self.options(call.tool).get("key")
+        if key is None:
+            return None
+        try:
+            run_id = _call_with(key, call.arguments)
+        except Exception as error:
+            raise surefoot.Invalid(f"{call.tool} was not called: its key function raised {error!r}.") from error
+        if not isinstance(run_id, str) or not run_id:
+            raise surefoot.Invalid(f"{call.tool} was not called: its key must be a non-empty string, not {run_id!r}.")
+        return run_id
+
+    async def claim(self, call: ToolCall, seen: Seen) -> str:
+        return self.business_key(call) or await self.guard.claim(call, seen)
+
+    async def send(self, run_id: str, call: ToolCall, send: Send) -> Answer:
+        options = self.options(call.tool)
+        options.pop("key", None)
+        find = options.pop("lookup", None)
+
+        async def lookup() -> Any:
+            found = await in_thread(lambda: _call_with(find, call.arguments))
+            return await found if inspect.isawaitable(found) else found
+
+        return await self.guard.send(run_id, call, send, lookup=lookup if find else None, **options)
+
+    async def delivered(self, run_id: str, tool: str) -> None:
+        if "key" not in self.options(tool):
+            await self.guard.delivered(run_id)
+
+    async def call(self, call: ToolCall, send: Send, seen: Seen, is_paused: Callable[[], object]) -> Answer:
+        """`is_paused` tells afterwards whether the tool handed control back to its framework, to be called again."""
+        answer = await self.send(await self.claim(call, seen), call, send)
+        if not is_paused():
+            await self.delivered(answer.run_id, call.tool)
+        return answer
+
+
+def _names(read_only: Collection[str]) -> frozenset[str]:
+    names = [read_only] if isinstance(read_only, str) else read_only
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise surefoot.Invalid(f"read_only= takes the names of tools, such as ['search'], but it is {read_only!r}.")
+    return frozenset(names)
+
+
+def _checked(options: Mapping[str, ToolOptions]) -> Mapping[str, ToolOptions]:
+    """Refuse a wrong option now, not when a model first calls the tool."""
+    if not isinstance(options, Mapping) or not all(
+        isinstance(name, str) and isinstance(each, Mapping) for name, each in options.items()
+    ):
+        raise surefoot.Invalid(f"options= maps a tool's name to a dict of its options, but it is {options!r}.")
+    for name, each in options.items():
+        rest: dict[str, Any] = dict(each)
+        if unknown := rest.keys() - ToolOptions.__annotations__.keys():
+            known = ", ".join(ToolOptions.__annotations__)
+            raise surefoot.Invalid(f"The tool {name!r} has no option {unknown.pop()!r}. The options are: {known}.")
+        for option in ("key", "lookup"):
+            if not callable(function := rest.pop(option, str)):
+                raise surefoot.Invalid(f"The {option} of {name!r} must be a function, but it is {function!r}.")
+        settle = rest.pop("settle", 0)
+        surefoot.App().effect(name=name, **rest)(lambda: None).lookup(settle=settle)
+    return options
+
+
+def _call_with(function: Callable[..., T], arguments: Mapping[str, Any]) -> T:
+    wanted = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+    return function(**{name: value for name, value in arguments.items() if takes_all or name in wanted})
+
+
+def plain(value: Any) -> Any:
+    """A result is stored as itself, so that a person can read it, and can supply one in the same form."""
+    is_ambiguous = value is None or (isinstance(value, Mapping) and _TAG in value)
+    return tagged("value", value) if is_ambiguous else value
+
+
+def tagged(kind: str, content: Any) -> dict[str, Any]:
+    """An outcome that is more than a result."""
+    return {_TAG: kind, "content": content}
+
+
+def unpack(answer: Answer) -> tuple[str, Any]:
+    """The kind and content of an outcome: "value", "error" with a message for the model, or a tagged kind."""
+    if answer.error is not None:
+        return "error", f"{type(answer.error).__name__}: {answer.error}"
+    if answer.lacks_result:
+        return "value", APPLIED
+    if isinstance(answer.value, dict) and answer.value.keys() == {_TAG, "content"}:
+        return answer.value[_TAG], answer.value["content"]
+    return "value", answer.value
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, a call that hangs holds up neither its loop's shutdown nor the process's exit."""
+    return await asyncio.wrap_future(start_thread(function))
+
+
+def start_thread(function: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except StopIteration as error:  # an asyncio future refuses it, and would never be done
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future
