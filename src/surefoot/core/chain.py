@@ -159,4 +159,5 @@ class Validator:
             f"The history of {self.key} is blocked: {fault}. Restore it from a backup or an export; "
             "`surefoot verify` lists all damage.",
             revision=revision,
+            fault=fault,
         )

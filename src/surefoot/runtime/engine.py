@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from surefoot.core.chain import Key
 from surefoot.core.errors import StoreError
 from surefoot.core.updates import Update
 from surefoot.runtime import seam
@@ -73,14 +74,14 @@ class Engine:
         await self.open()
         return await self._patiently(lambda: self.store.read(work), lambda: self.store.patience)
 
-    async def commit(self, job: Callable[[Writer], T]) -> T:
+    async def commit(self, job: Callable[[Writer], T], key: Key | None = None) -> T:
         """Run a job in the next commit. See `Write` for what it may do."""
         await self.open()
-        return await self.submit(job)  # type: ignore[no-any-return]
+        return await self.submit(job, key)  # type: ignore[no-any-return]
 
-    def submit(self, work: Append | Callable[[Writer], Any]) -> Promise[Any]:
+    def submit(self, work: Append | Callable[[Writer], Any], key: Key | None = None) -> Promise[Any]:
         promise: Promise[Any] = Promise(self.flush)
-        self.committer.submit(Write(work, promise.settle))
+        self.committer.submit(Write(work, promise.settle, key=key))
         return promise
 
     def flush(self, inline: bool = False) -> None:

@@ -120,7 +120,7 @@ async def start(place: Place, definition: Definition, id: str, args: Args, kwarg
     else:
         ledger = Ledger(engine, key)
         await engine.open(create=True)
-        await engine.commit(lambda writer: children.create(writer, ledger, binding))
+        await engine.commit(lambda writer: children.create(writer, ledger, binding), key)
         ledger.committed()
     return Handle(place, id, definition.name)
 

@@ -122,7 +122,7 @@ class Journal:
                 self._ledger.committed()
             self._finish(entries, permitted, error)
 
-        self._engine.committer.submit(Write(lambda writer: self._job(writer, entries), done, True))
+        self._engine.committer.submit(Write(lambda writer: self._job(writer, entries), done, True, self._ledger.key))
 
     def _job(self, writer: Writer, entries: list[_Entry]) -> list[bool]:
         if self.broken is not None:

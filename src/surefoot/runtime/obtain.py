@@ -112,7 +112,7 @@ class _Pursuit:
             ledger.run = fold.begin(ledger.ref, opening[0], engine.seam.now())
             fold.apply(ledger.run, opening[1], engine.seam.now())
             return Execution(request, ledger, claimed_at, opening)
-        is_claimed = await engine.commit(self._claim)
+        is_claimed = await engine.commit(self._claim, request.key)
         ledger.committed()
         return Execution(request, ledger, claimed_at) if is_claimed else None
 

@@ -25,14 +25,19 @@ class Write:
     result and the error, after the sync, on the committing thread. A `stubborn` write outlasts any outage.
     """
 
-    __slots__ = ("done", "error", "result", "stubborn", "witness", "work")
+    __slots__ = ("done", "error", "key", "result", "stubborn", "witness", "work")
 
     def __init__(
-        self, work: Append | Job, done: Callable[[Any, BaseException | None], None], stubborn: bool = False
+        self,
+        work: Append | Job,
+        done: Callable[[Any, BaseException | None], None],
+        stubborn: bool = False,
+        key: Key | None = None,
     ) -> None:
         self.work = work
         self.done = done
         self.stubborn = stubborn
+        self.key = work.key if isinstance(work, Append) else key  # the stream that it locks first
         self.result: Any = None
         self.error: BaseException | None = None
         self.witness: tuple[Key, Record] | None = None
@@ -188,6 +193,7 @@ class Committer:
 
 
 def _run(writer: Writer, batch: list[Write]) -> None:
+    writer.expect([write.key for write in batch if write.key])
     todo = [write for write in batch if not (write.witness and _is_stored(writer, *write.witness))]
     appends = [(write, write.work) for write in todo if isinstance(write.work, Append)]
     if appends:

@@ -77,6 +77,9 @@ class Reader(Protocol):
 class Writer(Reader, Protocol):
     """One transaction. Lock a stream before deciding from it."""
 
+    def expect(self, keys: Sequence[Key]) -> None:
+        """These streams are about to be locked. A store may lock them now, together and in a fixed order."""
+
     def lock(self, key: Key) -> Head | None: ...
     def append(self, appends: Sequence[Append]) -> list[bool]: ...
     def summarize(self, key: Key, summary: Summary, lease: float | None = None) -> None:
@@ -116,5 +119,8 @@ class Store(Protocol):
 
     def check(self) -> list[str]:
         """Faults in the database's own structure, and events that belong to no stream."""
+
+    def compact(self) -> None:
+        """After pruning, give free space back where that is quick. Otherwise it is kept for later writes."""
 
     def close(self) -> None: ...

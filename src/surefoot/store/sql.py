@@ -47,6 +47,9 @@ class SqlSession(ABC):
     @abstractmethod
     def drop_events(self, serial: int, upto: int | None) -> None: ...
 
+    def expect(self, keys: Sequence[Key]) -> None:  # noqa: B027
+        """Only a store with row locks has anything to gain."""
+
     def heads(self, keys: Sequence[Key]) -> dict[Key, Head]:
         found = {}
         for scope, group in groupby(sorted(keys), lambda key: key[:2]):
@@ -126,6 +129,9 @@ class SqlSession(ABC):
         else:
             now = self.now()
             columns |= {"heartbeat": now, "lease_until": now + lease, "due": now + lease, "pulse": b""}
+        self.set_columns(key, columns)
+
+    def set_columns(self, key: Key, columns: dict[str, Any]) -> None:
         assignments = ", ".join(f"{column} = ?" for column in columns)
         self.rows(f"UPDATE streams SET {assignments} WHERE {IS_KEY}", (*columns.values(), *key))
 

@@ -15,6 +15,7 @@ from surefoot.store.sql import IS_KEY, PAGE_BYTES, SERIAL, SqlSession
 
 T = TypeVar("T")
 
+_MOST_BYTES_TO_COPY = 256 * 1024 * 1024  # compacting copies what is left, and holds up every writer meanwhile
 _LAST = 2**32 - 1
 # The casts let a value that was edited into text fail the hash check, like any other damage.
 _RECORD = "revision, CAST(body AS BLOB), CAST(hash AS BLOB)"
@@ -64,6 +65,14 @@ class SqliteStore:
             return found
 
         return self._file.transact(faults, write=False)
+
+    def compact(self) -> None:
+        def vacuum(connection: apsw.Connection) -> None:
+            pages, free, size = map(connection.pragma, ("page_count", "freelist_count", "page_size"))
+            if free > pages / 5 and (pages - free) * size < _MOST_BYTES_TO_COPY:
+                connection.execute("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+        self._file.transact(vacuum, write=True, is_whole=True)
 
     def close(self) -> None:
         if self._is_open:
