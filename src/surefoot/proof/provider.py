@@ -1,12 +1,13 @@
 """A mock provider on loopback. It counts effects outside the process that is killed."""
 
+import io
 import json
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 from urllib.parse import parse_qs, urlsplit
 
 from surefoot.core.errors import Invalid
@@ -114,8 +115,23 @@ class _Server(ThreadingHTTPServer):
         """Callers are killed mid-request on purpose."""
 
 
+class _WholeLines(io.BufferedReader):
+    """`http.server` takes the end of the connection for the end of the headers."""
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        line = super().readline(size)
+        if not line.endswith(b"\n"):
+            raise ConnectionError("The request was cut short, so it is no effect.")
+        return line
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
+    rbufsize = 0
+
+    def setup(self) -> None:
+        super().setup()
+        self.rfile = _WholeLines(cast(io.RawIOBase, self.rfile))
 
     def do_POST(self) -> None:
         key = self.headers.get("Idempotency-Key")

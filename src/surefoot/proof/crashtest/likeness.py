@@ -86,8 +86,8 @@ class Expected:
         for line in map(without_the_present, found):
             fits = [line] if line in self.lines else []
             fits += [shape.shown for shape in strictest_first if shape.pattern.fullmatch(line)]
-            if free := next((each for each in fits if left[each] > 0), None):
-                left[free] -= 1
+            if free := [each for each in fits if left[each] > 0]:
+                left[free[0]] -= 1
             else:
                 (difference.repeated if fits else difference.strange).append(line)
         difference.missing = list(left.elements())

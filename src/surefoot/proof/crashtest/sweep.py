@@ -12,11 +12,12 @@ from typing import NamedTuple, TypeVar
 from surefoot.core.errors import Invalid
 from surefoot.proof.crashtest import syncs
 from surefoot.proof.crashtest.evidence import Evidence
+from surefoot.proof.crashtest.likeness import without_the_present
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.points import Point, while_recovering
 from surefoot.proof.crashtest.results import Report, Trial
 from surefoot.proof.crashtest.stage import Launch, Theatre
-from surefoot.proof.crashtest.verdicts import Judge, ending, listed
+from surefoot.proof.crashtest.verdicts import START_AFRESH, Judge, ending, listed
 
 T = TypeVar("T")
 Crashes = tuple[Point, ...]
@@ -66,6 +67,11 @@ class Sweep:
         started, options = time.monotonic(), self._options
         clean = self._pool.submit(self._clean_run, is_first=True).result()
         again = self._pool.submit(self._clean_run, is_first=False).result()
+        if _same(again.at_start, clean.evidence.world) and not _same(clean.at_start, clean.evidence.world):
+            raise Invalid(
+                f"--observe still shows what the first clean run did ({listed(again.at_start)}) as the second begins. "
+                + START_AFRESH
+            )
         self._judge = Judge(options, clean.evidence, again.evidence, clean.at_start, again.on_the_way)
         points = self._wanted(clean.launch.points)
         self._take_notes(clean, points)
@@ -101,12 +107,6 @@ class Sweep:
             evidence = stage.evidence(launch)
         if evidence.observe_problem:
             raise Invalid(f"After the clean run, {evidence.observe_problem}")
-        if self._options.observe and sorted(evidence.world) == sorted(at_start):
-            raise Invalid(
-                f"--observe printed the same before and after {'the' if is_first else 'a second'} clean run "
-                f"({listed(at_start) or 'nothing'}), so it could not show a lost effect. Make it print what the "
-                "program changes, and keep that in $SUREFOOT_TRIAL_DIR or clear it with --reset."
-            )
         return Clean(launch, evidence, at_start, on_the_way)
 
     def _trials(self, plans: Sequence[Crashes]) -> list[tuple[Trial, list[Point]]]:
@@ -180,9 +180,15 @@ class Sweep:
                 "No effect was counted, so none could be found duplicated or lost. "
                 "Post effects to $SUREFOOT_PROVIDER_URL, or give --observe."
             )
+        elif not self._options.observe and len(clean.evidence.entries) > len(clean.evidence.requests):
+            note("Some effects did not go to the mock provider, and were not counted. --observe can count them.")
+        if self._options.observe and _same(clean.at_start, clean.evidence.world):
+            note("--observe printed the same before and after the clean run, so it could not show a lost effect.")
         if varying := self._judge.varying():
             note(f"Parts that differ between two clean runs were not compared: {listed(varying)}")
         if shadowed := clean.launch.shadowed_syncs:
-            note(
-                f"{shadowed} syncs were not crash points: strace counts by thread, and another got to that count first."
-            )
+            note(f"Syncs that were not crash points: {shadowed}. strace counts by thread, and another got there first.")
+
+
+def _same(world: list[str], other: list[str]) -> bool:
+    return sorted(map(without_the_present, world)) == sorted(map(without_the_present, other))

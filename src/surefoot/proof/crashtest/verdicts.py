@@ -10,6 +10,9 @@ from surefoot.proof.crashtest.likeness import Difference, Expected, among_effect
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.results import Verdict
 
+START_AFRESH = (
+    "Each run must start afresh: keep the program's files in $SUREFOOT_TRIAL_DIR, or clear them with --reset."
+)
 _SOURCES = {
     "requests": "the mock provider",
     "world": "--observe",
@@ -108,6 +111,6 @@ def _agreed(source: str, first: list[str], second: list[str]) -> Expected:
         raise Invalid(
             f"Two clean runs disagree, so there is nothing to hold a trial against. By {source}, the first has "
             f"{len(first)} ({listed(first) or 'none'}) and the second {len(second)} ({listed(second) or 'none'}). "
-            "Each run must start afresh: keep the program's files in $SUREFOOT_TRIAL_DIR, or clear them with --reset."
+            + START_AFRESH
         )
     return Expected(first, second)

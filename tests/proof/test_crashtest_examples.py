@@ -1,0 +1,33 @@
+"""A sample of the crash test on the examples. Without `--sample`, the same commands sweep them whole."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.victims import Victims
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def victims(tmp_path, tmp_path_factory):
+    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
+
+
+@pytest.mark.parametrize("example", ["quickstart.py", "support_agent/batch.py"])
+def test_an_example_survives_one_crash_and_two(victims, example):
+    report = victims.sweep([sys.executable, EXAMPLES / example], double=True, sample=4, check=True)
+    assert any(", then " in trial.point and trial.verdict != "not reached" for trial in report.trials)
+    assert report.counted_by == ["the mock provider"]
+
+
+@pytest.mark.parametrize(
+    ("package", "provider", "verdict"),
+    [("surefoot", "plain", "parked"), ("dbos", "plain", "duplicated"), ("langgraph", "dedupe", "once")],
+)
+def test_the_comparison_still_runs(victims, package, provider, verdict):
+    sweep = runpy.run_path(str(EXAMPLES / "comparison" / "compare.py"))["sweep"]
+    report = sweep(package, provider, at="after apply #2", env=victims.environment, cwd=victims.folder, timeout=150)
+    assert (report.counts, len(report.effects)) == ({verdict: 1}, 3)
