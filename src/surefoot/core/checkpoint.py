@@ -1,4 +1,4 @@
-"""Checkpoints: a folded value cached at a revision. One that cannot be trusted is set aside, and the events are used."""
+"""Checkpoints: a folded value cached at a revision. One that is not sound is set aside, and the events are used."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar

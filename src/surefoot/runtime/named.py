@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Target:
-    """Made inside `app.using`, it keeps that scope. Made outside, as at the top of a module, it follows the caller's."""
+    """Made inside `app.using`, it keeps that scope. Made outside, as in a module, it follows the caller's."""
 
     __slots__ = ("app", "kind", "latest", "name", "pinned")
 

@@ -109,7 +109,8 @@ def fold(
 
 async def keep(place: Place, key: Key, new: Checkpoint) -> None:
     def job(writer: Writer) -> None:
-        if head := writer.lock(key):
+        head = writer.lock(key)
+        if head and recovery.link_at(writer, head, new.link.revision) == new.link:  # not pruned or replaced since
             recovery.save_checkpoint(writer, key, new, head.floor)
 
     with contextlib.suppress(StoreError):  # a cache, so a store that cannot be written can still be read

@@ -1,7 +1,9 @@
 """A shared state. Each operation is one flow, offered as a blocking method and under `.aio`."""
 
 import inspect
+import math
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -26,6 +28,7 @@ Outcome = tuple[int, Any]  # the revision, and the total if it was an `add`
 Decide = Callable[[Value], Change]
 
 _FREE_TRIES = 3
+_MOST_HOLDS = 3
 _HOLD_SECONDS = 0.25
 _LONGEST_PAUSE = 0.25
 
@@ -149,8 +152,8 @@ class _Access:
 class _Update:
     """Calls the function outside the write lock, and again when another writer got in first.
 
-    A busy writer could win every time. So after a few tries the lock is held while the function runs, on a thread of
-    its own and only briefly, in case it is slow or uses the store.
+    A busy writer could win every time. So after a few tries a quick function is called with the lock held: on a
+    thread of its own and only briefly, in case it turns slow or uses the store.
     """
 
     def __init__(self, access: _Access, fn: Callable[[Any], object], retries: int) -> None:
@@ -158,13 +161,15 @@ class _Update:
         self._fn = recorded.detached(fn)
         self._retries = retries
         self._tries = 0
-        self._may_hold = True
+        self._holds_left = _MOST_HOLDS
+        self._quickest = math.inf
 
     async def prepare(self) -> Job[Outcome]:
         access, engine = self._access, self._access.engine
-        self._tries += 1
-        if self._tries > _FREE_TRIES and self._may_hold:
+        if self._tries >= _FREE_TRIES and self._holds_left and self._quickest < _HOLD_SECONDS / 5:
+            self._holds_left -= 1
             return lambda writer: access.commit(writer, None, lambda head, position: self._while_held(position))
+        self._tries += 1
         if self._tries > _FREE_TRIES:
             await engine.pause(min(0.005 * self._tries, _LONGEST_PAUSE) * new_stamp() / 2**48)
         if access.id and (outcome := await engine.read(access.repeated)):
@@ -180,8 +185,10 @@ class _Update:
         return lambda writer: access.commit(writer, None, decide)
 
     def _change(self, seen: Position) -> Change:
-        changes = self._fn(patch.copy(seen.value))
-        return state.setting(seen.value, self._access.changes(changes, "What the update function returns"))
+        started = time.monotonic()
+        changes = self._access.changes(self._fn(patch.copy(seen.value)), "What the update function returns")
+        self._quickest = min(self._quickest, time.monotonic() - started)
+        return state.setting(seen.value, changes)
 
     def _while_held(self, position: Position) -> Change:
         made: list[Change] = []
@@ -190,14 +197,12 @@ class _Update:
             try:
                 made.append(self._change(position))
             except Exception:
-                self._may_hold = False  # the next try raises it where the caller can see
+                self._holds_left = 0  # the next try raises it where the caller can see
 
         thread = threading.Thread(target=run, name="surefoot-update", daemon=True)
         thread.start()
         thread.join(_HOLD_SECONDS)
         if not made:
-            self._may_hold = False
-            self._tries -= 1
             raise Stale
         return made[0]
 

@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from surefoot.core import chain, codec, streams
 from surefoot.core.chain import Envelope, Key, Link
+from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid
 from surefoot.core.streams import ANY, Expect, Snapshot
 from surefoot.runtime import named, projection, recorded, recovery
@@ -18,7 +19,7 @@ from surefoot.runtime.place import Place
 from surefoot.runtime.projection import Projection
 from surefoot.runtime.recorded import Job
 from surefoot.runtime.scope import workflow_calls
-from surefoot.store.contract import Append, Writer
+from surefoot.store.contract import Append, Reader, Writer
 
 T = TypeVar("T")
 
@@ -153,12 +154,22 @@ async def _project(self: _Stream, fold: Projection[T], at: int | None) -> Snapsh
     if not isinstance(fold, Projection):
         raise Invalid(f"project takes a function decorated with @app.projection(initial=...), but got {fold!r}.")
     (place, key), at = self._target.locate(), named.optional_count(at, "at")
-    engine, read = place.engine, recorded.detached(lambda reader: projection.fold(reader, place, key, fold, at))
+    engine = place.engine
+
+    @recorded.detached
+    def read(reader: Reader) -> tuple[Snapshot[T], Checkpoint | None] | Exception:
+        try:
+            return projection.fold(reader, place, key, fold, at)
+        except (TimeoutError, UnicodeError) as error:  # the projection's own, which the store would take for its fault
+            return error
 
     async def look() -> Snapshot[T]:
         if not await engine.has_store():
             raise recovery.missing(key)
-        found, due = await engine.read(read)
+        outcome = await engine.read(read)
+        if isinstance(outcome, Exception):
+            raise outcome
+        found, due = outcome
         if due is not None:
             await projection.keep(place, key, due)
         return found

@@ -1,0 +1,106 @@
+"""`surefoot export` and `surefoot import`."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import IO, Annotated
+
+import typer
+
+from surefoot.cli.common import JsonOption, StoreOption, console, open_place, print_json, warn
+from surefoot.cli.meter import Meter
+from surefoot.cli.words import counted
+from surefoot.core.errors import Error, Invalid, StoreError
+from surefoot.core.limits import check_id, check_tenant
+from surefoot.runtime import exporting, importing
+from surefoot.runtime.delivery import Delivery
+from surefoot.runtime.flow import block
+
+NamesArgument = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Runs, states or streams.")]
+AnyTenantOption = Annotated[
+    str | None, typer.Option("--tenant", help="Only this tenant. Default: all of them, or with a NAME, 'default'.")
+]
+
+
+def export(
+    names: NamesArgument = None,
+    heads: Annotated[bool, typer.Option("--heads", help="Only the heads, to keep for `verify --head`.")] = False,
+    store: StoreOption = None,
+    tenant: AnyTenantOption = None,
+) -> None:
+    """Write runs, states and streams to standard output as CloudEvents JSON Lines. With no NAME: the whole store."""
+    engine, out = open_place(store, "default" if tenant is None else tenant).engine, sys.stdout.buffer
+    try:
+        with Meter("Exported") as meter:
+            # Not `engine.read`, which tries again after a fault and would write its lines twice.
+            done = engine.store.read(
+                lambda reader: exporting.export(
+                    reader, out.write, tenant, names or (), heads_only=heads, progress=meter
+                )
+            )
+        out.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Invalid(f"The export is incomplete, because it could not be written: {error.strerror}.") from None
+    for verdict in done.damaged:
+        warn(f"Left out {verdict.head.key} of tenant {verdict.head.key.tenant!r}, which is damaged: {verdict.damage}.")
+    if not done.streams and not done.damaged:
+        warn("There was nothing to export." + (" Check --tenant." if tenant else ""))
+    if done.damaged:
+        raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def opened(path: str | None) -> Iterator[tuple[IO[bytes], str]]:
+    """A file and its name in messages. `-` is standard input."""
+    if path is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise Invalid("Name a file to import, or pipe one in.")
+    if path is None or path == "-":
+        yield sys.stdin.buffer, "Standard input"
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(path, "rb"))
+        except OSError as error:
+            raise Invalid(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        yield file, path
+
+
+def import_(
+    file: Annotated[
+        str | None, typer.Argument(help="An export, or JSON Lines or CSV events. - is standard input.")
+    ] = None,
+    stream: Annotated[str | None, typer.Option(help="The stream for events from elsewhere.")] = None,
+    store: StoreOption = None,
+    tenant: Annotated[str | None, typer.Option(help="Import into this tenant. Default: the file's own.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Add a file's events to the store: all or nothing, and safe to repeat."""
+    tenant = None if tenant is None else check_tenant(tenant)
+    stream = None if stream is None else check_id(stream, "name of the stream")
+    try:
+        done = _import(file, stream, store, tenant)
+    except Error as error:
+        if not isinstance(error, StoreError):
+            error.args = (f"{error} Nothing was imported.",)
+        raise
+    if as_json:
+        print_json(dataclasses.asdict(done))
+        return
+    skipped = f" Skipped {done.skipped:,} that were there already." if done.skipped else ""
+    restored = f" Restored {counted(done.restored, 'damaged stream')}." if done.restored else ""
+    console().print(
+        f"Imported {counted(done.applied, 'event')} in {counted(done.streams, 'stream')}.{skipped}{restored}"
+    )
+
+
+def _import(path: str | None, stream: str | None, store: str | None, tenant: str | None) -> importing.Imported:
+    with contextlib.ExitStack() as stack:
+        with opened(path) as (file, label), Meter("Read", "lines") as meter:
+            delivery = stack.enter_context(contextlib.closing(Delivery(label, tenant, stream, meter)))
+            delivery.read(file)
+        engine = open_place(store, tenant or "default", create=True).engine
+        with Meter("Stored") as meter:
+            return block(engine.commit(lambda writer: importing.store(writer, delivery, engine.seam.now(), meter)))

@@ -1,0 +1,180 @@
+"""`surefoot verify` and `surefoot prune`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_place, plain, print_json
+from surefoot.cli.meter import Meter
+from surefoot.cli.transfer import AnyTenantOption, NamesArgument, opened
+from surefoot.cli.words import counted
+from surefoot.core.chain import Key, Link
+from surefoot.core.cloudevents import KeptHead
+from surefoot.core.errors import Invalid, StoreError
+from surefoot.runtime import delivery, event_files
+from surefoot.runtime.engine import Engine
+from surefoot.runtime.flow import block
+from surefoot.runtime.pruning import Decision, Pruner
+from surefoot.runtime.verifying import Finding, Verification
+
+_DEFAULT_AGE = "30d"
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_MOST_LISTED = 20
+
+
+def verify(
+    names: NamesArgument = None,
+    head: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|REVISION:HASH", help="Heads kept elsewhere, which the store must have reached."),
+    ] = None,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Rebuild listings, indexes and checkpoints.")] = False,
+    store: StoreOption = None,
+    tenant: AnyTenantOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every event, head and checkpoint. With no NAME: the whole store. Exit 1 if anything is damaged."""
+    engine = open_place(store, "default" if tenant is None else tenant).engine
+    with Meter("Verified") as meter:
+        checked = Verification(engine, tenant, names or (), rebuild=rebuild, progress=meter)
+        try:
+            if head is not None:
+                checked.compare(_kept_heads(engine, head, tenant, names or []))
+            checked.examine(must_exist=head is None)
+        except StoreError as error:
+            if error.transient or "damaged" not in str(error):
+                raise
+            checked.findings.append(Finding("damage", str(error)))
+    if as_json:
+        counts = {"runs": checked.runs, "streams": checked.streams, "events": checked.events, "heads": checked.heads}
+        print_json({"ok": checked.is_sound, **counts, "findings": [_finding(each) for each in checked.findings]})
+    else:
+        _print_verification(checked)
+    if not checked.is_sound:
+        raise typer.Exit(1)
+
+
+def _kept_heads(engine: Engine, given: str, tenant: str | None, names: list[str]) -> Iterator[tuple[Key, Link]]:
+    if spelled := re.fullmatch(r"([0-9]{1,10}):([0-9a-fA-F]{32})", given):
+        if len(names) != 1:
+            raise Invalid("--head REVISION:HASH is the head of one stream or run. Name it.")
+        keys = [Key(tenant or "default", "stream", names[0]), Key(tenant or "default", "run", names[0])]
+        found = block(engine.read(lambda reader: reader.heads(keys)))
+        yield next((key for key in keys if key in found), keys[0]), Link(int(spelled[1]), bytes.fromhex(spelled[2]))
+        return
+    unseen, count, only = set(names), 0, tenant or ("default" if names else None)
+    with opened(given) as (file, label):
+        for _, line in delivery.framed(event_files.read_rows(file, label)):
+            if isinstance(line, KeptHead) and (not names or line.key.name in names) and only in (None, line.key.tenant):
+                unseen.discard(line.key.name)
+                count += 1
+                yield line.key, line.link
+    if unseen or not count:
+        subject = f" for {min(unseen)!r}" if unseen else " for this tenant" if tenant else ""
+        raise Invalid(f"{label} holds no head{subject}. Write heads with `surefoot export --heads`.")
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    key = finding.key._asdict() if finding.key else dict.fromkeys(Key._fields)
+    return {"kind": finding.kind, **key, "revision": finding.revision, "message": finding.message}
+
+
+def _subject(key: Key) -> str:
+    return str(key) + ("" if key.tenant == "default" else f" of tenant {key.tenant!r}")
+
+
+_LABELS = {
+    "damage": ("Damaged", "bold red"),
+    "derived": ("Out of date", "yellow"),
+    "rebuilt": ("Rebuilt", "green"),
+    "note": ("Note", "cyan"),
+}
+
+
+def _print_verification(checked: Verification) -> None:
+    out = console()
+    for finding in checked.findings:
+        label, style = _LABELS[finding.kind]
+        subject = f"{_subject(finding.key)}: " if finding.key else ""
+        out.print(plain(f"{label}: ", style) + plain(subject + finding.message))
+    kinds = Counter(finding.kind for finding in checked.findings)
+    kept = f", and {counted(checked.heads, 'kept head')}" if checked.heads else ""
+    totals = (
+        f"{counted(checked.events, 'event')} in {counted(checked.runs, 'run')} and {counted(checked.streams, 'stream')}"
+    )
+    out.print(f"Verified {totals}{kept}: {'no damage' if not kinds['damage'] else counted(kinds['damage'], 'fault')}.")
+    if kinds["damage"]:
+        out.print("Restore a backup, or import an export.")
+    if kinds["derived"]:
+        out.print("Derived data is out of date. Run this command again with --rebuild.")
+
+
+def parse_age(text: str) -> float:
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(min|[smhdw])(?:(?:ay|our|eek|econd|ute)s?)?|0", text)
+    if found is None:
+        raise Invalid(f"--older-than takes a number and a unit (s, min, h, d or w), such as 30d, but it is {text!r}.")
+    return float(found[1]) * _UNITS[found[2]] if found[1] else 0.0
+
+
+def prune(
+    names: NamesArgument = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help=f"Such as 12h or 90d. Default: {_DEFAULT_AGE}, or with a NAME, 0.")
+    ] = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="Prune not runs, but events behind a verified checkpoint.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="Prune every tenant.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete the events of finished runs. Each id is kept, so that it is never run again."""
+    age = parse_age(("0" if names else _DEFAULT_AGE) if older_than is None else older_than)
+    if names and all_tenants:
+        raise Invalid("A NAME belongs to one tenant. Use --tenant instead of --all-tenants.")
+    engine = open_place(store, tenant).engine
+    with Meter("Checked") as meter:
+        pruner = Pruner(engine, age, history=history, dry_run=dry_run, progress=meter)
+        report = _tally(pruner.these(tenant, names) if names else pruner.everything(None if all_tenants else tenant))
+    if as_json:
+        print_json({"dry_run": dry_run, **report})
+    else:
+        _print_pruning(report, "stream" if history else "run", dry_run)
+    if report["damaged"] or (names and report["kept"]):
+        raise typer.Exit(1)
+
+
+def _tally(decisions: Iterable[Decision]) -> dict[str, Any]:
+    """Counts, with the first few names, so that memory stays bounded."""
+    report: dict[str, Any] = {"pruned": 0, "events": 0, "kept": 0, "damaged": 0, "examples": []}
+    for each in decisions:
+        if each.action == "prune" and not each.events:
+            continue
+        outcome = {"prune": "pruned", "keep": "kept", "damaged": "damaged"}[each.action]
+        report[outcome] += 1
+        report["events"] += each.events
+        if report[outcome] <= _MOST_LISTED:
+            behind = f"up to revision {each.floor.revision}" if each.floor else ""
+            report["examples"].append({"outcome": outcome, **each.head.key._asdict(), "reason": each.reason or behind})
+    return report
+
+
+def _print_pruning(report: dict[str, Any], noun: str, dry_run: bool) -> None:
+    out = console()
+    verbs = {"pruned": "Would prune" if dry_run else "Pruned", "kept": "Kept", "damaged": "Kept damaged"}
+    for outcome, verb in verbs.items():
+        examples = [each for each in report["examples"] if each["outcome"] == outcome]
+        for each in examples:
+            subject = _subject(Key(each["tenant"], each["space"], each["name"]))
+            out.print(plain(": ".join(filter(None, (f"{verb} {subject}", each["reason"])))))
+        if report[outcome] > len(examples):
+            out.print(f"{verb} {report[outcome] - len(examples):,} more.")
+    kept = report["kept"] + report["damaged"]
+    out.print(
+        f"{verbs['pruned']} {counted(report['events'], 'event')} of {counted(report['pruned'], noun)}; kept {kept:,}."
+    )

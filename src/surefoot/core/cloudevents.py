@@ -1,0 +1,195 @@
+"""The export format: one CloudEvent a line. docs/export-and-prune.md describes it."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
+
+import msgspec
+from msgspec import Raw
+
+from surefoot.core import chain
+from surefoot.core.chain import Envelope, Key, Link, Record
+from surefoot.core.checkpoint import Checkpoint
+from surefoot.core.errors import Invalid
+from surefoot.core.limits import check_id, check_tenant
+from surefoot.core.listing import Head
+
+FORMAT = 1
+_ROOT = "/surefoot"
+_encode = msgspec.json.Encoder().encode
+
+
+class Opening(msgspec.Struct):
+    format: int
+    heads_only: bool = False
+
+
+class Closing(msgspec.Struct):
+    streams: int
+
+
+class _Link(msgspec.Struct):
+    revision: int
+    hash: str
+
+    def link(self) -> Link:
+        if not 0 < self.revision < 2**32 or len(self.hash) != 2 * chain.HASH_BYTES:
+            raise ValueError("a revision or a hash is out of range")
+        return Link(self.revision, bytes.fromhex(self.hash))
+
+
+class _Head(_Link):
+    kind: Literal["run", "state", "stream"]
+    floor: _Link | None = None
+    tombstone: bool = False
+
+
+class _Checkpoint(_Link):
+    projection: str
+    version: int
+    checksum: str
+    value: Any
+
+
+class _Event(msgspec.Struct):
+    type: str
+    sequence: str
+    surefoothash: str
+    surefoottime: str
+    surefootstamp: str
+    data: Any = None
+    surefootid: str | None = None
+    surefootversion: int = 1
+
+
+class KeptHead(NamedTuple):
+    key: Key
+    kind: str
+    link: Link
+    floor: Link | None
+    tombstone: bool
+
+
+class KeptCheckpoint(NamedTuple):
+    key: Key
+    checkpoint: Checkpoint
+
+
+class KeptEvent(NamedTuple):
+    key: Key
+    record: Record
+
+
+Line = Opening | Closing | KeptHead | KeptCheckpoint | KeptEvent
+
+
+# Writing
+
+
+def source_of(key: Key) -> str:
+    return "/".join((_ROOT, *(quote(part, safe="") for part in key)))
+
+
+def _line(source: str, id: str, type: str, data: object, **more: object) -> bytes:
+    attributes = {"specversion": "1.0", "id": id, "source": source, "type": type, **more}
+    return _encode(attributes | {"datacontenttype": "application/json", "data": data}) + b"\n"
+
+
+def _own_line(source: str, role: str, id: str, data: object) -> bytes:
+    return _line(source, f"{role}-{id}", f"surefoot.{role}", data, surefootrole=role)
+
+
+def _spelled(link: Link) -> dict[str, Any]:
+    return {"revision": link.revision, "hash": link.hash.hex()}
+
+
+def opening(export_id: str, heads_only: bool) -> bytes:
+    return _own_line(_ROOT, "export", export_id, Opening(FORMAT, heads_only))
+
+
+def closing(export_id: str, streams: int) -> bytes:
+    return _own_line(_ROOT, "end", export_id, Closing(streams))
+
+
+def head_line(head: Head) -> bytes:
+    data = {"kind": head.kind, **_spelled(head.link), "floor": head.floor and _spelled(head.floor)}
+    id = f"{head.link.hash.hex()}-{head.floor.revision if head.floor else 0}"
+    return _own_line(source_of(head.key), "head", id, data | {"tombstone": head.deleted})
+
+
+def checkpoint_line(key: Key, kept: Checkpoint) -> bytes:
+    data = {"projection": kept.projection, "version": kept.version, **_spelled(kept.link)}
+    data |= {"checksum": kept.checksum.hex(), "value": Raw(kept.value)}
+    return _own_line(source_of(key), "checkpoint", kept.checksum.hex(), data)
+
+
+def event_line(key: Key, source: str, record: Record) -> bytes:
+    revision, body, digest = record
+    envelope = chain.decode_envelope(body)
+    more: dict[str, object] = {
+        "subject": key.name,
+        "time": datetime.fromtimestamp(envelope.time, UTC),
+        "sequence": f"{revision:010}",
+        "surefoothash": digest.hex(),
+        "surefoottime": _encode(envelope.time).decode(),  # CloudEvents has no floats, and no integers past 32 bits
+        "surefootstamp": str(envelope.stamp),
+    }
+    if envelope.id is not None:
+        more["surefootid"] = envelope.id
+    if envelope.version != 1:
+        more["surefootversion"] = envelope.version
+    return _line(source, digest.hex(), envelope.type, envelope.data, **more)
+
+
+# Reading
+
+
+def is_ours(fields: dict[str, Any]) -> bool:
+    return "surefootrole" in fields or "surefoothash" in fields
+
+
+def parse(fields: dict[str, Any]) -> Line:
+    try:
+        return _parse(fields)
+    except Invalid:
+        raise
+    except (ValueError, msgspec.ValidationError) as error:
+        raise Invalid(f"It is not a line of a Surefoot export: {error}. Export it again.") from None
+
+
+def _parse(fields: dict[str, Any]) -> Line:
+    role, data = fields.get("surefootrole"), fields.get("data")
+    if role == "export":
+        found = msgspec.convert(data, Opening)
+        if found.format > FORMAT:
+            raise Invalid(f"The export has format {found.format}, and this Surefoot reads up to {FORMAT}. Upgrade it.")
+        return found
+    if role == "end":
+        return msgspec.convert(data, Closing)
+    key = _key_of(fields.get("source"))
+    if role == "head":
+        return _kept_head(key, msgspec.convert(data, _Head))
+    if role == "checkpoint":
+        kept = msgspec.convert(data, _Checkpoint)
+        value, digest = _encode(kept.value), bytes.fromhex(kept.checksum)
+        return KeptCheckpoint(key, Checkpoint(kept.projection, kept.version, kept.link(), value, digest))
+    event = msgspec.convert(fields, _Event)
+    time = msgspec.json.decode(event.surefoottime, type=int | float)
+    id = None if event.surefootid is None else check_id(event.surefootid, "id of the event")
+    # Encoding the data afresh gives the stored bytes back, however the file was spaced or escaped on its way.
+    envelope = Envelope(event.type, time, int(event.surefootstamp), Raw(_encode(event.data)), id, event.surefootversion)
+    return KeptEvent(key, (int(event.sequence), chain.encode_envelope(envelope), bytes.fromhex(event.surefoothash)))
+
+
+def _kept_head(key: Key, head: _Head) -> KeptHead:
+    is_run = key.space == "run"
+    if (head.kind == "run") != is_run or head.tombstone != (is_run and head.floor is not None):
+        raise ValueError("its kind, floor and source do not agree")
+    return KeptHead(key, head.kind, head.link(), head.floor.link() if head.floor else None, head.tombstone)
+
+
+def _key_of(source: object) -> Key:
+    root, tenant, space, name = [*str(source).rsplit("/", 3), "", "", ""][:4]
+    if root != _ROOT or space not in ("run", "stream"):
+        raise ValueError(f"its source is not {_ROOT}/TENANT/run/ID or {_ROOT}/TENANT/stream/NAME")
+    return Key(check_tenant(unquote(tenant)), "run" if space == "run" else "stream", check_id(unquote(name), "name"))

@@ -1,0 +1,23 @@
+"""What may be pruned."""
+
+from collections.abc import Iterable
+
+from surefoot.core.chain import Link
+from surefoot.core.run import Run
+from surefoot.core.status import ENDED, status_of
+
+
+def why_keep(run: Run) -> str:
+    """Why the run itself may not be pruned, whatever its age. Empty if it may."""
+    if unsettled := run.unknown_calls() or run.effects_in_flight():
+        return f"the outcome of {unsettled[0].site.name} (call {unsettled[0].number}) is unknown"
+    if (status := status_of(run)) not in ENDED:
+        return f"it is {status}, not finished"
+    return "its owner is still stopping it" if run.owner is not None and run.cancelled_at is None else ""
+
+
+def floor_behind(checkpoints: Iterable[tuple[str, Link]], projections: Iterable[str]) -> Link | None:
+    """The furthest point that leaves every projection one of these verified checkpoints, given oldest first."""
+    newest = dict(checkpoints)
+    needed = [newest.get(projection) for projection in projections]
+    return min(filter(None, needed)) if needed and all(needed) else None

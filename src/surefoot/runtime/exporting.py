@@ -1,0 +1,64 @@
+"""Export: one consistent view of the store, so that a run and the state that it wrote agree."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from surefoot.core import cloudevents
+from surefoot.core.listing import Head
+from surefoot.runtime import audit, recovery
+from surefoot.runtime.audit import Progress, Verdict
+from surefoot.store import history
+from surefoot.store.contract import Query, Reader
+
+
+@dataclass
+class Exported:
+    streams: int = 0
+    damaged: list[Verdict] = field(default_factory=list)  # left out
+
+
+def export(
+    reader: Reader,
+    write: Callable[[bytes], object],
+    tenant: str | None,
+    names: Sequence[str],
+    *,
+    heads_only: bool,
+    progress: Progress,
+) -> Exported:
+    chosen = [head for name in dict.fromkeys(names) for head in audit.named(reader, tenant or "default", name)]
+    done, export_id = Exported(), uuid.uuid4().hex
+    write(cloudevents.opening(export_id, heads_only))
+    for head in chosen or _oldest_first(reader, Query(tenant, deleted=True)):
+        if heads_only:
+            write(cloudevents.head_line(head))
+        elif (verdict := audit.examine(reader, head)).damage:
+            done.damaged.append(verdict)
+            continue
+        else:
+            _write_stream(reader, verdict, write, progress)
+        done.streams += 1
+    write(cloudevents.closing(export_id, done.streams))
+    return done
+
+
+def _oldest_first(reader: Reader, query: Query) -> Iterator[Head]:
+    """So that an import lists them in the same order. Only the boundaries of the pages are held."""
+    pages = [query]
+    while len(page := reader.search(pages[-1])) == query.limit:
+        pages.append(replace(query, before=page[-1].serial))
+    for each in reversed(pages):
+        yield from reversed(reader.search(each))
+
+
+def _write_stream(reader: Reader, verdict: Verdict, write: Callable[[bytes], object], progress: Progress) -> None:
+    head, key = verdict.head, verdict.head.key
+    write(cloudevents.head_line(head))
+    if head.floor:  # these stand in for the pruned events; other checkpoints are only a cache
+        for projection, link in dict(reversed(verdict.sound)).items():
+            write(cloudevents.checkpoint_line(key, next(recovery.checkpoints(reader, key, projection, link.revision))))
+    source = cloudevents.source_of(key)
+    for record in history.records(reader, key, recovery.floor_of(head).revision, head.link.revision):
+        write(cloudevents.event_line(key, source, record))
+        progress(1)
