@@ -1,0 +1,200 @@
+"""Makes an httpx2 or httpx client send an effect's key, and say truthfully whether a failed write was applied."""
+
+import contextlib
+import importlib
+import inspect
+import re
+import threading
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import surefoot
+from surefoot.integrations._extras import require
+
+if not find_spec("httpx"):
+    require("http", "httpx2")
+
+__all__ = ["REFUSALS", "guard"]
+
+Client = TypeVar("Client")
+
+# Left out: 408 and 409, which a provider also sends while it is still working on the same key.
+REFUSALS = frozenset({400, 401, 403, 404, 405, 406, 410, 411, 412, 413, 414, 415, 422, 428, 429, 431})
+
+_LIBRARIES = ("httpx2", "httpx")
+_READS = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY")
+_NOT_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "InvalidURL")
+_EXCERPT = 300
+
+
+def guard(
+    client: Client,
+    *,
+    header: str | None = "Idempotency-Key",
+    quoted: bool = False,
+    not_applied: Collection[int] = REFUSALS,
+) -> Client:
+    """Guard a `Client` or an `AsyncClient` in place, and return it. Only writes in an effect's body are changed.
+
+    A write carries the effect's key in `header`, in double quotes if `quoted`; with None, no key is sent. If it never
+    left, or was answered with a status in `not_applied`, it raises `NotApplied`. Any other failure or error status
+    raises the library's own exception, which makes the effect unknown.
+    """
+    target: Any = client
+    if header is not None and not (isinstance(header, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header, re.ASCII)):
+        raise surefoot.Invalid(f"header must be the name of an HTTP header, or None, but it is {header!r}.")
+    if not (isinstance(not_applied, Collection) and all(status in range(400, 600) for status in not_applied)):
+        raise surefoot.Invalid(f"not_applied must list statuses from 400 to 599, but it is {not_applied!r}.")
+    rules = _Rules(_library_of(client), header, quoted, frozenset(not_applied))
+    inner = getattr(target.send, "_unguarded", target.send)  # guarding again replaces the options
+
+    def send(request: Any, **options: Any) -> Any:
+        if (write := _begin(request, rules)) is None:
+            return inner(request, **options)
+        with write.traced(write.trace):
+            response = inner(request, **options)
+        if response.is_error:
+            response.close()
+        return write.checked(response)
+
+    async def send_async(request: Any, **options: Any) -> Any:
+        if (write := _begin(request, rules)) is None:
+            return await inner(request, **options)
+        with write.traced(write.trace_async):
+            response = await inner(request, **options)
+        if response.is_error:
+            await response.aclose()
+        return write.checked(response)
+
+    target.send = send_async if isinstance(client, rules.library.AsyncClient) else send
+    target.send._unguarded = inner
+    return client
+
+
+@dataclass(frozen=True)
+class _Rules:
+    library: Any  # the two have the same names for unrelated classes
+    header: str | None
+    quoted: bool
+    not_applied: frozenset[int]
+
+
+def _library_of(client: object) -> Any:
+    for kind in type(client).__mro__:
+        name = kind.__module__.partition(".")[0]
+        if name in _LIBRARIES and kind.__name__ in ("Client", "AsyncClient"):
+            require("http", name)
+            return importlib.import_module(name)
+    raise surefoot.Invalid(f"guard() takes a Client or an AsyncClient of httpx2 or httpx, but got {client!r}.")
+
+
+@dataclass
+class _Attempt:
+    """What one attempt of an effect has sent, through any guarded client."""
+
+    request: object  # identifies its one write
+    unrefuted: int = 0  # sends of it that may have acted, those in flight included
+
+
+_attempts: WeakKeyDictionary[object, _Attempt] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def _begin(request: Any, rules: _Rules) -> "_Write | None":
+    try:
+        current = surefoot.current()
+    except surefoot.NoRun:
+        return None
+    if not current.in_effect or request.method in _READS:
+        return None
+    try:
+        identity: object = (request.method, request.url, request.content)
+    except rules.library.RequestNotRead:  # a stream, which cannot be compared with another
+        identity = request.stream
+    with _lock:
+        attempt = _attempts.setdefault(current, _Attempt(identity))
+        if attempt.request != identity:
+            # Under the same key a provider would drop it, and a numbered key would shift whenever a write is skipped.
+            raise surefoot.Invalid(
+                f"{_label(request)} was not sent: this effect has already made another write, and an effect has one "
+                "key. Give each write an effect of its own, and fetch tokens with a client that is not guarded."
+            )
+        attempt.unrefuted += 1
+    write = _Write(request, rules, attempt)
+    write.add_key(current.key)
+    return write
+
+
+class _Write:
+    """One call of `send`."""
+
+    def __init__(self, request: Any, rules: _Rules, attempt: _Attempt) -> None:
+        self._request = request
+        self._rules = rules
+        self._attempt = attempt
+        self._own_trace = request.extensions.get("trace")
+        self._departures = 0  # redirects, authentication and retrying transports can each make more than one
+
+    def add_key(self, key: str) -> None:
+        header = self._rules.header
+        if header is None:
+            return
+        if self._request.headers.get(header, key).strip('"') != key:
+            error = surefoot.Invalid(
+                f"it has an {header} of its own, which may differ after a crash. Leave it out or pass "
+                "surefoot.current().key; to keep a stable key of your own, use guard(client, header=None)."
+            )
+            self._refute(f"was not sent: {error}", None)
+            raise error
+        self._request.headers[header] = f'"{key}"' if self._rules.quoted else key
+
+    def trace(self, event: str, info: Any) -> Any:
+        self._departures += event.endswith("send_request_headers.started")
+        return self._own_trace and self._own_trace(event, info)
+
+    async def trace_async(self, event: str, info: Any) -> None:
+        if inspect.isawaitable(traced := self.trace(event, info)):
+            await traced
+
+    @contextlib.contextmanager
+    def traced(self, trace: Any) -> Iterator[None]:
+        request, extensions = self._request, self._request.extensions
+        request.extensions = {**extensions, "trace": trace}
+        try:
+            yield
+        except tuple(getattr(self._rules.library, name) for name in _NOT_SENT) as error:
+            # A transport that does not trace still gives a redirect away, by failing on another request.
+            if not self._departures and getattr(error, "_request", None) is request:
+                self._refute(f"was not sent: {type(error).__name__}: {error}", error)
+            raise
+        finally:
+            request.extensions = extensions
+
+    def checked(self, response: Any) -> Any:
+        """An error status must raise, or the effect would be recorded as applied."""
+        if not response.is_error:
+            return response
+        answer = f"was answered with {response.status_code}"
+        with contextlib.suppress(self._rules.library.ResponseNotRead):
+            answer += f": {response.text[:_EXCERPT]}" if response.content else ""
+        error = self._rules.library.HTTPStatusError(
+            f"{_label(self._request)} {answer}", request=response.request, response=response
+        )
+        if response.status_code in self._rules.not_applied and self._departures <= 1 and not response.history:
+            self._refute(answer, error)
+        raise error
+
+    def _refute(self, what: str, cause: Exception | None) -> None:
+        """This send did nothing. Raises `NotApplied` if that goes for the whole attempt."""
+        with _lock:
+            self._attempt.unrefuted -= 1
+            if not self._attempt.unrefuted:
+                raise surefoot.NotApplied(f"{_label(self._request)} {what}") from cause
+
+
+def _label(request: Any) -> str:
+    """Messages are stored, so the password, path and query, where webhooks keep their secrets, are left out."""
+    return f"The {request.method} to {request.url.netloc.decode() or 'a URL without a host'}"
