@@ -370,3 +370,11 @@ def test_a_resend_whose_intent_was_held_up_past_the_window_is_not_sent(clock, st
     with pytest.raises(OutcomeUnknown):
         send.once("id")
     assert len(keys) == 1
+
+
+def test_a_lone_effect_can_be_tried_afresh_any_number_of_times(app):
+    send, _ = scripted(app, *[NotApplied()] * 3, "sent")
+    for _ in range(3):
+        with pytest.raises(NotApplied):
+            send.once("id")
+    assert send.once("id") == "sent"

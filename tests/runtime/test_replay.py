@@ -275,3 +275,37 @@ def test_a_history_of_blocking_calls_does_not_time_out_once_it_is_played(store):
     with pytest.raises(Stop):
         asyncio.run(flow.run("id"))
     assert asyncio.run(flow.run("id")) == "done"
+
+
+def test_a_cancel_keeps_its_place_before_a_result_that_was_logged_but_not_yet_delivered(app):
+    traces = []
+
+    @app.step
+    async def fetch(name):
+        if name == "quick":  # its result is queued for the log before the loser learns of its cancel
+            asyncio.get_running_loop().call_soon(losers[-1].cancel)
+            return name
+        await asyncio.sleep(60)
+
+    @app.workflow
+    async def flow():
+        trace = []
+        traces.append(trace)
+
+        async def branch(name):
+            try:
+                trace.append(await fetch(name))
+            except asyncio.CancelledError:
+                trace.append("cancelled")
+
+        losers.append(asyncio.create_task(branch("slow")))
+        asyncio.get_running_loop().call_later(0.3, losers[-1].cancel)
+        await asyncio.gather(losers[-1], branch("quick"))
+        if len(traces) == 1:
+            raise Stop
+
+    losers = []
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    asyncio.run(flow.run("id"))
+    assert traces == [["cancelled", "quick"]] * 2

@@ -173,6 +173,8 @@ class Noted(CallEvent, kw_only=True):
 class Detached(CallEvent):
     """The workflow stopped awaiting the call."""
 
+    turn: int | None = None  # its place among the turns: results can be in the log and not yet delivered
+
 
 class Attached(CallEvent):
     """The workflow made an identical call, and so awaits this one again."""

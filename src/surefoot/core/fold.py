@@ -212,7 +212,8 @@ def _noted(run: Run, call: Call, event: events.Noted, time: float) -> None:
 
 
 def _detached(run: Run, call: Call, event: events.Detached, time: float) -> None:
-    run.turns.append(Turn(call.number, call.detaches, True, run.revision, max(time - call.began, 0.0)))
+    place = len(run.turns) if event.turn is None else event.turn
+    run.turns.insert(place, Turn(call.number, call.detaches, True, run.revision, max(time - call.began, 0.0)))
     call.detaches += 1
     call.awaited = False
     if call.answer:  # the workflow never saw it, so it is not consumed
@@ -303,14 +304,14 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
     run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
     run.awaiting.clear()
     numbers = {call.number for call in causes}
-    cut = min((turn.revision for turn in run.turns if turn.call in numbers and not turn.is_cancel), default=None)
-    if cut is None:
+    first = next((index for index, turn in enumerate(run.turns) if turn.call in numbers and not turn.is_cancel), None)
+    if first is None:
         return
-    undone = [turn for turn in run.turns if turn.revision >= cut]
-    del run.turns[len(run.turns) - len(undone) :]
+    undone, cut = run.turns[first:], run.turns[first].revision
+    del run.turns[first:]
     for turn in undone:
         call = run.calls[turn.call]
-        call.awaited, call.detaches = False, min(call.detaches, turn.nth)
+        call.awaited, call.detaches = run.start.once, min(call.detaches, turn.nth)
         has_failed = call.outcome is not None and call.outcome.failure is not None
         if call.number in numbers or (not call.outlives_await and (turn.is_cancel or has_failed)):
             _reopen(run, call, time)

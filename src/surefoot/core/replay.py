@@ -34,6 +34,7 @@ class Replay:
         self._cancels: dict[int, int] = {}
         self._taken: dict[int, int] = {}  # for each call, the await that has its result
         self._turn = 0
+        self._placed = self._unsynced = 0  # cancels that go in at `_turn`, which must not move meanwhile
         self.unmatched = {call.number: call.site for call in run.calls.values() if _must_match(call)}
         self.waiting: dict[int, Ticket] = {}
 
@@ -50,6 +51,20 @@ class Replay:
             number, self._next_number = self._next_number, self._next_number + 1
         return Ticket(number, Site(kind, name, fingerprint, occurrence, preview), 0)
 
+    def place_cancel(self, run: Run, synced: int) -> int | None:
+        """The turn of a cancel that is new to the log. Nothing is delivered until `cancel_synced` says it is there."""
+        if self.unmatched:  # it cannot be written yet, and the replay must go on
+            return None
+        self.next_turn(run, synced)
+        self._placed += 1
+        self._unsynced += 1
+        return self._turn + self._placed - 1
+
+    def cancel_synced(self) -> None:
+        self._unsynced -= 1
+        if not self._unsynced:
+            self._placed = 0
+
     def cancel(self, ticket: Ticket) -> None:
         ticket.cancelled = True
         self.waiting.pop(ticket.number, None)
@@ -61,6 +76,8 @@ class Replay:
         """The first of the `synced` turns that is still to be played."""
         while self._turn < synced:
             turn = run.turns[self._turn]
+            if self._placed:
+                return turn
             cancels = self._cancels.get(turn.call, 0)
             if turn.is_cancel:
                 if cancels <= turn.nth:
@@ -75,7 +92,7 @@ class Replay:
     def due(self, run: Run, synced: int) -> Ticket | None:
         """The waiting await whose turn it is."""
         turn = self.next_turn(run, synced)
-        ticket = self.waiting.get(turn.call) if turn and not turn.is_cancel else None
+        ticket = self.waiting.get(turn.call) if turn and not (turn.is_cancel or self._placed) else None
         return ticket if ticket and turn and ticket.nth == turn.nth else None
 
     def take(self, ticket: Ticket) -> None:

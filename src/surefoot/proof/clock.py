@@ -54,6 +54,7 @@ class VirtualClock(Seam):
         """Let time pass. Returns once everything that fell due has run, and the runtime is at rest again."""
         span = seconds(duration, "The time to advance", zero=True)
         end, step = self._elapsed + span, span / _COARSE_STEPS if span > _EXACT_SPAN else 0.0
+        began = self._elapsed
         while True:
             self._come_to_rest()
             with self._state:
@@ -64,7 +65,8 @@ class VirtualClock(Seam):
                     return
                 _, _, _, when, timer = heapq.heappop(self._due)
                 if when > self._elapsed:
-                    self._elapsed = max(when, min(self._elapsed + step, end))
+                    stride = min(step, self._elapsed - began)  # it grows, so that early timers stay nearly exact
+                    self._elapsed = max(when, min(self._elapsed + stride, end))
             if task := timer.task:
                 run_guarded(task)
 

@@ -249,13 +249,21 @@ class Calls:
             return
         with execution.mutex:
             self.activity += 1
-            self.replay.cancel(ticket)
-            call = execution.ledger.run.calls.get(ticket.number)
+            call, turn = execution.ledger.run.calls.get(ticket.number), None
             if call is None or ticket.nth >= call.detaches:
-                self._held_back.append(events.Detached(ticket.number, ticket.site))
+                turn = self.replay.place_cancel(execution.ledger.run, execution.journal.synced_turns)
+                self._held_back.append(events.Detached(ticket.number, ticket.site, turn))
+            self.replay.cancel(ticket)
         self._after_match()
+        if turn is not None and self._last_note is not None:
+            self._last_note.then(self._cancel_synced)
         execution.drop_steps(ticket.number)
         self._advance()
+        self.deliver_soon()
+
+    def _cancel_synced(self) -> None:
+        with self.execution.mutex:
+            self.replay.cancel_synced()
         self.deliver_soon()
 
     # Handing over
