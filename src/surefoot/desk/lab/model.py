@@ -1,0 +1,50 @@
+"""A run kept in memory. Its events pass the same permission check, hash chain, validator and fold as stored ones."""
+
+from msgspec import Raw
+
+from surefoot.core import chain, codec, events, fold, moves
+from surefoot.core.arguments import fingerprint
+from surefoot.core.chain import Envelope, Key, Record, Validator
+from surefoot.core.events import Event, RunRef
+from surefoot.core.run import Run
+from surefoot.desk.story import Story
+
+
+def stored(value: object) -> Raw:
+    return Raw(codec.encode(value, "a modelled value", canonical=True))
+
+
+class ModelRun:
+    run: Run
+
+    def __init__(self, id: str, workflow: str, arguments: Raw, now: float, *, once: bool = False) -> None:
+        self.story = Story()
+        self.records: list[Record] = []
+        self._ref = RunRef("default", id)
+        self._validator = Validator(Key("default", "run", id), self._fold)
+        binding = {"workflow": workflow, "fingerprint": fingerprint(bytes(arguments))}
+        seed = moves.run_seed("lab", "default", id)
+        self.record(events.Started(arguments=arguments, seed=seed, once=once, **binding), now)  # type: ignore[arg-type]
+
+    def record(self, event: Event, now: float) -> None:
+        sealed = chain.seal(self._validator.position, [events.wrap(event, now, len(self.records))])
+        self._validator.feed(sealed)
+        self.records += sealed
+
+    def claim(self, now: float) -> None:
+        self.record(events.Claimed(owner="a modelled worker", fence=self.run.fence + 1), now)
+
+    def write(self, event: Event, now: float) -> bool:
+        """Append as the latest owner, if the rules permit it."""
+        is_permitted = moves.permits(self.run, self.run.fence, event)
+        if is_permitted:
+            self.record(event, now)
+        return is_permitted
+
+    def _fold(self, revision: int, envelope: Envelope) -> None:
+        event = events.unwrap(envelope)
+        if revision == 1:
+            self.run = fold.begin(self._ref, event, envelope.time)
+        else:
+            fold.apply(self.run, event, envelope.time)
+        self.story.hear(self.run, event, envelope.time)

@@ -1,0 +1,134 @@
+"""Reads one stored run: as it is now, or as it was at a revision."""
+
+import time
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from surefoot.core import chain, events, fold
+from surefoot.core.chain import Envelope, Key, Validator
+from surefoot.core.errors import Blocked, NotFound
+from surefoot.core.events import RunRef
+from surefoot.core.listing import Head
+from surefoot.core.run import Run
+from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS
+from surefoot.desk.captions import caption
+from surefoot.desk.source import Ask, Count, Json, Source
+from surefoot.desk.story import Feed, Story
+from surefoot.runtime import feed, sight
+from surefoot.runtime.ledger import Ledger, Listener
+from surefoot.store import history
+from surefoot.store.contract import Reader
+
+_FEED_ITEMS = 3000
+_TRUSTED_SECONDS = 30.0
+
+
+class RunRequest(Ask, kw_only=True):
+    id: str
+
+
+class RunAsk(RunRequest, kw_only=True):
+    updates: Literal["milestones", "final"] = "milestones"
+    at: Count | None = None
+    last_call: Count | None = None
+
+
+class _Kept(NamedTuple):
+    ledger: Ledger
+    story: Story
+    since: float
+
+
+class RunReader:
+    """Serves one request. A live one reads again and again, and then folds only the new events."""
+
+    def __init__(self) -> None:
+        self._kept: _Kept | None = None
+
+    def __call__(self, reader: Reader, source: Source, ask: RunAsk) -> Json:
+        key = source.place(ask).key("run", ask.id)
+        head = _head(reader, source, key)
+        if ask.at is not None:
+            return _past(reader, head, ask.at, ask)
+        kept, self._kept = self._kept, None
+        # Starting afresh now and then finds damage to events that were already verified.
+        if kept is None or time.monotonic() - kept.since > _TRUSTED_SECONDS:
+            story = Story(head.link.revision)
+            kept = _Kept(Ledger(source.engine, key, story.hear), story, time.monotonic())
+        seen = sight.look_through(reader, kept.ledger)
+        scene = kept.story.scene(seen, _feed(reader, key), ask.updates, ask.last_call)
+        if seen.run is not None and seen.run.revision == kept.ledger.link.revision:
+            self._kept = kept  # otherwise it is damaged, or has folded the loss of its owner ahead of the store
+        return scene | {"verified": kept.ledger.link.revision}
+
+
+def _head(reader: Reader, source: Source, key: Key) -> Head:
+    head = reader.heads([key]).get(key)
+    if head is None or head.deleted:
+        Ledger(source.engine, key).load(reader)  # raises, saying why
+    assert head is not None
+    return head
+
+
+def _feed(reader: Reader, key: Key, before: int = 2**62) -> Feed:
+    items: list[Any] = []
+    for row in reversed(reader.feed(key, 0)):
+        if len(items) < _FEED_ITEMS and row[0] < before:
+            items[:0] = feed.read_row(*row)
+    return items
+
+
+def _replay(reader: Reader, key: Key, upto: int | None, listener: Listener) -> tuple[Validator, list[Run]]:
+    folded: list[Run] = []
+
+    def apply(revision: int, envelope: Envelope) -> None:
+        event = events.unwrap(envelope)
+        if folded:
+            fold.apply(folded[0], event, envelope.time)
+        else:
+            folded.append(fold.begin(RunRef(key.tenant, key.name), event, envelope.time))
+        listener(folded[0], event, envelope.time)
+
+    validator = Validator(key, apply)
+    validator.feed(history.records(reader, key, 0, upto))
+    return validator, folded
+
+
+def _past(reader: Reader, head: Head, at: int, ask: RunAsk) -> Json:
+    if not 1 <= at <= head.link.revision:
+        raise NotFound(f"Run {ask.id!r} has revisions 1 to {head.link.revision}, and no revision {at}.")
+    story = Story(at)
+    validator, folded = _replay(reader, head.key, at, story.hear)
+    if validator.position.revision < at:
+        validator.finish(head.link)
+    items = _feed(reader, head.key, (at << PLACE_BITS) + FIRST_FEED_PLACE)
+    scene = story.scene(story.sight_at(folded[0], items, folded[0].latest), items, ask.updates, ask.last_call)
+    if not folded[0].in_flight:  # heartbeats are kept only while an attempt runs
+        scene["heartbeat_age"] = scene["inspector"]["heartbeat_age"] = None
+    return scene
+
+
+def plain_record(record: chain.Record) -> Json:
+    revision, body, digest = record
+    try:
+        envelope = chain.decode_envelope(body)
+        content = {"type": envelope.type, "time": envelope.time, "id": envelope.id}
+        content["data"] = msgspec.json.decode(envelope.data)
+    except (ValueError, RecursionError):
+        content = {"unreadable": body.decode("utf-8", "replace")}
+    return {"revision": revision, "hash": digest.hex()} | content
+
+
+def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
+    """Every step and event, for an export."""
+    key = source.place(ask).key("run", ask.id)
+    head, error = _head(reader, source, key), None
+    steps: list[Json] = []
+    try:
+        _replay(reader, key, None, lambda *told: steps.append(caption(*told)))[0].finish(head.link)
+    except Blocked as damage:
+        error = str(damage)
+    delivered = list(map(plain_record, history.records(reader, key)))
+    final = sight.look(reader, source.engine, key).describe()
+    return {"steps": steps, "events": delivered, "final": final, "error": error}

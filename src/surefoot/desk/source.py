@@ -1,0 +1,50 @@
+"""The store that a desk shows, and the part of it that a request may name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from surefoot.core.errors import NotFound
+from surefoot.core.limits import check_id
+from surefoot.runtime.engine import Engine
+from surefoot.runtime.flow import drive
+from surefoot.runtime.place import Place
+from surefoot.store.contract import Reader
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+PageSize = Annotated[int, msgspec.Meta(ge=1, le=500)]
+
+
+class Ask(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """The parameters of a request. A misspelt one is refused, since ignoring it could change what is done."""
+
+    tenant: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    home: Place
+    only_tenant: str | None
+
+    @property
+    def engine(self) -> Engine:
+        return self.home.engine
+
+    def tenant_filter(self, ask: Ask) -> str | None:
+        """The tenant to list, or None for all."""
+        if ask.tenant is None:
+            return self.only_tenant
+        if self.only_tenant not in (None, ask.tenant):
+            raise NotFound(f"This desk shows only the tenant {self.only_tenant!r}, not {ask.tenant!r}.")
+        return check_id(ask.tenant, "tenant")
+
+    def place(self, ask: Ask) -> Place:
+        return self.home._replace(tenant=self.tenant_filter(ask) or self.home.tenant)
+
+    async def read(self, work: Callable[[Reader], T]) -> T:
+        """Read on another thread, so that the event loop never waits for the store."""
+        return await drive(self.engine.read(work))

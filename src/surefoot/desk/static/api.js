@@ -1,0 +1,99 @@
+// The JSON API and its feeds. Paths are relative, so the desk works under any prefix.
+import { keep, recall } from "./kept.js";
+import { query } from "./route.js";
+import { useEffect, useState } from "./ui.js";
+
+const RECONNECT_MS = 1500;
+let token = recall("sessionStorage", "token");
+
+export function setToken(value) {
+  token = value;
+  keep("sessionStorage", "token", value);
+}
+
+// An integer past 2^53, such as an account number, would otherwise be shown rounded.
+function parse(text) {
+  if (!JSON.rawJSON || !/\d{16}[,\]}]/.test(text)) return JSON.parse(text);
+  return JSON.parse(text, (_, value, { source }) =>
+    typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source) ? JSON.rawJSON(source) : value,
+  );
+}
+
+async function request(path, { headers, ...options } = {}) {
+  const authorization = token ? { authorization: `Bearer ${token}` } : {};
+  const response = await fetch(`api/${path}`, { headers: { ...authorization, ...headers }, ...options });
+  if (response.ok) return response;
+  const { message } = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(message ?? `The desk answered ${response.status}.`), { status: response.status });
+}
+
+export async function get(path, parameters, signal) {
+  return parse(await (await request(path + query(parameters), { signal })).text());
+}
+
+// `texts` are fields that a person typed as JSON. They are sent as typed, so that no number is rounded on the way.
+export async function post(path, fields, texts = {}) {
+  const typed = Object.entries(texts).map(([name, text]) => {
+    try {
+      JSON.parse(text);
+    } catch {
+      throw new Error(`The ${name} is not valid JSON. Text needs quotes, as in "re_123".`);
+    }
+    return `,"${name}":${text}`;
+  });
+  const body = `${JSON.stringify(fields).slice(0, -1)}${typed.join("")}}`;
+  try {
+    await request(path, { method: "POST", headers: { "content-type": "application/json" }, body });
+  } catch (error) {
+    throw error.status ? error : new Error("No answer came, so this may or may not be recorded. Look before repeating it.");
+  }
+}
+
+// EventSource cannot send the token in a header, so the feed is read by hand.
+async function follow(path, signal, onSnapshot) {
+  const response = await request(path, { signal, headers: { accept: "text/event-stream" } });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
+    const events = (rest + chunk.value).split("\n\n");
+    rest = events.pop();
+    for (const [first, second] of events.map((event) => event.split("\n"))) {
+      if (first === "event: snapshot") onSnapshot(parse(second.slice("data: ".length)));
+    }
+  }
+}
+
+export function useVisible() {
+  const [isVisible, setVisible] = useState(!document.hidden);
+  useEffect(() => {
+    const update = () => setVisible(!document.hidden);
+    document.addEventListener("visibilitychange", update);
+    return () => document.removeEventListener("visibilitychange", update);
+  }, []);
+  return isVisible;
+}
+
+// A document, fetched once or followed live. The last one stays while the next is on its way.
+export function useDocument(path, parameters, { live = false, skip = false } = {}) {
+  const [state, setState] = useState({});
+  const address = path + query(parameters);
+  const isFollowed = useVisible() && live; // a browser allows few connections, so a hidden tab gives its own up
+  useEffect(() => {
+    if (skip) return;
+    const abort = new AbortController();
+    const show = (data) => abort.signal.aborted || setState({ data, address });
+    (async () => {
+      do {
+        try {
+          await (isFollowed ? follow(address, abort.signal, show) : get(address, {}, abort.signal).then(show));
+        } catch (error) {
+          if (abort.signal.aborted) return;
+          const message = error.status ? error.message : "The desk cannot be reached. What is shown may be out of date.";
+          setState((old) => ({ ...(old.address === address && old), error: message }));
+          await new Promise((resume) => setTimeout(resume, RECONNECT_MS));
+        }
+      } while (isFollowed && !abort.signal.aborted);
+    })();
+    return () => abort.abort();
+  }, [address, isFollowed, skip]);
+  return { ...state, isCurrent: state.address === address };
+}

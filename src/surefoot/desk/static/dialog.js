@@ -1,0 +1,34 @@
+// A modal confirmation. Nothing is sent until its button is pressed, and a refusal is shown in place.
+import { Notice } from "./parts.js";
+import { html, useLayoutEffect, useRef, useState } from "./ui.js";
+
+export function Confirm({ title, verb, isRisky, isReady = true, onConfirm, onClose, children }) {
+  const dialog = useRef();
+  const [state, setState] = useState({});
+  useLayoutEffect(() => dialog.current.showModal(), []);
+
+  async function submit(event) {
+    event.preventDefault();
+    if (state.isBusy || !isReady) return;
+    setState({ isBusy: true });
+    try {
+      await onConfirm();
+      dialog.current?.close();
+    } catch (error) {
+      setState({ error: error.message });
+    }
+  }
+
+  return html`
+    <dialog ref=${dialog} aria-label=${title} onClose=${onClose}>
+      <form class="stack" onSubmit=${submit}>
+        <h2>${title}</h2>
+        ${children}
+        <${Notice}>${state.error}<//>
+        <footer>
+          <button type="button" onClick=${() => dialog.current.close()}>Go back</button>
+          <button class=${isRisky ? "danger" : "primary"} disabled=${state.isBusy || !isReady}>${verb}</button>
+        </footer>
+      </form>
+    </dialog>`;
+}

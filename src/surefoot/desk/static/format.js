@@ -1,0 +1,40 @@
+// Times, counts and values as words.
+export const NONE = "–";
+
+export function span(seconds) {
+  if (seconds == null) return NONE;
+  const amount = Math.max(seconds, 0);
+  if (amount > 0 && amount < 0.9995) return `${Math.round(amount * 1000) || "<1"} ms`;
+  if (amount < 100) return `${+amount.toFixed(amount < 10 ? 1 : 0)} s`;
+  if (amount < 5400) return `${Math.round(amount / 60)} min`;
+  return amount < 172800 ? `${+(amount / 3600).toFixed(1)} h` : `${Math.round(amount / 86400)} days`;
+}
+
+export const age = (seconds) => (seconds == null ? NONE : span(Math.floor(seconds)));
+export const ago = (time, now) => (now - time < 5 ? "just now" : `${span(now - time)} ago`);
+export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+export const count = (number) => number.toLocaleString("en");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const words = (name) => name.replaceAll("_", " ");
+
+// A waiting run's reason goes on from the word "waiting".
+export const reasonOf = ({ status, reason }) => (status === "waiting" && reason.startsWith("for ") ? `waiting ${reason}` : reason);
+
+export function json(value, indent) {
+  if (value?.$preview !== undefined) return `${value.$preview} (${count(value.$size)} bytes in all)`;
+  return JSON.stringify(value, null, indent) ?? NONE;
+}
+
+export function progress({ message, done, total } = {}) {
+  const amount = done == null ? "" : total == null ? `${done}` : `${done} of ${total}`;
+  return [message, amount].filter(Boolean).join(" · ");
+}
+
+const TONES = {
+  bad: ["unknown", "blocked", "failed", "needs_result"],
+  warn: ["stalled", "stale", "behind", "conflict"],
+  ask: ["waiting"],
+  busy: ["running"],
+  good: ["succeeded", "done", "returned", "receipt", "verified", "recovered"],
+};
+export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "plain";

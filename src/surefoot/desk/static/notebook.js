@@ -1,0 +1,18 @@
+// Notes that stay in this browser, one page for each run, stream and experiment.
+import { download, useKept } from "./kept.js";
+import { Notice, Panel } from "./parts.js";
+import { html } from "./ui.js";
+
+export function Notebook({ topic, subject, settings }) {
+  const [text, setText, isSaved] = useKept("localStorage", `notes.${topic}.${subject}`);
+  const exportNotes = () => {
+    const lines = [`# ${subject}`, "", ...settings.map(([name, value]) => `- ${name}: ${value}`), "", text, ""];
+    download(`surefoot-${topic}-notes.md`, "text/markdown", lines.join("\n"));
+  };
+  return html`
+    <${Panel} title="Notebook" hint="kept in this browser" tools=${html`<button disabled=${!text} onClick=${exportNotes}>Export notes</button>`}>
+      <textarea aria-label="Notes" rows="3" placeholder="What did you expect, and what did you see?" value=${text ?? ""}
+        onInput=${(event) => setText(event.target.value || null)} />
+      <${Notice} tone="warn">${!isSaved && "This browser will not keep the notes. Export them before you leave."}<//>
+    <//>`;
+}

@@ -1,0 +1,84 @@
+// The list of runs. It opens on what needs a person.
+import { useDocument } from "./api.js";
+import { ago, count, moment, plural, reasonOf, toneOf } from "./format.js";
+import { Narrow, Pager } from "./listing.js";
+import { Badge, Empty, Notice, Pending, useTitle } from "./parts.js";
+import { link, runLink } from "./route.js";
+import { html, useEffect, useState } from "./ui.js";
+
+const STATUSES = ["unknown", "blocked", "stalled", "waiting", "running", "queued", "succeeded", "failed", "cancelled"];
+
+// The feed is silent while nothing changes, but "2 min ago" must still move.
+function useNow(data) {
+  const [since, setSince] = useState(0);
+  useEffect(() => {
+    const arrived = performance.now();
+    const timer = setInterval(() => setSince((performance.now() - arrived) / 1000), 5000);
+    setSince(0);
+    return () => clearInterval(timer);
+  }, [data]);
+  return data?.now + since;
+}
+
+function Filters({ parameters, show, counts = {} }) {
+  const filter = (name, label, number) => html`
+    <a class="filter ${number ? toneOf(name) : ""}" aria-current=${show === name ? "true" : null}
+      href=${link("runs", { ...parameters, page: null, show: name === "attention" ? null : name })}>
+      ${STATUSES.includes(name) && html`<i class="dot" />`}${label}${number != null && html`${" "}<b>${count(number)}</b>`}
+    </a>`;
+  const total = Object.values(counts).reduce((sum, each) => sum + each, 0);
+  return html`
+    <nav class="filters" aria-label="Filter by status">
+      ${filter("attention", "Needs a person")}${filter("all", "All runs", total)}<hr />
+      ${STATUSES.map((status) => filter(status, status, counts[status] ?? 0))}
+    </nav>`;
+}
+
+const Row = ({ run, now, showsTenant }) => html`
+  <li>
+    <a class="row" href=${runLink(run)}>
+      <span><${Badge} state=${run.status} /></span>
+      <span class="name"><b><bdi>${run.id}</bdi></b>
+        <small><bdi>${run.workflow}</bdi>${showsTenant && html` · <bdi>${run.tenant}</bdi>`}</small></span>
+      <span class="reason">${reasonOf(run)}</span>
+      <time title=${moment(run.changed)}>${ago(run.changed, now)}</time>
+    </a>
+  </li>`;
+
+function Nothing({ show, parameters }) {
+  const everything = html`<a href=${link("runs", { ...parameters, page: null, show: "all" })}>See all runs</a>`;
+  if (parameters.search) return html`<${Empty} title="No run matches here">${show !== "all" && everything}<//>`;
+  if (show === "attention") return html`<${Empty} title="Nothing needs a person">${everything}<//>`;
+  return html`<${Empty} title=${show === "all" ? "No runs yet" : `No run is ${show}`}>Runs appear here as they happen.<//>`;
+}
+
+export default function Runs({ parameters }) {
+  const { show = "attention", search, tenant, page } = parameters;
+  const chosen = show === "attention" ? { attention: 1 } : show === "all" ? {} : { status: show };
+  const { data, error } = useDocument("runs", { ...chosen, search, tenant, page }, { live: true });
+  const now = useNow(data);
+  const title = { attention: "Needs a person", all: "All runs" }[show] ?? `${show[0].toUpperCase()}${show.slice(1)} runs`;
+  useTitle(title);
+  return html`
+    <div class="with-side">
+      <${Filters} parameters=${parameters} show=${show} counts=${data?.counts} />
+      <div class="stack">
+        <div class="heading">
+          <div>
+            <h1>${title}</h1>
+            <p class="hint">${data && (data.workers ? `${plural(data.workers, "worker")} running` : "No worker is running")}</p>
+          </div>
+          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Search ids and workflows" />
+        </div>
+        ${!data ? html`<${Pending} error=${error} />` : html`
+          <${Notice}>${error}<//>
+          <div class="panel flush">
+            ${data.runs.length
+              ? html`<ul class="rows" aria-label="Runs">${data.runs.map((run) => html`
+                  <${Row} key=${runLink(run)} run=${run} now=${now} showsTenant=${data.tenants.length > 1} />`)}</ul>`
+              : html`<${Nothing} show=${show} parameters=${parameters} />`}
+          </div>
+          <${Pager} view="runs" parameters=${parameters} next=${data.next} />`}
+      </div>
+    </div>`;
+}

@@ -1,0 +1,188 @@
+"""States and streams: the list, any revision with its difference, verification, and compensation."""
+
+import sys
+from itertools import islice, takewhile
+from typing import Annotated, Any
+
+import msgspec
+
+from surefoot.core import checkpoint, codec, patch, streams
+from surefoot.core.chain import Key
+from surefoot.core.errors import Blocked, Error
+from surefoot.core.limits import check_id
+from surefoot.core.listing import Head
+from surefoot.core.patch import Value
+from surefoot.core.streams import Event
+from surefoot.desk.listing import tenants
+from surefoot.desk.runs import plain_record
+from surefoot.desk.source import Ask, Count, Json, PageSize, Source
+from surefoot.runtime import audit, recovery
+from surefoot.store import history
+from surefoot.store.contract import Query, Reader
+
+_REVISIONS_SHOWN = 20
+_CHANGES_SHOWN = 100
+_CHECKPOINTS_SEARCHED = 32
+_WHOLE_VALUE_BYTES = 100_000
+_WHOLE_PART_BYTES = 2000
+
+
+class StreamsAsk(Ask):
+    search: str = ""
+    page: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None
+    limit: PageSize = 50
+
+
+class StreamRequest(Ask, kw_only=True):
+    name: str
+
+
+class StreamAsk(StreamRequest, kw_only=True):
+    at: Count | None = None
+
+
+class Compensate(StreamRequest, kw_only=True):
+    expect: Count  # so that a click undoes the change that was on screen, and no later one
+
+
+def listed(reader: Reader, source: Source, ask: StreamsAsk) -> Json:
+    search = check_id(ask.search, "search text") if ask.search else None
+    query = Query(source.tenant_filter(ask), "stream", contains=search, before=ask.page, limit=ask.limit + 1)
+    heads = reader.search(query)
+    return {
+        "streams": [_about(head) | {"revision": head.link.revision} for head in heads[: ask.limit]],
+        "next": heads[ask.limit - 1].serial if len(heads) > ask.limit else None,
+        "tenants": tenants(source, reader.counts()),
+    }
+
+
+def _about(head: Head) -> Json:
+    floor = head.floor and head.floor.revision
+    return {"name": head.key.name, "tenant": head.key.tenant, "kind": head.kind, "pruned_to": floor}
+
+
+def _head(reader: Reader, source: Source, ask: StreamRequest) -> Head:
+    return recovery.require(reader, source.place(ask).key("stream", ask.name))
+
+
+def _stored(value: Any) -> bytes:
+    return codec.encode(value, "a stored value", sys.maxsize)
+
+
+def _shown(data: bytes, limit: int) -> Any:
+    return {"$preview": codec.preview(data, limit), "$size": len(data)} if len(data) > limit else msgspec.Raw(data)
+
+
+def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
+    head = _head(reader, source, ask)
+    end, floor = head.link.revision, recovery.floor_of(head).revision
+    at = end if ask.at is None else ask.at
+    streams.check_reached(head.key, at, end)
+    if at < floor:
+        raise streams.pruned(head.key, at, floor)
+    after = max(at - _REVISIONS_SHOWN, floor)
+    shown = _about(head) | {"first": floor, "head": end, "at": at, "blocked": None}
+    try:
+        events = recovery.events(reader, head, after, at - after)
+    except Blocked as damage:
+        events, shown["blocked"] = _sound_part(reader, head, after, damage), str(damage)
+    recent = takewhile(lambda each: each.link.revision > after, recovery.checkpoints(reader, head.key, None, at))
+    marked = {each.link.revision for each in recent if checkpoint.is_whole(head.key, each)}
+    shown["revisions"] = [_revision(event) | {"checkpoint": event.revision in marked} for event in events]
+    if head.kind == "state":
+        return shown | _state(reader, head, at) | {"cannot_compensate": _why_no_compensation(reader, head)}
+    last = events[-1] if events and events[-1].revision == at else None
+    event = last and _revision(last) | {"data": _shown(_stored(last.data), _WHOLE_VALUE_BYTES)}
+    return shown | {"event": event, "projections": _projections(reader, head.key, at)}
+
+
+def _sound_part(reader: Reader, head: Head, after: int, damage: Blocked) -> list[Event]:
+    try:
+        return recovery.events(reader, head, after, max((damage.revision or 0) - 1 - after, 0))
+    except Blocked:
+        return []
+
+
+def _revision(event: Event) -> Json:
+    about = {"revision": event.revision, "type": event.type, "time": event.timestamp, "id": event.id}
+    return about | {"detail": codec.preview(_stored(event.data))}
+
+
+def _state(reader: Reader, head: Head, at: int) -> Json:
+    """A state is blocked only if recovery would be: damage behind a sound checkpoint is for verification to report."""
+    try:
+        position = recovery.state_at(reader, head, at)
+    except Blocked as damage:
+        return {"blocked": str(damage), "value": None, "difference": None}
+    try:
+        difference = _difference(recovery.state_at(reader, head, at - 1).value if at else {}, position.value)
+    except Error:
+        difference = None
+    return {"blocked": None, "value": _shown(_stored(position.value), _WHOLE_VALUE_BYTES), "difference": difference}
+
+
+def _difference(before: Value, after: Value) -> list[Json]:
+    changed = (
+        key
+        for key in before | after
+        if key not in before or key not in after or not patch.is_same(before[key], after[key])
+    )
+    changes = []
+    for key in islice(changed, _CHANGES_SHOWN):
+        sides = {name: value[key] for name, value in (("before", before), ("after", after)) if key in value}
+        change: Json = {"key": key.encode("utf-8", "backslashreplace").decode()}
+        if all(type(sides.get(name)) is list for name in ("before", "after")):  # a long list changes at its end
+            same = sum(takewhile(bool, map(patch.is_same, before[key], after[key])))
+            sides, change["from_item"] = {name: items[same:] for name, items in sides.items()}, same
+        changes.append(change | {name: _shown(_stored(value), _WHOLE_PART_BYTES) for name, value in sides.items()})
+    return changes
+
+
+def _why_no_compensation(reader: Reader, head: Head) -> str | None:
+    try:
+        recovery.compensation(reader, head.key, head)
+    except Error as refusal:
+        return str(refusal)
+    return None
+
+
+def _projections(reader: Reader, key: Key, at: int) -> list[Json]:
+    """Without the user's code, a projection is known only by its checkpoints."""
+    latest: dict[str, Json] = {}
+    for each in islice(recovery.checkpoints(reader, key, None, at), _CHECKPOINTS_SEARCHED):
+        if each.projection not in latest and checkpoint.is_whole(key, each):
+            about = {"name": each.projection, "version": each.version, "revision": each.link.revision}
+            latest[each.projection] = about | {"value": _shown(each.value, _WHOLE_VALUE_BYTES)}
+    return list(latest.values())
+
+
+def verification(reader: Reader, source: Source, ask: StreamRequest) -> Json:
+    head = _head(reader, source, ask)
+    verdict = audit.examine(reader, head)
+    found = {"damage": verdict.damage or None, "notes": [*verdict.notes, *verdict.repairs]}
+    return {"revision": head.link.revision, "events": verdict.events} | found
+
+
+def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
+    """Every step and event, for an export."""
+    head = _head(reader, source, ask)
+    floor = recovery.floor_of(head).revision
+    try:
+        events = recovery.events(reader, head, floor)
+    except Blocked as damage:
+        events = _sound_part(reader, head, floor, damage)
+    final = at_revision(reader, source, StreamAsk(name=ask.name, tenant=ask.tenant))
+    if head.kind == "state" and not final["blocked"]:
+        final["value"] = msgspec.Raw(_stored(recovery.state_at(reader, head).value))
+    return {
+        "steps": list(map(_revision, events)),
+        "events": list(map(plain_record, history.records(reader, head.key, floor))),
+        "final": final,
+        "error": verification(reader, source, ask)["damage"],
+    }
+
+
+async def compensate(source: Source, ask: Compensate, by: str) -> None:
+    place = source.place(ask)
+    with place.app.using(tenant=place.tenant, store=place.address):
+        await place.app.state(ask.name).aio.compensate(expect=ask.expect)
