@@ -89,7 +89,7 @@ def test_the_programs_text_stays_text_in_every_report(run, victims, tmp_path):
     suite = ElementTree.parse(tmp_path / "report.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), suite.get("errors")) == ("2", "1", "0")
     failure = suite.find("testcase[@name='after apply #1']/failure")
-    assert (failure.get("type"), failure.get("message")) == ("duplicated", f"duplicated: once too often: {shown}")
+    assert (failure.get("type"), failure.get("message")) == ("duplicated", f"duplicated: repeated: {shown}")
 
 
 def test_reaching_no_point_is_an_error_in_junit_too(run, tmp_path):
@@ -162,5 +162,5 @@ def test_a_naive_agent(surefoot_crashtest):
     command = [sys.executable, "-m", "pytest", "-p", "surefoot", "-q", "test_mine.py"]
     printed = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     assert "1 failed, 1 passed" in printed
-    assert "duplicated at after apply #1 (POST /refund): once too often: /refund order-7" in printed
+    assert "duplicated at after apply #1 (POST /refund): repeated: /refund order-7" in printed
     assert not (tmp_path / "real.db").exists()

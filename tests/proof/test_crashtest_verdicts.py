@@ -54,7 +54,7 @@ def test_durable_receipts_without_an_intent_duplicate(victims):
                 append(path, sync=True)
     """)
     assert [trial.verdict for trial in report.trials] == ["once", "duplicated"] * 2
-    assert [trial.reason for trial in report.failures] == ["once too often: /refund", "once too often: /email"]
+    assert [trial.reason for trial in report.failures] == ["repeated: /refund", "repeated: /email"]
 
 
 def test_marking_work_done_before_doing_it_loses_it(victims):
@@ -133,7 +133,7 @@ def test_parking_does_not_excuse_a_repeat(victims):
     program = "\n    post('/greeting')" + TWO_EFFECTS
     [trial] = victims.sweep(program, provider="dedupe", at="after effect email #1").trials
     assert "OutcomeUnknown" in trial.output
-    assert (trial.verdict, trial.reason) == ("duplicated", "once too often: /greeting")
+    assert (trial.verdict, trial.reason) == ("duplicated", "repeated: /greeting")
 
 
 def test_a_run_whose_result_changes_diverges(victims):
@@ -272,3 +272,23 @@ class TestAWorldOutsideTheTrial:
         marker = repr(str(tmp_path / "done"))
         with pytest.raises(surefoot.Invalid, match=r"Two clean runs disagree.*--reset"):
             victims.sweep(f"os.path.exists({marker}) or (post('/refund'), append({marker}))")
+
+
+def test_concurrent_effects_in_any_order_are_no_finding(victims):
+    program = """
+        import asyncio, random, surefoot
+        app = surefoot.App()
+
+        @app.effect(dedupe_window=600)
+        async def send(number):
+            await asyncio.sleep(random.random() / 50)
+            await asyncio.to_thread(post, "/send", str(number), surefoot.current().key)
+
+        @app.workflow
+        async def fan_out():
+            await asyncio.gather(*map(send, range(4)))
+
+        asyncio.run(fan_out.run("r"))
+    """
+    report = victims.sweep(program, provider="dedupe", points=["provider"], sample=3)
+    assert (report.counts, report.points) == ({"once": 3}, 8)

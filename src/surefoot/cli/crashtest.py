@@ -30,7 +30,7 @@ def _option(metavar: str, help: str) -> typer.models.OptionInfo:
 
 
 def crashtest(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The program to test.")] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", help="The program to test.")] = None,
     reset: Annotated[str | None, _option("CMD", "A shell command that makes a fresh start, before each trial.")] = None,
     observe: Annotated[str | None, _option("CMD", "A shell command that prints the state of the world.")] = None,
     provider: Annotated[str, _option("plain|dedupe|expiring", "How the mock provider treats keys.")] = "plain",

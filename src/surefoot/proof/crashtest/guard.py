@@ -59,8 +59,9 @@ def refuse_outside(event: str, arguments: tuple[object, ...]) -> None:
 def _run_hidden_sitecustomize() -> None:
     from importlib.machinery import PathFinder
 
-    here = os.path.dirname(os.path.abspath(__file__))
-    spec = PathFinder.find_spec("sitecustomize", [each for each in sys.path if os.path.abspath(each) != here])
+    folders = [os.path.abspath(each) for each in sys.path]
+    here = folders.index(os.path.dirname(os.path.abspath(__file__)))
+    spec = PathFinder.find_spec("sitecustomize", folders[here + 1 :])  # later ones only, or two could call each other
     if spec is not None and spec.loader is not None:
         from importlib.util import module_from_spec
 

@@ -67,7 +67,7 @@ class Judge:
         rerun = "the rerun " + ending(trial.status, self._options.timeout)
         unsettled = "".join(f"; {each}" for each in (*stores.blocked, *stores.unknown, *stores.unfinished)[:2])
         if effects.repeated:
-            return "duplicated", f"once too often: {listed(effects.repeated)}"
+            return "duplicated", f"repeated: {listed(effects.repeated)}"
         if trial.status is None:
             return "stuck", rerun + unsettled
         if effects.strange:
