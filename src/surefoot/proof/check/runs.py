@@ -1,0 +1,215 @@
+"""Replays stored runs against today's code, and says which of them a deploy would block.
+
+Each history is copied to a scratch store and given to the production replay, under an owner that starts nothing.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from surefoot.core import chain, events
+from surefoot.core.chain import Record
+from surefoot.core.errors import Blocked, NotFound
+from surefoot.core.listing import Head
+from surefoot.core.moves import Move
+from surefoot.core.replay import Ticket
+from surefoot.core.status import ENDED, Status
+from surefoot.runtime import seam
+from surefoot.runtime.app import App
+from surefoot.runtime.attempt import Attempt
+from surefoot.runtime.conductor import Conductor
+from surefoot.runtime.engine import Engine
+from surefoot.runtime.execution import Execution
+from surefoot.runtime.flow import drive, first, launch
+from surefoot.runtime.halts import Halt, Unwind
+from surefoot.runtime.ledger import Ledger
+from surefoot.runtime.place import Place
+from surefoot.runtime.request import Request
+from surefoot.store import history, open_store
+from surefoot.store.contract import Append, Query, Reader, Store, Writer
+
+Verdict = Literal["fits", "blocked", "not checked"]
+
+_AT_ONCE = 64  # a mismatch in an async workflow shows only as silence, so those waits are made to overlap
+_LOOK_SECONDS = 0.01
+_SPARE_SECONDS = 5.0
+_refused: contextvars.ContextVar[list[str]] = contextvars.ContextVar("surefoot.refused")
+
+
+class Replayed(NamedTuple):
+    tenant: str
+    id: str
+    workflow: str
+    status: str
+    verdict: Verdict
+    reason: str
+
+
+def check_runs(
+    app: App, address: str, *, tenant: str | None = None, finished: bool = False, timeout: float | None = None
+) -> list[Replayed]:
+    """Oldest first. With `finished`, runs that succeeded or failed are replayed too, as samples of real histories."""
+    wanted = set(Status) - (ENDED if not finished else {Status.CANCELLED})
+    with contextlib.closing(open_store(address, create=False)) as source:
+        query = Query(tenant, "run", statuses=[status.value for status in wanted])
+        heads = source.read(lambda reader: list(history.all_heads(reader.search, query)))[::-1]
+        with tempfile.TemporaryDirectory(prefix="surefoot-") as folder, _disarmed(app, folder) as scratch:
+            patience = timeout or app._settings.replay_timeout
+            settings = dataclasses.replace(app._settings, observers=(), replay_timeout=patience)
+            with contextlib.closing(Engine(scratch, settings)) as engine:
+                return asyncio.run(_Rehearsal(app, source, engine).replay_all(heads))
+
+
+class _Rehearsal:
+    def __init__(self, app: App, source: Store, engine: Engine) -> None:
+        self._app = app
+        self._source = source
+        self._engine = engine
+
+    async def replay_all(self, heads: list[Head]) -> list[Replayed]:
+        await drive(self._engine.open(create=True))
+        found: dict[int, Replayed] = {}
+        waiting = enumerate(heads)
+
+        async def serve() -> None:
+            for index, head in waiting:
+                assert head.summary is not None
+                with contextlib.suppress(NotFound):  # pruned since it was listed
+                    names = (head.key.tenant, head.key.name, head.summary.workflow, head.summary.status)
+                    found[index] = Replayed(*names, *await self._replay(head))
+
+        await asyncio.gather(*(serve() for _ in range(_AT_ONCE)))
+        return [found[index] for index in sorted(found)]
+
+    async def _replay(self, head: Head) -> tuple[Verdict, str]:
+        engine, ledger = self._engine, Ledger(self._engine, head.key)
+        try:
+            records = self._source.read(lambda reader: _until_its_end(reader, Ledger(engine, head.key)))
+        except Blocked as damage:
+            return "blocked", str(damage)
+        await drive(engine.commit(lambda writer: _copy_and_claim(writer, ledger, records)))
+        ledger.committed()
+        start = ledger.run.start
+        definition, kind = self._app._registry.get(start.workflow), "effect" if start.once else "workflow"
+        if definition is None or definition.kind != kind:
+            return "blocked", f"the app has no {kind} named {start.workflow!r}. After a rename, keep the old name="
+        if not start.portable:
+            return "not checked", "it takes an argument, such as self, that only its caller can supply"
+        context, refused = contextvars.Context(), list[str]()
+        context.run(self._app._using.set, Place(self._app, engine.address, head.key.tenant))
+        context.run(_refused.set, refused)
+        request = Request(engine, head.key, definition, None, context)
+        request.loop = asyncio.get_running_loop() if definition.is_async else None
+        verdict = await _play(_DryExecution(request, ledger, engine.seam.monotonic()))
+        if refused:
+            return "not checked", f"it calls {refused[0]} from a thread of its own, where no history answers"
+        return verdict
+
+
+def _until_its_end(reader: Reader, ledger: Ledger) -> list[Record]:
+    """The verified history, less the events from the one that ended the run."""
+    run = ledger.load(reader).run
+    records = list(history.records(reader, ledger.key, 0, ledger.link.revision))
+    if run.end is None:
+        return records
+    ending = events.TYPE_NAMES[events.Claimed if run.start.once else events.Finished]
+    return records[: max(at for at, body, _ in records if chain.decode_envelope(body).type == ending) - 1]
+
+
+def _copy_and_claim(writer: Writer, ledger: Ledger, records: list[Record]) -> None:
+    engine = ledger.engine
+    writer.append([Append(ledger.key, "run", chain.origin(ledger.key), records)])
+    if ledger.lock(writer).run.owner is not None:
+        ledger.record(events.OwnerLost(since=engine.seam.now()))
+    ledger.record(events.Claimed(owner=engine.owner, fence=ledger.run.fence + 1))
+    ledger.save(writer, engine.settings.lease)
+
+
+class _DryExecution(Execution):
+    """Hands over recorded results, and wants no call that has none."""
+
+    def wants(self, ticket: Ticket, move: Move | float = Move.START) -> bool:
+        if ticket.waiter is None:  # a blocking call, which is where this history ends
+            self.halt(Halt.DRAINED)
+        return False
+
+    def admit(self, attempt: Attempt) -> bool:
+        return self.wants(attempt.ticket)
+
+    def is_played(self) -> bool:
+        """Whether every recorded call is matched, and every recorded result has been handed to an await."""
+        calls = self.calls
+        if calls is None or calls.courier is None:
+            return False
+        with self.mutex:
+            return not calls.replay.unmatched and not calls.replay.next_turn(self.ledger.run, self.replayed_turns)
+
+
+async def _play(execution: _DryExecution) -> tuple[Verdict, str]:
+    clock, longest = execution.engine.seam, 2 * execution.engine.settings.replay_timeout + _SPARE_SECONDS
+    until, was_played = clock.monotonic() + longest, False
+    launch(Conductor(execution).conduct())
+    while not execution.stopping.done and clock.monotonic() < until:
+        await drive(first(execution.stopping, timeout=_LOOK_SECONDS, clock=clock))
+        if was_played:  # and the workflow has since had its turn to read the last result
+            break
+        was_played = execution.is_played()
+    has_stopped, error = execution.stopping.done, execution.error
+    execution.halt(Halt.DRAINED)
+    await drive(first(execution.done, timeout=_SPARE_SECONDS, clock=clock))
+    if execution.blocked is not None:
+        return "blocked", execution.blocked.reason
+    if error is not None and not isinstance(error, Unwind):
+        return "blocked", f"its replay ended with {type(error).__name__}: {error}"
+    if not (has_stopped or was_played):
+        return "not checked", f"its replay was still going after {longest:g} s. Raise --timeout"
+    return "fits", ""
+
+
+# Workflow code can also reach a body from a thread, where no replay stands in the way.
+
+
+def _refuse(name: str) -> NoReturn:
+    _refused.get([]).append(name)
+    raise RuntimeError(f"{name} was not run, because this is a check.")
+
+
+class _ScratchSeam(seam.Seam):
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._address = address
+
+    def open_store(self, address: str, *, create: bool) -> Store:
+        return open_store(self._address)
+
+    def point(self, name: str) -> None:
+        if name.startswith("before effect "):
+            _refuse(name.removeprefix("before effect "))
+
+
+def _refusing(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(fn)(lambda *args, **kwargs: _refuse(name))
+
+
+@contextlib.contextmanager
+def _disarmed(app: App, folder: str) -> Iterator[str]:
+    """Gives the scratch store's address. Meanwhile every address leads there, and no body of the app can run."""
+    scratch = os.path.join(folder, "scratch.db")
+    bodies = [(each, each.fn, each.lookup) for each in app._registry.values() if each.kind != "workflow"]
+    engines, app._engines = app._engines, {}
+    for definition, fn, lookup in bodies:
+        definition.fn, definition.lookup = _refusing(definition.name, fn), lookup and _refusing(definition.name, lookup)
+    try:
+        with seam.installed(_ScratchSeam(scratch)):
+            yield scratch
+    finally:
+        app.close()
+        app._engines = engines
+        for definition, fn, lookup in bodies:
+            definition.fn, definition.lookup = fn, lookup
