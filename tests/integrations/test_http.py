@@ -1,6 +1,9 @@
 import asyncio
+import smtplib
 import socket
+import socketserver
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 
 import surefoot
 from surefoot.integrations.http import guard
+from tests.test_docs import code_of
 
 
 @pytest.fixture
@@ -314,3 +318,40 @@ def test_the_example_makes_one_refund_for_each_provider(programs):
         "With keys: receipt effect-1. Requests: 2. Refunds: 1.",
         "Without keys: unknown, and parked for a person. Requests: 1. Refunds: 1.",
     ]
+
+
+class Mailbox(socketserver.StreamRequestHandler):
+    """Enough of an SMTP server. It refuses one address, and keeps mail for another without saying so."""
+
+    def handle(self):
+        self.wfile.write(b"220 ready\r\n")
+        for line in self.rfile:
+            if line.lower().startswith(b"data"):
+                self.wfile.write(b"354 go on\r\n")
+                self.server.mail.append(b"".join(iter(self.rfile.readline, b".\r\n")))
+                if b"To: silent@" in self.server.mail[-1]:
+                    return
+            self.wfile.write(b"550 no\r\n" if b"nobody@" in line else b"250 fine\r\n")
+
+
+def test_the_smtp_recipe_tells_refused_from_unknown(store, provider, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_STORE", store)
+    monkeypatch.setenv("SUREFOOT_PROVIDER_URL", provider.url)
+    monkeypatch.setattr(socket, "getfqdn", lambda: "client.test")  # smtplib would look the name up
+    page = {}
+    exec(code_of(Path(__file__).parents[2] / "docs" / "http.md"), page)
+    with socketserver.TCPServer(("127.0.0.1", 0), Mailbox) as smtp, closing(page["shop"]), closing(page["app"]):
+        smtp.mail = []
+        threading.Thread(target=smtp.serve_forever, args=(0.005,), daemon=True).start()
+
+        def send(name):
+            return page["send_email"].once(name, f"127.0.0.1:{smtp.server_address[1]}", f"{name}@example.com", "", "")
+
+        assert send("customer").encode() in smtp.mail[0]
+        with pytest.raises(smtplib.SMTPRecipientsRefused):
+            send("nobody")
+        for _ in range(2):
+            with pytest.raises(surefoot.OutcomeUnknown):
+                send("silent")
+        smtp.shutdown()
+    assert len(smtp.mail) == 2

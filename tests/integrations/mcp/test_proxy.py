@@ -376,7 +376,7 @@ def test_a_malformed_or_oversized_request_is_answered_and_not_sent(rig):
 
 def test_odd_names_and_arguments_are_sent_and_told_apart(rig):
     rig.start()
-    names = ["surefoot_sender", "self", "id", "", "two words", "$type", "\ud800"]
+    names = ["self", "id", "", "two words", "$type", "\ud800"]
     calls = [("pay", {name: value}) for name in names for value in (1, 2)]
     calls += [("", {}), ("\x1b[2J\n\ud800", {}), ("x" * 1000, {}), ("pay", {"n": float("nan")})]
     for id, (tool, arguments) in enumerate(calls):

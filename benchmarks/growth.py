@@ -1,0 +1,197 @@
+"""Time and memory at a usual size, and at ten times that."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import surefoot
+from benchmarks import stores
+from benchmarks.apart import apart, peak_megabytes
+from benchmarks.contenders.with_surefoot import Contender
+from benchmarks.figures import Figure, Target, timed
+from benchmarks.workload import REPLY, together
+
+ROUNDS, CLAIMS, STEPS_EACH = 3, 100, 10
+CALLS, RUNS, MEGABYTES, CONCURRENT = (1_000, 10_000), (10_000, 100_000), (1, 10), (100, 1_000)
+LINEAR, FLAT_TIME, FLAT_MEMORY = 12, 3, 1.5
+LEAST_MEGABYTES = 1.0
+
+TITLE = "Growth"
+METHOD = f"""
+Each sample is taken in a new process, on SQLite. Time leaves out starting Python and importing. Memory is the peak of
+the whole process; "added" memory is that less its peak before the job, and counts as at least {LEAST_MEGABYTES:g} MB.
+
+A job that has ten times the work may take {LINEAR} times as long and add {LINEAR} times the memory: tenfold, and a
+margin for noise. One whose work does not depend on the size may take {FLAT_TIME} times as long. One that has no need
+to hold its data may peak at {FLAT_MEMORY} times the memory.
+
+- Resuming replays every call of a run that was interrupted after its last, and finishes it.
+- The stores hold runs of two steps and an effect, 96% of them finished. Listing, verifying and pruning are the
+  commands `runs`, `runs --json`, `verify` and `prune`. Claiming is a worker's time to take {CLAIMS} queued runs.
+- A value is a list of small records. An effect takes it and returns it, and the run's result is then read again.
+- Concurrent runs are tasks of {STEPS_EACH} steps each.
+"""
+
+
+# Each job prepares, and returns the work to be measured.
+
+
+def long_run(store, calls, *, is_interrupted=False):
+    app = surefoot.App(store)
+
+    @app.step
+    def call(number: int) -> dict:
+        return {"number": number, "text": REPLY}
+
+    @app.workflow
+    def agent() -> None:
+        for number in range(calls):
+            call(number)
+        if is_interrupted:
+            raise KeyboardInterrupt
+
+    return lambda: agent.run("long")
+
+
+def interrupt_long_run(store, calls):
+    with contextlib.suppress(KeyboardInterrupt):
+        long_run(store, calls, is_interrupted=True)()
+
+
+def command(store, *arguments):
+    from surefoot import cli
+
+    def run(*arguments):
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            try:
+                cli.main(list(arguments))
+            except SystemExit as ending:
+                if ending.code:
+                    raise RuntimeError(f"surefoot {arguments[0]} exited with {ending.code}.") from None
+
+    run(arguments[0], "--help")  # imports the command
+    return lambda: run(*arguments, "--store", str(store))
+
+
+def list_page(store, runs):
+    return command(store, "runs")
+
+
+def list_all(store, runs):
+    return command(store, "runs", "--json")
+
+
+def verify(store, runs):
+    return command(store, "verify")
+
+
+def prune(store, runs):
+    return command(store, "prune", "--older-than", "1d")
+
+
+def claim(store, runs):
+    claims = threading.Semaphore(0)
+    app = surefoot.App(store, observers=[lambda update: update.kind == "claimed" and claims.release()])
+    stores.program(app)
+
+    def take():
+        with app.worker():
+            if not all(claims.acquire(timeout=60) for _ in range(CLAIMS)):
+                raise RuntimeError("The worker stopped claiming runs.")
+
+    return take
+
+
+def large_value(store, megabytes):
+    app = surefoot.App(store)
+    value = [{"number": number, "text": f"{number:074}"} for number in range(megabytes * 10_000)]
+
+    @app.effect
+    def echo(records: list) -> list:
+        return records
+
+    def there_and_back():
+        if echo.once("large", value) != value or app.get("large").result() != value:
+            raise RuntimeError("The value came back changed.")
+
+    return there_and_back
+
+
+def concurrent(store, runs):
+    contender = Contender(store)
+    return lambda: asyncio.run(together(contender, "run", runs, STEPS_EACH))
+
+
+class Job(NamedTuple):
+    name: str
+    prepare: Callable
+    sizes: tuple[int, int]
+    unit: str
+    start: str | None = None  # the kind of store that it starts from
+    is_time_flat: bool = False
+    is_memory_flat: bool = False
+    rounds: int = ROUNDS
+
+
+JOBS = [
+    Job("Running", long_run, CALLS, "calls"),
+    Job("Resuming", long_run, CALLS, "calls", "interrupted"),
+    Job("Listing a page", list_page, RUNS, "runs", "filled", is_time_flat=True, is_memory_flat=True),
+    Job("Listing all", list_all, RUNS, "runs", "filled", rounds=1),
+    Job("Claiming", claim, RUNS, "runs", "filled", is_time_flat=True, is_memory_flat=True),
+    Job("Verifying", verify, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
+    Job("Pruning", prune, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
+    Job("A large value", large_value, MEGABYTES, "MB"),
+    Job("Concurrent runs", concurrent, CONCURRENT, "runs"),
+]
+BUILDERS = {"interrupted": interrupt_long_run, "filled": stores.build}
+
+
+class Sample(NamedTuple):
+    milliseconds: float
+    peak: float
+    added: float
+
+
+def take(prepare, store, size):
+    job = prepare(store, size)
+    before = peak_megabytes()
+    elapsed = timed(job)
+    return Sample(1000 * elapsed, peak_megabytes(), max(peak_megabytes() - before, LEAST_MEGABYTES))
+
+
+def sample(folder, job, size):
+    """On a copy of its store, since some jobs change it."""
+    scratch = folder / "scratch"
+    scratch.mkdir()
+    if job.start:
+        original = folder / f"{job.start}-{size}"
+        if not original.exists():
+            original.mkdir()
+            apart(BUILDERS[job.start], original / "store.db", size)
+        shutil.copytree(original, scratch, dirs_exist_ok=True)
+        for path in scratch.iterdir():  # or the job's first commit would pay for writing the copy
+            with path.open("rb") as file:
+                os.fsync(file)
+    try:
+        return apart(take, job.prepare, scratch / "store.db", size)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def measure(folder):
+    for job in JOBS:
+        rounds = [[sample(folder, job, size) for size in job.sizes] for _ in range(job.rounds)]
+        memory = ("peak", "peak memory", FLAT_MEMORY) if job.is_memory_flat else ("added", "added memory", LINEAR)
+        duration = ("milliseconds", "time", FLAT_TIME if job.is_time_flat else LINEAR)
+        for (field, label, bound), unit in ((duration, "ms"), (memory, "MB")):
+            usual, tenfold = (
+                Figure(f"{job.name}, {size:,} {job.unit}: {label}", [getattr(each, field) for each in samples], unit)
+                for size, samples in zip(job.sizes, zip(*rounds, strict=True), strict=True)
+            )
+            yield from (usual, tenfold)
+            yield Target(f"{job.name} at ten times the size: {label}", tenfold.median / usual.median, at_most=bound)
