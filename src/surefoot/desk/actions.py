@@ -32,7 +32,7 @@ class Signal(RunRequest, kw_only=True):
 
 
 class Retry(RunRequest, kw_only=True):
-    resend: list[str] = []  # the keys of the effects that the person was warned of
+    resend: tuple[str, ...] = ()  # the keys of the effects that the person was warned of
 
 
 def _handle(source: Source, ask: RunRequest) -> AsyncHandle[Any]:

@@ -57,9 +57,11 @@ class RunReader:
             story = Story(head.link.revision)
             kept = _Kept(Ledger(source.engine, key, story.hear), story, time.monotonic())
         seen = sight.look_through(reader, kept.ledger)
-        scene = kept.story.scene(seen, _feed(reader, key), ask.updates, ask.last_call)
         if seen.run is not None and seen.run.revision == kept.ledger.link.revision:
-            self._kept = kept  # otherwise it is damaged, or has folded the loss of its owner ahead of the store
+            self._kept = kept
+        elif seen.run is not None:  # the loss of its owner was folded, though nobody has recorded it yet
+            kept.story.crashes.append(seen.run.changed)
+        scene = kept.story.scene(seen, _feed(reader, key), ask.updates, ask.last_call)
         return scene | {"verified": kept.ledger.link.revision}
 
 

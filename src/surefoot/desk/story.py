@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from surefoot.core import codec, events, report, updates
+from surefoot.core import codec, events, updates
 from surefoot.core.chain import Key, Link
 from surefoot.core.events import Event
 from surefoot.core.listing import Head

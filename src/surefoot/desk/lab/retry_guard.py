@@ -14,6 +14,8 @@ from surefoot.desk.lab.model import ModelRun, stored
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Json
 
+_EPOCH = 1_800_000_000.0
+_MOST_MOVES = 20
 _WINDOW = 3600.0
 _SETTLE = 60.0
 _CENTS, _OTHER_CENTS = 1200, 1500
@@ -33,7 +35,7 @@ class _World:
     """The clock, the provider and the crash: all that lies outside the guard."""
 
     def __init__(self, chosen: Chosen, tell: Callable[..., None]) -> None:
-        self.now = 0.0
+        self.now = _EPOCH
         self.tell = tell
         self.policy = _POLICIES[chosen["provider"]]
         self.effects: list[Json] = []
@@ -109,8 +111,8 @@ class _Surefoot:
         commands.check_same_call(model.run, "refund", fingerprint(bytes(arguments)), codec.preview(arguments))
         if status_of(model.run) is Status.QUEUED or (model.run.unknown_calls() and not model.run.parked):
             model.claim(self._world.now)
-            while self._make_move(model, cents):
-                pass
+            if all(self._make_move(model, cents) for _ in range(_MOST_MOVES)):
+                raise RuntimeError(f"The modelled refund was not settled or parked in {_MOST_MOVES} moves.")
         return str(verdicts.result_of(model.run, str, ()))
 
     def _make_move(self, model: ModelRun, cents: int) -> bool:

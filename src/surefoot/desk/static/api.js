@@ -1,7 +1,7 @@
 // The JSON API and its feeds. Paths are relative, so the desk works under any prefix.
 import { keep, recall } from "./kept.js";
 import { query } from "./route.js";
-import { useEffect, useState } from "./ui.js";
+import { useLayoutEffect, useState } from "./ui.js";
 
 const RECONNECT_MS = 1500;
 let token = recall("sessionStorage", "token");
@@ -64,7 +64,7 @@ async function follow(path, signal, onSnapshot) {
 
 export function useVisible() {
   const [isVisible, setVisible] = useState(!document.hidden);
-  useEffect(() => {
+  useLayoutEffect(() => {
     const update = () => setVisible(!document.hidden);
     document.addEventListener("visibilitychange", update);
     return () => document.removeEventListener("visibilitychange", update);
@@ -77,7 +77,7 @@ export function useDocument(path, parameters, { live = false, skip = false } = {
   const [state, setState] = useState({});
   const address = path + query(parameters);
   const isFollowed = useVisible() && live; // a browser allows few connections, so a hidden tab gives its own up
-  useEffect(() => {
+  useLayoutEffect(() => {
     if (skip) return;
     const abort = new AbortController();
     const show = (data) => abort.signal.aborted || setState({ data, address });

@@ -35,7 +35,7 @@ function Lane({ call, attempt, scale, run }) {
       ${deadline != null && deadline <= scale.end && mark("deadline", deadline)}
       ${call.marks.filter((each) => each.attempt === attempt.number).map((each) => mark(each.kind, each.time, progress(each)))}
       ${attempt.stale && mark("stale result", end)}
-      ${attempt.gave_up === "lost" && !attempt.stopped && mark("crash", end)}
+      ${attempt.gave_up === "lost" && run.crashes.includes(end) && mark("crash", end)}
     </div>`;
 }
 
