@@ -117,8 +117,6 @@ def retry_cautions(target: Target, run: Run, depth: int = 0) -> Iterator[str]:
             f"Warning: {words.named(call)}{where} was applied after the failed call. A retry does not undo it, and "
             "goes on as if that call had never failed."
         )
-    for call in report.resent_in_doubt(run):
-        yield f"Warning: {words.named(call)}{where} may have been applied, and a retry sends it again."
     children = [call.child for call in run.calls.values() if call.child and call.number in run.causes]
     for child, seen in target.relatives(children if depth < _MOST_GENERATIONS else []):
         yield from retry_cautions(child, seen.run, depth + 1) if seen.run else ()

@@ -80,6 +80,6 @@ def about_workers(reader: Reader, engine: Engine, tenant: str | None) -> list[Te
     for workflow, count, since in reader.backlog(tenant):
         cause = why_not_taken(workflow, list(workers.values()), now - since).partition("; it has waited")[0]
         waiting = f"{words.counted(count, 'run')} of {workflow} {'is' if count == 1 else 'are'} ready to go on"
-        line = f"{waiting}{cause and ', but ' + cause}. The oldest has waited {words.span(now - since)}."
+        line = f"{waiting}{cause and ': ' + cause}. The oldest has waited {words.span(now - since)}."
         lines.append(plain(line, "yellow" if cause else "dim"))
     return lines

@@ -1,6 +1,7 @@
 """What `surefoot watch` prints: a line for each update and, on a terminal, a panel below them that keeps changing."""
 
 import json
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -14,7 +15,6 @@ from rich.text import Text
 from surefoot.cli import advice, story, words
 from surefoot.cli.common import console, plain
 from surefoot.cli.target import Target, whole
-from surefoot.core import report
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status
 from surefoot.core.updates import Update
@@ -25,6 +25,7 @@ from surefoot.runtime.watch import Follower
 Tick = tuple[list[Update], Sight]
 
 _POLL_SECONDS = 0.1
+_LOG_LAG_SECONDS = 0.5  # a live owner logs a stall within this time, and it should not be told twice
 _OPEN_CALLS_SHOWN = 8
 _EMITTED_KEPT = 200
 _STYLES = dict.fromkeys(("stalled", "gave_up", "unknown", "owner_lost", "error", "set_aside"), "yellow") | {
@@ -38,22 +39,23 @@ _STYLES = dict.fromkeys(("stalled", "gave_up", "unknown", "owner_lost", "error",
 
 def follow(target: Target, after: int, policy: str) -> Iterator[Tick]:
     """The new updates and the run as it stands, several times a second, until it ends."""
-    engine, ledger, told = target.place.engine, target.ledger(), ""
+    engine, ledger = target.place.engine, target.ledger()
     follower = Follower(engine, ledger.key, after, policy)
+    news, tell_at = "", math.inf
     while True:
-        updates = block(engine.read(follower.poll))
-        seen = target.look(ledger)
+        updates, began = block(engine.read(follower.poll)), time.monotonic()
+        seen, pause = target.look(ledger), _POLL_SECONDS
         if whole(seen).revision != seen.head.link.revision:  # it holds a lost owner that the log does not
-            ledger = target.ledger()
+            ledger, pause = target.ledger(), max(pause, 4 * (time.monotonic() - began))
         after = updates[-1].cursor if updates else after
-        news = _unlogged(seen)
-        if news and news != told and policy != "final":
-            updates.append(_as_update(seen, after))
-        told = news
+        if news != (news := _unlogged(seen)):
+            tell_at = began + _LOG_LAG_SECONDS
+        if news and began >= tell_at and policy != "final":
+            updates, tell_at = [*updates, _as_update(seen, after)], math.inf
         yield updates, seen
         if follower.has_ended:
             return
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
 
 
 def _unlogged(seen: Sight) -> str:
@@ -143,7 +145,7 @@ def _panel(seen: Sight, run: Run, emitted: dict[tuple[int | None, int | None], s
 
 def _open_call(seen: Sight, run: Run, call: Call, heartbeat: str) -> Iterator[Text]:
     attempt = f", attempt {len(call.attempts)}" if call.attempts else ""
-    state = report.call_state(run, call).replace("_", " ")
+    state = story.state_of(seen, run, call).replace("_", " ")
     yield Text.assemble(plain(words.named(call), "bold"), f"{attempt}: ", words.status_text(state))
     if call.number in run.in_flight:
         yield plain(f"  {story.in_flight(seen, call)}; {heartbeat}")

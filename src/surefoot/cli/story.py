@@ -11,7 +11,7 @@ from surefoot.core import codec, events, report
 from surefoot.core.events import Event
 from surefoot.core.limits import shorten
 from surefoot.core.run import Attempt, Call, Run
-from surefoot.core.status import pulses
+from surefoot.core.status import Pulse, pulses
 from surefoot.runtime.sight import Sight
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
@@ -87,17 +87,19 @@ class Story:
             if call is None:
                 yield Text.assemble(stamp, self._happenings[revision][1])
                 continue
-            yield Text.assemble(stamp, f"{call.number:>3} ", (f"{call.site.kind:<8}", "dim"), self._call(run, call))
+            yield Text.assemble(
+                stamp, f"{call.number:>3} ", (f"{call.site.kind:<8}", "dim"), self._call(seen, run, call)
+            )
             yield from (Text.assemble(_INDENT, plain(line, "dim")) for line in self._details(seen, run, call))
 
-    def _call(self, run: Run, call: Call) -> Text:
+    def _call(self, seen: Sight, run: Run, call: Call) -> Text:
         if call.waiting:
             subject = repr(call.site.name) if call.site.kind == "wait" else f"until {_until(call)}"
         else:
             arguments = self._value(run.arguments_of(call), 300) if call.intent else call.site.preview
             subject = words.invocation(call.site.name, arguments)
         if call.outcome is None:
-            outcome = Text(*_STATES[report.call_state(run, call)])
+            outcome = Text(*_STATES[state_of(seen, run, call)])
         elif call.outcome.failure:
             failure = str(call.outcome.failure)
             outcome = plain(failure if self._whole else shorten(failure, 300), "red")
@@ -135,7 +137,7 @@ class Story:
         if run.end and run.end.failure:
             lines.append(plain(f"It failed with {run.end.failure}", "red"))
             trace = run.end.failure.traceback.splitlines()
-            lines += [plain(f"  {line}", "dim") for line in (trace if self._whole else trace[-8:])]
+            lines += [plain(f"  | {line}", "dim") for line in (trace if self._whole else trace[-8:])]
         elif run.end:
             lines.append(Text.assemble("It returned ", plain(self._value(run.end.value, 2000), "green")))
         elif run.cancelled_at is not None:
@@ -146,13 +148,20 @@ class Story:
         yield from [Text(), *lines] if lines else ()
 
 
-def in_flight(seen: Sight, call: Call) -> str:
-    attempt = call.attempts[-1]
-    pulse = next(
-        (each for each in pulses(seen.head) if (each.call, each.attempt) == (call.number, attempt.number)), None
+def _pulse(seen: Sight, call: Call) -> Pulse | None:
+    return next(
+        (each for each in pulses(seen.head) if (each.call, each.attempt) == (call.number, len(call.attempts))), None
     )
+
+
+def state_of(seen: Sight, run: Run, call: Call) -> str:
+    return str(report.describe_call(run, call, _pulse(seen, call), seen.now)["state"])
+
+
+def in_flight(seen: Sight, call: Call) -> str:
+    pulse = _pulse(seen, call)
     progress = words.milestone(pulse.message, pulse.done, pulse.total) if pulse else ""
-    age = words.span(seen.now - (pulse.progressed if pulse else attempt.began))
+    age = words.span(seen.now - (pulse.progressed if pulse else call.attempts[-1].began))
     return f"{progress}{progress and '; '}last progress {age} ago"
 
 

@@ -75,7 +75,7 @@ def process(owner: str) -> str:
 
 
 def milestone(message: str, done: float | None, total: float | None) -> str:
-    count = "" if done is None else f"{done:,} done" if total is None else f"{done:,} of {total:,}"
+    count = "" if done is None else f"{done:,.15g} done" if total is None else f"{done:,.15g} of {total:,.15g}"
     return ", ".join(filter(None, (count, message)))
 
 

@@ -94,13 +94,6 @@ def applied_after_failure(run: Run) -> list[Call]:
     return [call for call in later if call.outcome is not None and call.outcome.failure is None]
 
 
-def resent_in_doubt(run: Run) -> list[Call]:
-    """Effects that a person resolved as failed without knowing. A retry sends them again."""
-    causes = [run.calls[number] for number in run.causes if number in run.calls]
-    states = {call.number: {each.state for each in call.attempts} for call in causes}
-    return [call for call in causes if "unknown" in states[call.number] and "returned" not in states[call.number]]
-
-
 def _by_number(run: Run) -> list[Call]:
     return sorted(run.calls.values(), key=lambda call: call.number)
 

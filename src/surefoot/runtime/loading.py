@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from pathlib import Path
 
 from surefoot.core.errors import Invalid
@@ -22,7 +23,7 @@ def load_app(target: str) -> App:
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
-        raise Invalid(f"Importing {source} failed with {type(error).__name__}: {error}. Name module:app.") from error
+        raise Invalid(f"Importing {source} failed with {_describe(error)}") from error
     if source.endswith(".py") and Path(module.__file__ or "").resolve() != Path(source).resolve():
         raise Invalid(f"{source} has the same name as the module {module_name!r}, which is loaded already. Rename it.")
     app = getattr(module, attribute, None)
@@ -31,3 +32,17 @@ def load_app(target: str) -> App:
         hint = f"Try {source}:{apps[0]}." if apps else "It defines none."
         raise Invalid(f"{source} has no surefoot.App named {attribute!r}. {hint}")
     return app
+
+
+def _describe(error: BaseException) -> str:
+    """No traceback is printed, so the message says where in the user's code it happened."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in frame.filename]
+    own = [frame for frame in frames if frame.name == "<module>"][-1:]
+    place = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in own)
+    if isinstance(error, SystemExit):
+        remedy = 'Put what it does as a script under `if __name__ == "__main__":`.'
+    elif own or isinstance(error, SyntaxError):
+        remedy = "Mend that, and try again."
+    else:
+        remedy = "Name your app as module:app or file.py:app."
+    return f"{type(error).__name__}: {str(error).rstrip('.')}{place}. {remedy}"

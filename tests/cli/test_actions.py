@@ -1,0 +1,219 @@
+import asyncio
+import io
+import threading
+from pathlib import Path
+
+import pytest
+
+import surefoot
+from tests.support.programs import PATIENCE, eventually
+
+
+@pytest.fixture
+def store(sqlite_store):
+    return sqlite_store
+
+
+def test_resolving_as_applied_gives_the_workflow_the_result(cli, shop):
+    shop.park()
+    result = '{"id": 100000000000000000000001, "pdf": {"$bytes": "AA=="}}'
+    said = cli("resolve", "ticket", "--applied", "--result", result, "--note", "seen", "--by", "ops", "--json")
+    assert said.json()["calls"][1]["settlements"] == [{"outcome": "applied", "by": "ops", "note": "seen"}]
+    assert shop.support.run("ticket", "order-7") == {"id": 10**23 + 1, "pdf": b"\0"}
+    assert len(shop.sent) == 1
+    again = cli("resolve", "ticket", "--applied")
+    assert again.code == 2 and "succeeded" in again.err
+
+
+def test_approve_and_reject_need_a_name_only_among_several_waits(cli, shop, app):
+    @app.workflow
+    async def three():
+        return await asyncio.gather(*(surefoot.aio.wait(name, bool) for name in ("refund", "delete", "email")))
+
+    handle = asyncio.run(three.start("r"))
+    assert "no open wait" in cli("approve", "r").err
+    with app.worker():
+        eventually(lambda: len(handle.pending()) == 3)
+    said = cli("approve", "r")
+    assert said.code == 2 and "'refund#1', 'delete#2', 'email#3'" in said.err
+    assert cli("reject", "r", "delete").code == cli("approve", "r", "email#3").code == 0
+    assert "is over" in cli("approve", "r", "email#3").err
+    assert "Approved 'refund#1'" in cli("approve", "r", "--by", "accounts").out
+    assert shop.carry(handle, "succeeded").result() == [True, False, True]
+    assert "answered by accounts at" in cli("show", "r").out
+    for command in (("approve", "r", "refund"), ("signal", "r", "x"), ("cancel", "r")):
+        said = cli(*command)
+        assert said.code == 2 and "has ended (succeeded)" in said.err
+
+
+def test_a_signal_of_the_wrong_kind_is_refused_and_an_early_one_is_said_to_be_kept(cli, shop):
+    handle = shop.carry(shop.ask.start("r", "address", False))
+    assert "Answer with a JSON object" in cli("show", "r").out
+    for wrong in (("approve", "r"), ("signal", "r", "address", "[1]")):
+        said = cli(*wrong)
+        assert said.code == 2 and "must be a JSON object" in said.err
+    early = cli("signal", "r", "adress", "{}")
+    assert early.code == 0 and "No wait named 'adress' is open" in early.err and "Answered" not in early.out
+    assert "'adress' ({}) is kept" in cli("show", "r").out
+    assert handle.status() == "waiting"
+    assert cli("signal", "r", "address", '{"town": "Åre"}').err == ""
+    assert shop.carry(handle, "succeeded").result() == {"town": "Åre"}
+
+
+def test_cancel_reports_the_request_and_the_stop_apart(cli, app):
+    entered, release = threading.Event(), threading.Event()
+
+    @app.effect(name="ship")
+    def ship():
+        entered.set()
+        release.wait(PATIENCE)
+
+    handle = app.workflow(name="flow")(lambda: ship()).start("r")
+    with app.worker():
+        assert entered.wait(PATIENCE)
+        said = cli("cancel", "r", "--wait", 0).out
+        as_json = cli("cancel", "r", "--wait", 0, "--json").json()
+        release.set()
+        eventually(lambda: handle.describe()["cancel"]["stopped"])
+    assert "Cancel requested" in said and "ship (call 1) may still be running" in said and "Stopped" not in said
+    assert as_json["cancel"]["stopped"] is False
+    story = cli("show", "r").out
+    assert "Stopped" in story and "Applied, and not undone: ship (call 1)" in story
+
+
+def test_cancel_waits_to_see_a_coroutine_stop(cli, app):
+    entered = threading.Event()
+
+    @app.step
+    async def hang():
+        entered.set()
+        await asyncio.Event().wait()
+
+    @app.workflow
+    async def flow():
+        await hang()
+
+    asyncio.run(flow.start("r"))
+    with app.worker():
+        assert entered.wait(PATIENCE)
+        said = cli("cancel", "r", "--wait", PATIENCE).out
+    assert said.index("Cancel requested") < said.index("Stopped") < said.index("r was cancelled")
+
+
+@pytest.fixture
+def undone(app):
+    """A run that charged, failed to ship, and gave the money back."""
+    charge, give_back = (app.effect(name=name)(lambda: None) for name in ("charge", "give_back"))
+    ship = app.step(name="ship")(lambda: 1 / 0)
+
+    @app.workflow
+    def order():
+        charge()
+        try:
+            ship()
+        except ZeroDivisionError:
+            give_back()
+            raise
+
+    with pytest.raises(ZeroDivisionError):
+        order.run("r")
+    return app.get("r")
+
+
+def test_retry_warns_of_effects_applied_after_the_failed_call(cli, undone):
+    warning = "give_back (call 3) was applied after the failed call"
+    assert warning in cli("show", "r").out
+    said = cli("retry", "r")
+    assert said.code == 0 and warning in said.err and "charge" not in said.err
+    assert undone.status() == "queued"
+
+
+@pytest.mark.parametrize(
+    ("typed", "options", "status"), [("n\n", (), "failed"), ("y\n", (), "queued"), ("", ("--yes",), "queued")]
+)
+def test_on_a_terminal_retry_asks_after_a_warning(cli, undone, monkeypatch, typed, options, status):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stdin", Terminal(typed))
+    cli("retry", "r", *options)
+    assert undone.status() == status
+
+
+def test_retry_refuses_an_unknown_effect_and_asks_again_about_one_that_was_failed_in_doubt(cli, shop):
+    shop.park()
+    refused = cli("retry", "ticket")
+    assert refused.code == 2 and "could repeat an effect" in refused.err
+    assert cli("resolve", "ticket", "--fail").code == 0
+    with pytest.raises(surefoot.StepFailed):
+        shop.support.run("ticket", "order-7")
+    assert "surefoot resolve ticket --call 2 --attempt 1 --not-applied" in cli("retry", "ticket").out
+    shop.park()
+    assert len(shop.sent) == 1
+
+
+WRONG_CALLS = {
+    "resolve ticket": "exactly one of",
+    "resolve ticket --applied --fail": "exactly one of",
+    "resolve ticket --fail --result 1": "only with --applied",
+    "resolve ticket --applied --result {oops": "not JSON",
+    "resolve ticket --applied --result NaN": "not JSON",
+    "resolve ticket --applied --result " + "[" * 5000: "not JSON",
+    'resolve ticket --applied --result {"$bytes":5}': "not JSON",
+    'resolve ticket --applied --result "\udcff"': "not JSON",
+    "resolve ticket --applied --result 5": "must be a JSON object",
+    "resolve ticket --applied --call 9": "no call 9",
+    "resolve ticket --applied --call 1": "not unknown",
+    "resolve ticket --applied --call x": "--call",
+    "resolve ticket --applied --attempt 2": "found 1",
+    "resolve ticket --applied --by=": "non-empty",
+    "resolve": "RUN",
+    "signal ticket": "WAIT",
+    "signal ticket name yes": "quotes",
+    "cancel ticket --wait nan": "--wait must be",
+    "watch ticket --updates some": "milestones, final, all",
+    "watch ticket --after -1": "--after",
+    "show " + "x" * 600: "limit is 512",
+    "show \udcff": "surrogate",
+    "show ticket --tenant other": "check the tenant",
+    "runs --tenant=": "non-empty",
+    "runs --status stuck": "Use one of",
+    "runs --limit -1": "--limit",
+    "runs --store mysql://x": "no mysql:// store",
+    "demo --port 1": "only with --desk",
+}
+ON_A_RUN = [
+    ("show",),
+    ("watch",),
+    ("resolve", "--applied"),
+    ("cancel",),
+    ("retry",),
+    ("approve",),
+    ("reject",),
+    ("signal", "x"),
+]
+
+
+def test_a_wrong_call_exits_2_with_its_cause_and_changes_nothing(cli, shop, app):
+    shop.park()
+    before = app.get("ticket").describe()
+    missing = {" ".join((verb, "nope", *rest)): "no run 'nope'" for verb, *rest in ON_A_RUN}
+    for call, cause in (WRONG_CALLS | missing).items():
+        said = cli(*call.split())
+        assert (said.code, said.out) == (2, "") and cause in said.err, (call[:80], said)
+    assert app.get("ticket").describe() == before
+
+
+@pytest.mark.parametrize("kind", ["missing", "no folder", "folder", "text", "cut short"])
+def test_a_store_that_cannot_be_read_gives_one_error_and_is_left_as_it_was(cli, shop, app, store, tmp_path, kind):
+    shop.park()
+    app.close()
+    contents = {"text": b"not a database\n" * 100, "cut short": Path(store).read_bytes()[:5000]}.get(kind)
+    path = {"no folder": tmp_path / "no" / "such.db", "folder": tmp_path}.get(kind, tmp_path / "other.db")
+    if contents:
+        path.write_bytes(contents)
+    for command in [("runs",), *((verb, "ticket", *rest) for verb, *rest in ON_A_RUN)]:
+        said = cli(*command, "--store", path)
+        assert (said.code, said.out, said.err.count("\n")) == (2, "", 1) and str(path) in said.err, (command, said)
+    assert (path.read_bytes() if path.is_file() else None) == contents
