@@ -11,20 +11,13 @@ import threading
 import pytest
 
 import surefoot
+from tests.support.lines import read_until
 from tests.support.programs import PATIENCE
 
 
 @pytest.fixture
 def store(sqlite_store):
     return sqlite_store
-
-
-def read_until(stream, text):
-    lines = []
-    while not lines or text not in lines[-1]:
-        lines.append(stream.readline())
-        assert lines[-1], f"{text!r} never came: {lines}"
-    return "".join(lines)
 
 
 def test_json_lines_are_the_updates_and_resume_by_cursor(cli, app):
@@ -64,7 +57,7 @@ def test_piped_it_tells_of_a_frozen_owner_then_a_dead_one_then_the_end(programs,
     said = read_until(watcher.stdout, "refund (call 1) is making no progress")
     owner.kill()
     said += read_until(watcher.stdout, "its owner is gone")
-    said += read_until(watcher.stdout, "surefoot resolve r --call 1 --attempt 1 --applied")
+    assert "surefoot resolve r --call 1 --attempt 1 --applied" in said
     app.get("r").resolve("applied")
     said += read_until(watcher.stdout, "succeeded")
     assert watcher.wait(PATIENCE) == 0 and "\x1b" not in said

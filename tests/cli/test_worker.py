@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.cli.test_watch import read_until
+from tests.support.lines import read_until
 from tests.support.programs import PATIENCE
 
 AGENT = """

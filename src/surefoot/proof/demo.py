@@ -7,7 +7,8 @@ import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,23 +40,38 @@ def new_lanes() -> list[Lane]:
 
 
 def play(lanes: list[Lane]) -> None:
+    stopping = threading.Event()
+
+    def play_lane(lane: Lane) -> None:
+        with contextlib.closing(_scenes(lane, Path(folder, lane.guard))) as scenes:
+            for _ in scenes:
+                if stopping.is_set():
+                    return
+
     with tempfile.TemporaryDirectory(prefix="surefoot-demo-") as folder, ThreadPoolExecutor(len(lanes)) as pool:
-        list(pool.map(lambda lane: _play_lane(lane, Path(folder, lane.guard)), lanes))
+        try:
+            list(pool.map(play_lane, lanes))
+        finally:
+            stopping.set()
 
 
-def _play_lane(lane: Lane, folder: Path) -> None:
+def _scenes(lane: Lane, folder: Path) -> Generator[None, None, None]:
+    """Yields wherever an interrupted demo can stop."""
     folder.mkdir()
     with _python(folder, "surefoot.proof.demo_provider", lane.guard) as provider:
         url = _next_line(provider)
+        yield
         agent = ("surefoot.proof.demo_agent", lane.guard, url)
         with _python(folder, *agent) as victim:
             lane.pid = victim.pid
             _next_line(provider, victim)  # the refund is committed, and its reply held back
             victim.kill()
             lane.refunds_at_kill, lane.killed_by = len(ask(f"{url}/refunds")), -victim.wait()
+        yield
         parked = _finish(folder, *agent, or_exit=PARKED_EXIT) == PARKED_EXIT
         receipts = ask(f"{url}/refunds")
         lane.refunds_at_restart, lane.parked = len(receipts), parked
+        yield
         if parked:
             verdict = ("--applied", "--result", json.dumps(receipts[0]))
             _finish(folder, "surefoot", "resolve", RUN_ID, *verdict, "--store", STORE)
