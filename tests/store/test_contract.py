@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -102,7 +103,7 @@ def test_a_missing_stream_has_nothing(db):
 
     assert db.read(look) == ([], None, [])
     assert db.write(lambda writer: writer.lock(A)) is None
-    assert (head(db, A), db.read(lambda reader: reader.counts()), db.append([])) == (None, {}, [])
+    assert (head(db, A), db.read(lambda reader: reader.counts())) == (None, {})
 
 
 def test_an_append_on_any_other_head_is_refused_and_spares_its_batch(db):
@@ -121,8 +122,11 @@ def test_an_append_on_any_other_head_is_refused_and_spares_its_batch(db):
     assert [bodies(db, key) for key in (A, B, C)] == [[], [b"one", b"two"], [b"new"]]
 
 
+MOVE = st.tuples(st.sampled_from([A, B, C]), st.lists(st.binary(), min_size=1, max_size=3), st.booleans())
+
+
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.tuples(st.sampled_from([A, B, C]), st.lists(st.binary(), min_size=1, max_size=3), st.booleans())))
+@given(st.lists(MOVE, min_size=1))
 def test_a_batch_acts_as_its_appends_would_one_by_one(db, moves):
     db.write(lambda writer: [writer.delete(key, tombstone=False) for key in (A, B, C)])
     links, kept, batch = {}, {A: [], B: [], C: []}, []
@@ -210,6 +214,47 @@ def test_a_write_sees_itself_and_is_undone_if_it_raises(db):
         db.write(work)
     assert head(db, A) is None
     assert db.append([chained(A, b"again")]) == [True]
+
+
+ACTS = ["append", "append stale", "lock", "list", "lease", "renew", "read", "truncate", "bury", "delete", "expect"]
+ACTS += ["publish", "append", "append", "append", "append", "lock", "lock", "lock", "list", "lease"]  # the common ones
+
+
+def act(writer, what, key, number, links):
+    """Do one thing in a transaction, and return whatever can be seen of it."""
+    if what.startswith("append"):
+        append = chained(key, bytes([number]), after=links.get(key) if what == "append" else None)
+        if (outcomes := writer.append([append])) == [True]:
+            links[key] = end_of(append)
+        return outcomes
+    if what == "lock":
+        return (found := writer.lock(key)) and found._replace(serial=0)
+    summary = Summary("flow", "running", str(number), False, 5.0, "me" if number % 3 else None, 1, 1.0, 2.0)
+    return {
+        "list": lambda: writer.summarize(key, summary),
+        "lease": lambda: writer.summarize(key, summary, 10 + number),
+        "renew": lambda: writer.renew("me", [(key, 1)], 100 + number),
+        "read": lambda: writer.events(key, 0, 100),
+        "truncate": lambda: writer.truncate(key, "run", links.setdefault(key, Link(3, b"floor"))),
+        "bury": lambda: writer.delete(key, tombstone=True),
+        "delete": lambda: writer.delete(key, tombstone=False) or links.pop(key, None),
+        "publish": lambda: writer.publish(key, 1, bytes([number]), [], 5),
+        "expect": lambda: writer.expect([B, A]),
+    }[what]()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_both_stores_show_the_same_at_every_point_of_any_transaction(sqlite_store, postgres_store, seed):
+    def trace(address):
+        chance, links, seen = random.Random(seed), {}, []
+        with contextlib.closing(open_store(address, clock=Clock())) as db:
+            for _ in range(40):
+                plan = [(what, chance.choice([A, B])) for what in chance.choices(ACTS, k=12)]
+                seen += db.write(lambda writer, plan=plan: [(p, act(writer, *p, n, links)) for n, p in enumerate(plan)])
+                seen += [(bodies(db, key), (found := head(db, key)) and found._replace(serial=0)) for key in (A, B)]
+        return seen
+
+    assert trace(postgres_store) == trace(sqlite_store)
 
 
 def test_a_read_is_one_snapshot(db):

@@ -14,6 +14,7 @@ import pytest
 
 import surefoot
 from surefoot import Invalid, StoreError
+from surefoot.core.listing import Summary
 from surefoot.store import open_store, postgres, postgres_address, postgres_pool
 from tests.store.test_contract import A, B, add_run, bodies, chained, end_of, head, patiently
 from tests.support.postgres import PASSWORD, Bouncer, url_at
@@ -261,6 +262,26 @@ def test_a_deadlock_is_transient_and_those_who_met_one_take_turns(store, cluster
         list(pool.map(cross, victims, (A, B), (B, A)))
     for db in (*victims, rival):
         db.close()
+
+
+def test_a_batch_of_new_runs_takes_as_many_statements_as_one(db, monkeypatch):
+    sent, execute = [], psycopg.Cursor.execute
+    monkeypatch.setattr(psycopg.Cursor, "execute", lambda *each, **options: sent.append(1) or execute(*each, **options))
+
+    def statements(keys):
+        def work(writer):
+            writer.expect(keys)
+            for key in keys:
+                assert writer.lock(key) is None
+                writer.append([chained(key, b"start")])
+                writer.summarize(key, Summary("flow", "running", "", False, None, "me", 1, 1.0, 1.0), 10)
+
+        sent.clear()
+        db.write(work)
+        return len(sent)
+
+    assert statements([A]) == statements([A._replace(name=str(number)) for number in range(50)]) == 5
+    assert len(db.read(lambda reader: reader.due(["flow"], ["me"], 100))) == 51
 
 
 def sessions(cluster, name):

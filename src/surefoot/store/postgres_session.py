@@ -146,6 +146,12 @@ class Session(SqlSession):
             self._heads.pop(key, None)
             self._columns[key] = self._columns.get(key, {}) | columns
 
+    def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+        heads, ends = self._heads, self._ends
+        super().publish(key, fence, pulse, rows, keep)
+        heads.pop(key, None)
+        self._heads, self._ends = heads, ends  # the rest of the batch need not be locked again
+
     def flush(self) -> None:
         """Send what was held back."""
         appends, columns = self._appends, self._columns
