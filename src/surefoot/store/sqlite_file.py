@@ -169,6 +169,8 @@ class SqliteFile:
 
     def _refuse_foreign(self, header: bytes, create: bool) -> None:
         """Decided from the raw header, because merely opening someone's database can change its files."""
+        if not header.strip(b"\0") and os.path.exists(self.path + "-journal"):
+            header = b""  # the power failed while it was being created, and SQLite will roll that back
         if not header and not create:
             raise formats.no_store(self.path)
         if header and not (header.startswith(b"SQLite format 3\0") and header[68:72] == APPLICATION_ID.to_bytes(4)):
