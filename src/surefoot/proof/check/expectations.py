@@ -36,7 +36,9 @@ def expectations(loaded: Loaded, receipts: list[Receipt]) -> Iterator[Expectatio
     for at in sorted(map(int, expect.at)):
         yield _position(at, expect.at[str(at)])
     yield Expectation("Each position is the fold of the events up to it", "all", _every_position(loaded, receipts))
-    yield _equal("Event count", count, lambda seen: seen.events if seen.events.error else Answer(len(seen.events.value)))
+    yield _equal(
+        "Event count", count, lambda seen: seen.events if seen.events.error else Answer(len(seen.events.value))
+    )
     yield Expectation("No acknowledged event is missing or altered", [], _missing(receipts))
     rebuilt = {"state": expect.latest, "count": count}
     yield _equal("Rebuild into an empty destination", rebuilt, lambda seen: seen.rebuilt)

@@ -12,7 +12,6 @@ from surefoot.core.streams import Event
 from surefoot.proof.check.importing import load_function
 from surefoot.proof.check.values import plain
 
-
 _SIGNS = {"add": 1, "subtract": -1}
 _RULES = (*_SIGNS, "set", "ignore")
 
@@ -65,7 +64,9 @@ class Fold:
             raise Invalid(f"Its type {type!r} is not in `projection.rules`. Give it a rule: {', '.join(_RULES)}.")
         names = [name for name in data if name in self._initial] if isinstance(data, dict) else []
         if not names:
-            raise Invalid(f"It has none of the fields of `projection.initial`: {shorten(', '.join(self._initial), 80)}.")
+            raise Invalid(
+                f"It has none of the fields of `projection.initial`: {shorten(', '.join(self._initial), 80)}."
+            )
         for name in names if self._rules[type] in _SIGNS else ():
             for value in (data[name], self._initial[name]):
                 if isinstance(value, bool) or not isinstance(value, int | float):

@@ -145,5 +145,7 @@ def _worksheet(loaded: Loaded, subject: str, command: str, sections: list[Sectio
 def _commit(folder: str) -> str:
     command = ["git", "describe", "--always", "--abbrev=40", "--exclude=*", "--dirty= with uncommitted changes"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True, timeout=10
+        ).stdout.strip()
     return "none: the fixture is not in a Git repository"

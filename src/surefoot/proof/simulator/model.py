@@ -126,7 +126,9 @@ class Model:
         self.note("effect", f"{name} attempt {attempt}")
         operation, intended = self.operations[name], self._intents.get((key, attempt))
         self.require(intended is not None, Rule.INTENT_FIRST, f"attempt {attempt} of {name} has no stored intent")
-        send = Send(attempt, key, self._world.time, self._world.wall(), self._world.running.paused_until > (intended or 0))
+        send = Send(
+            attempt, key, self._world.time, self._world.wall(), self._world.running.paused_until > (intended or 0)
+        )
         for other in operation.sends:
             earlier, later = sorted((other, send))
             is_cleared = earlier.attempt in operation.refused or earlier.attempt <= max(operation.cleared, default=0)

@@ -22,7 +22,9 @@ class Surefoot:
         with self._app.using(tenant=tenant):
             target = self._app.stream(stream)
             last = target.events(last=1)
-            stored = target.append(event.type, event.data, id=event.id, expect=event.revision - 1, version=event.version)
+            stored = target.append(
+                event.type, event.data, id=event.id, expect=event.revision - 1, version=event.version
+            )
         return not last or stored > last[0].revision
 
     def events(self, tenant: str, stream: str) -> list[surefoot.Event]:
