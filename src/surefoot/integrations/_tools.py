@@ -39,9 +39,7 @@ class Tools:
     def __init__(
         self, app: surefoot.App | None, read_only: Collection[str], options: Mapping[str, ToolOptions] | None
     ) -> None:
-        if app is not None and not isinstance(app, surefoot.App):
-            raise surefoot.Invalid(f"The first argument must be a surefoot.App, but it is {app!r}. Pass App(store).")
-        self.app = app or surefoot.App()
+        self.app = app_or_default(app)
         self.guard = Guard(self.app)
         self.read_only = _names(read_only)
         self._options = _checked(options or {})
@@ -90,6 +88,13 @@ class Tools:
         if not is_paused():
             await self.delivered(answer.run_id, call.tool)
         return answer
+
+
+def app_or_default(app: surefoot.App | None) -> surefoot.App:
+    if app is not None and not isinstance(app, surefoot.App):
+        found = f"{type(app).__module__}.{type(app).__qualname__}"
+        raise surefoot.Invalid(f"The first argument must be a surefoot.App, not a {found}. Pass surefoot.App(store).")
+    return app or surefoot.App()
 
 
 def _names(read_only: Collection[str]) -> frozenset[str]:

@@ -1,0 +1,11 @@
+"""A session service and a tool-guarding plugin for Google's Agent Development Kit. See docs/adk.md."""
+
+# ruff: noqa: E402
+from surefoot.integrations._extras import require
+
+require("adk", "google-adk")
+
+from surefoot.integrations.adk._plugin import SurefootPlugin
+from surefoot.integrations.adk._sessions import SurefootSessionService
+
+__all__ = ["SurefootPlugin", "SurefootSessionService"]

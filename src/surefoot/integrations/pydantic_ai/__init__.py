@@ -1,0 +1,195 @@
+"""A durability capability for Pydantic AI. See docs/pydantic-ai.md."""
+
+# ruff: noqa: E402
+from surefoot.integrations._extras import require
+
+require("pydantic-ai", "pydantic-ai-slim")
+
+import copy
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
+from datetime import datetime
+from typing import Any
+
+from pydantic_ai import Agent, RunContext, exceptions
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler
+from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    DurableOperationId,
+    EventStreamHandlerId,
+    JournalCallableOperationBackend,
+    RoleBasedOperationConfig,
+    ToolsetCallToolId,
+)
+from pydantic_ai.messages import AgentStreamEvent, PartDeltaEvent, PartStartEvent
+from pydantic_ai.models import Model
+from pydantic_ai.run import AgentRunResult
+from pydantic_ai.tools import AgentDepsT
+from pydantic_ai.toolsets import AbstractToolset
+
+import surefoot
+from surefoot.integrations._guard import in_workflow
+from surefoot.integrations._registry import registered
+from surefoot.integrations._tools import ToolOptions, Tools
+from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units
+
+__all__ = ["SurefootDurability", "durable_run"]
+
+
+class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
+    """Makes each tool call an effect, but for the tools named in `read_only`. `options` maps a name to its options.
+
+    In a workflow, model requests and read-only tools are steps too. `model_options` are those of `@app.step`.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Surefoot", durable_unit_noun="step", durable_container_noun="workflow", codec=JSON_CODEC
+    )
+
+    def __init__(
+        self,
+        app: surefoot.App | None = None,
+        *,
+        read_only: Collection[str] = (),
+        options: Mapping[str, ToolOptions] | None = None,
+        model_options: Mapping[str, Any] | None = None,
+        stream: bool = False,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
+        self._units = Units(Tools(app, read_only, options), model_options or {})
+        self._is_streaming = stream
+        self._own_handler = event_stream_handler
+
+    def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
+        named = copy.copy(self)
+        named.name = self.name or agent.name or "agent"  # calls are told apart by more than this name
+        return BaseDurabilityCapability.for_agent(named, agent)
+
+    @property
+    def in_durable_context(self) -> bool:
+        return in_workflow()
+
+    def get_durable_operation_backend(self) -> "_Backend":
+        return _Backend(self)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[AgentDepsT]) -> AbstractToolset[AgentDepsT]:
+        """The base class leaves out toolsets that are added for one run or are of other kinds, and they act too."""
+        wrapped = (super().get_wrapper_toolset(toolset) if self.in_durable_context else None) or toolset
+        return wrapped.visit_and_replace(lambda leaf: GuardedToolset(leaf, self._units))
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        async with self._units.agent_run(ctx):
+            return await super().wrap_run(ctx, handler=handler)
+
+    def get_default_run_id(self) -> str | None:
+        try:
+            current = surefoot.current()
+        except surefoot.NoRun:
+            return None
+        if not current.run_id:
+            return None
+        # In a step's body nothing is recorded, but its key is the same for each attempt.
+        return f"{current.run_id}:{(surefoot.uuid().hex if current.in_workflow else current.key)[-12:]}"
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return run_id
+
+    async def get_run_start_time(self, run_id: str) -> datetime | None:
+        return surefoot.now() if self.in_durable_context else None
+
+    async def durable_sleep(self, seconds: float) -> None:
+        await surefoot.aio.sleep(max(seconds, 0))
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """True makes Pydantic AI stream every model request, which not every model can."""
+        return self._is_streaming or self._own_handler is not None
+
+    async def _handle_events(self, ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent]) -> None:
+        async def emitting() -> AsyncIterable[AgentStreamEvent]:
+            async for event in events:
+                _emit(event)
+                yield event
+
+        stream = emitting()
+        if self._own_handler is not None:
+            await self._own_handler(ctx, stream)
+        async for _ in stream:
+            pass
+
+
+def _emit(event: AgentStreamEvent) -> None:
+    """Text goes out as it is. Any other piece of a response shows that the model is moving."""
+    if isinstance(event, PartStartEvent):
+        kind, content = event.part.part_kind, getattr(event.part, "content", None)
+    elif isinstance(event, PartDeltaEvent):
+        kind, content = event.delta.part_delta_kind, getattr(event.delta, "content_delta", None)
+    else:
+        return
+    if kind != "text":
+        surefoot.emit({"part": kind})
+    elif isinstance(content, str):
+        for start in range(0, len(content), 4000):  # an emitted value has a limit
+            surefoot.emit(content[start : start + 4000])
+
+
+class _Backend(JournalCallableOperationBackend[dict[str, Any]]):
+    def __init__(self, capability: SurefootDurability[Any]) -> None:
+        config = RoleBasedOperationConfig[dict[str, Any]](model={}, event={}, capability={}, tool={})
+        super().__init__(agent_name=capability.name, default_model_id=capability.default_model_id, config=config)
+        self._capability = capability
+
+    def execution_attempt(self) -> int:
+        return surefoot.current().attempt
+
+    async def execute(
+        self,
+        *,
+        operation_id: DurableOperationId,
+        name: str,
+        body: Callable[[], Awaitable[object]],
+        cache_key: tuple[Any, ...],
+        config: dict[str, Any],
+    ) -> object:
+        units = self._capability._units
+        if isinstance(operation_id, ToolsetCallToolId):
+            tool_name, arguments, ctx, tool = cache_key
+            return await units.call_tool(tool_name, arguments, ctx, tool, body, operation_id.toolset_kind)
+        if isinstance(operation_id, EventStreamHandlerId) and self._capability._own_handler is None:
+            return None
+        return await units.step(name, body, cache_key, is_model="Model" in type(operation_id).__name__)
+
+
+async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **kwargs: Any) -> AgentRunResult[Any]:
+    """`agent.run` as a workflow under `id`. Call it again to resume the run, or to get its stored result."""
+    capability = SurefootDurability.from_agent(agent)
+    if capability is None:
+        raise surefoot.Invalid("durable_run needs an agent built with capabilities=[SurefootDurability()].")
+    app = capability._units.tools.app
+    output_type = kwargs.get("output_type") or agent.output_type
+    result_type = AgentRunResult[output_type if _is_annotation(output_type) else Any]  # type: ignore[valid-type,misc]
+    results: list[AgentRunResult[Any]] = []
+
+    async def run() -> Any:
+        results.append(await agent.run(prompt, **kwargs))
+        return JSON_CODEC.dump(result_type, results[-1])
+
+    async def workflow(prompt: Any, run: Any) -> Any:
+        return await run()
+
+    def register(name: str) -> Any:
+        return app.workflow(name=name, ignore=("run",), raises=(exceptions.AgentRunError, exceptions.UserError))(
+            workflow
+        )
+
+    stored = await registered(app, "agent", capability.name, {}, register).run(id, JSON_CODEC.dump(Any, prompt), run)
+    return results[-1] if results else JSON_CODEC.load(result_type, stored)  # type: ignore[no-any-return]
+
+
+def _is_annotation(output_type: object) -> bool:
+    return isinstance(output_type, type) or hasattr(output_type, "__args__")

@@ -1,0 +1,230 @@
+"""What holds in each framework alike."""
+
+import asyncio
+import threading
+
+import pytest
+
+import surefoot
+from tests.support import chats
+from tests.support.chats import JOB, Held, Jobs
+from tests.support.programs import PATIENCE, eventually
+
+
+@pytest.fixture
+def store(sqlite_store):
+    return sqlite_store
+
+
+@pytest.fixture(params=["PydanticChat", "DurablePydanticChat", "LangGraphChat", "ToolNodeChat", "AdkChat"])
+def kind(request):
+    return getattr(chats, request.param)
+
+
+@pytest.fixture
+def jobs():
+    return Jobs()
+
+
+@pytest.fixture
+def chat(kind, app, jobs):
+    return kind(app, [jobs.tool])
+
+
+def held(chat, *script):
+    with pytest.raises(Held) as stopped:
+        chat.turn(*script)
+    return chat.app.get(stopped.value.run_id)
+
+
+def test_a_call_is_an_effect_with_the_tools_name_and_arguments(chat, app, jobs):
+    assert chat.turn([JOB]) == "done"
+    [run] = [each for each in (run.describe() for run in app.runs()) if each["workflow"] == "create_job"]
+    assert (run["arguments"], run["result"]) == ({"name": "nightly", "size": 1}, "job-1")
+    assert (chat.told, jobs.made) == (["job-1"], ["nightly"])
+
+
+@pytest.mark.parametrize("same_id", [False, True])
+def test_deliberate_repeats_go_through(chat, jobs, same_id):
+    if same_id:
+        chat.call_id = lambda: "call_0"
+    chat.turn([JOB], [JOB])
+    chat.turn([JOB])
+    assert chat.told == ["job-1", "job-2", "job-3"]
+
+
+def test_two_identical_calls_in_one_reply_both_go_through(chat):
+    chat.turn([JOB, JOB])
+    assert sorted(chat.told) == ["job-1", "job-2"]
+
+
+def test_a_repeat_goes_through_after_the_history_was_dropped(chat):
+    chat.turn([JOB])
+    chat.forget()
+    chat.turn([JOB])
+    assert chat.told == ["job-2"]
+
+
+def test_asking_again_under_a_new_id_is_held_however_it_is_spelled(chat, jobs):
+    jobs.faults = [TimeoutError("no reply")]
+    run = held(chat, [JOB])
+    assert chat.requests == 1
+    assert held(chat, [JOB]) == run == held(chat, [("create_job", {"size": 1.0, "name": "nightly"})])
+    assert jobs.made == ["nightly"]
+    assert all(text == "cut off" or "Do not retry" in text for text in chat.told)
+
+
+def test_the_second_of_two_identical_calls_in_one_reply_is_held_too(chat, jobs):
+    jobs.faults = [TimeoutError()]
+    held(chat, [JOB, JOB])
+    assert jobs.made == ["nightly"]
+
+
+def test_other_arguments_and_other_conversations_are_not_held(chat, jobs):
+    jobs.faults = [TimeoutError()]
+    held(chat, [JOB])
+    chat.turn([("create_job", {"name": "weekly"})])
+    chat.turn([JOB], conversation="other")
+    assert jobs.made == ["nightly", "weekly", "nightly"]
+
+
+@pytest.mark.parametrize(("given", "told"), [({"result": "job-77"}, "job-77"), ({}, "The call was applied.")])
+def test_once_resolved_as_applied_the_model_gets_the_result_and_nothing_is_sent(chat, jobs, given, told):
+    jobs.faults = [TimeoutError()]
+    held(chat, [JOB]).resolve("applied", **given)
+    # ADK's history is mended before the turn, so its model has no cause to ask again.
+    chat.turn(*([] if isinstance(chat, chats.AdkChat) else [[JOB]]))
+    assert told in chat.told[-1]
+    assert jobs.made == ["nightly"]
+    chat.turn([JOB])
+    assert chat.told[-1] == "job-2"
+
+
+def test_once_resolved_as_not_applied_it_is_sent_once(chat, jobs):
+    jobs.refusals = [TimeoutError()]
+    run = held(chat, [JOB])
+    run.resolve("not_applied")
+    chat.turn([JOB])
+    assert (jobs.made, run.result()) == (["nightly"], "job-1")
+    assert chat.told[-1].endswith("job-1")
+
+
+def test_a_call_that_certainly_did_nothing_is_told_as_a_failure_and_may_be_asked_again(kind, app, jobs):
+    chat = kind(app, [jobs.tool], options={"*": {"not_applied": ConnectionRefusedError}})
+    jobs.refusals = [surefoot.NotApplied("quota"), ConnectionRefusedError("down")]
+    chat.turn([JOB], [JOB], [JOB])
+    assert ["quota" in chat.told[0], "down" in chat.told[1], chat.told[2]] == [True, True, "job-1"]
+
+
+def test_arguments_that_do_not_fit_are_the_models_to_mend(chat, jobs):
+    chat.turn([("create_job", {"size": 2})], [JOB])
+    assert "name" in chat.told[0]
+    assert chat.told[1:] == ["job-1"]
+
+
+def test_a_read_only_tool_is_no_effect(kind, app, jobs):
+    chat = kind(app, [jobs.tool], read_only=["create_job"])
+    chat.turn([JOB], [JOB])
+    assert chat.told == ["job-1", "job-2"]
+    assert not [run for run in app.runs() if run.describe()["once"]]
+
+
+def test_a_business_key_allows_one_call_in_all_conversations(kind, app, jobs):
+    chat = kind(app, [jobs.tool], options={"create_job": {"key": lambda name: f"job:{name}"}})
+    chat.turn([JOB], [JOB])
+    chat.turn([JOB], [("create_job", {"name": "nightly", "size": 5})], conversation="other")
+    assert (jobs.made, app.get("job:nightly").result()) == (["nightly"], "job-1")
+    assert chat.told[0] == "job-1"
+    assert "Conflict" in chat.told[1]
+
+
+def test_other_arguments_under_an_unknown_business_key_are_held(kind, app, jobs):
+    chat = kind(app, [jobs.tool], options={"create_job": {"key": lambda name: f"job:{name}"}})
+    jobs.faults = [TimeoutError()]
+    assert held(chat, [JOB]) == held(chat, [("create_job", {"name": "nightly", "size": 5})])
+
+
+def test_a_lookup_settles_a_lost_reply(kind, app, jobs):
+    chat = kind(app, [jobs.tool], options={"create_job": {"lookup": lambda name: f"found {name}"}})
+    jobs.faults = [TimeoutError()]
+    chat.turn([JOB])
+    assert (chat.told, jobs.made) == (["found nightly"], ["nightly"])
+
+
+def test_a_provider_that_honours_keys_is_sent_the_same_key_again(kind, app):
+    keys = []
+
+    def pay() -> str:
+        """Pay."""
+        keys.append(surefoot.current().key)
+        if len(keys) == 1:
+            raise TimeoutError
+        return "paid"
+
+    chat = kind(app, [pay], options={"pay": {"dedupe_window": 3600, "backoff": 0}})
+    chat.turn([("pay", {})])
+    assert (chat.told, len(keys), len(set(keys))) == (["paid"], 2, 1)
+
+
+def test_a_tool_that_is_an_effect_already_keeps_its_own_guard(kind, app, jobs):
+    chat = kind(app, [app.effect(name="create_job", id=lambda name: f"own:{name}")(jobs.tool)])
+    jobs.faults = [TimeoutError()]
+    run = held(chat, [JOB])
+    assert [each for each in app.runs() if each.describe()["once"]] == [run] == [app.get("own:nightly")]
+    run.resolve("applied", result="job-77")
+    chat.turn([JOB])
+    assert (chat.told[-1], jobs.made) == ("job-77", ["nightly"])
+
+
+def test_a_silent_tool_shows_as_stalled_with_its_last_progress(kind, app):
+    release = threading.Event()
+
+    async def export() -> str:
+        """Export."""
+        return await asyncio.to_thread(blocking)
+
+    def blocking() -> str:
+        """Export."""
+        surefoot.progress("page 1")
+        assert release.wait(PATIENCE)
+        return "exported"
+
+    tool = blocking if kind is chats.ToolNodeChat else export
+    chat = kind(app, [tool], options={"*": {"deadline": 0.05}})
+    turn = threading.Thread(target=chat.turn, args=([(tool.__name__, {})],))
+    turn.start()
+    try:
+        [run] = eventually(
+            lambda: app.runs(status="stalled", prefix="chat/") + app.runs(status="stalled", prefix="shop/")
+        )
+        eventually(lambda: run.describe()["calls"][0].get("progress", {}).get("message") == "page 1")
+    finally:
+        release.set()
+        turn.join()
+    assert chat.told == ["exported"]
+
+
+def test_a_result_that_looks_like_the_stored_form_stays_as_it_is(kind, app):
+    def odd() -> dict:
+        """Return a look-alike."""
+        return {"surefoot": "error", "content": "x"}
+
+    chat = kind(app, [odd], options={"odd": {"key": lambda: "odd"}})
+    chat.turn([("odd", {})], [("odd", {})])
+    assert chat.told == ['{"surefoot": "error", "content": "x"}'] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"read_only": [len]}, "names of tools"),
+        ({"read_only": True}, "names of tools"),
+        ({"options": {"refund": {"dedupe": 5}}}, "no option 'dedupe'.*dedupe_window"),
+        ({"options": {"refund": {"deadline": -1}}}, "deadline must be"),
+        ({"options": {"refund": {"key": "order"}}}, "must be a function"),
+        ({"options": {"dedupe_window": 5}}, "maps a tool's name"),
+    ],
+)
+def test_a_wrong_option_is_refused_when_the_agent_is_built(kind, app, options, message):
+    with pytest.raises(surefoot.Invalid, match=message):
+        kind(app, [], **options)
