@@ -400,6 +400,14 @@ def test_reserving_takes_the_longest_due_and_hides_them_for_a_while(db, ticks):
     assert len(reserve()) == 2
 
 
+def test_the_backlog_counts_what_is_due_and_since_when(db):
+    add_run(db, A, due=0.0, changed=7.0)
+    add_run(db, B._replace(tenant="other"), due=5.0)
+    add_run(db, C, due=5000.0)
+    backlogs = db.read(lambda reader: [reader.backlog(tenant) for tenant in (None, "default", "none")])
+    assert backlogs == [[("flow", 2, 5.0)], [("flow", 1, 7.0)], []]
+
+
 def test_workers_reserving_at_once_share_out_the_runs(db):
     keys = [A._replace(name=f"run-{n}") for n in range(40)]
     for key in keys:
@@ -471,7 +479,8 @@ def test_a_tombstone_keeps_only_the_name(db):
     assert (head(db, A).deleted, head(db, B), names(db), names(db, deleted=True)) == (True, None, [], ["a"])
     assert db.read(lambda reader: (reader.feed(A, 0), reader.checkpoints(A, None, None, 9))) == ([], [])
     assert db.append([chained(A, b"x"), chained(A, b"x", after=link), chained(B, b"x")]) == [False, False, True]
-    assert (bodies(db, A), db.check()) == ([], [])
+    db.compact()
+    assert (bodies(db, A), head(db, A).deleted, bodies(db, B), db.check()) == ([], True, [b"x"], [])
 
 
 def test_check_finds_events_whose_head_was_deleted(db, raw):

@@ -76,6 +76,9 @@ class PostgresStore:
         [(count,)] = self._read(lambda session: session.rows(orphans))
         return [f"{count} events belong to no stream: a head was deleted"] if count else []
 
+    def compact(self) -> None:
+        """Autovacuum does it."""
+
     def close(self) -> None:
         self._pool.close()
 
