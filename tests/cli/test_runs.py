@@ -89,3 +89,10 @@ class TestOnSqlite:
             release.set()
         assert listed == ["slow"]
         assert "slow is stalled" in story and "last progress" in story and "last heartbeat" in story
+
+    @pytest.mark.parametrize("options", [(), ("--json",)])
+    def test_a_reader_that_goes_away_is_not_reported_as_a_finding(self, programs, shop, options):
+        shop.park()
+        process = programs.start("-m", "surefoot", "runs", *options, PYTHONUNBUFFERED="")
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 141)

@@ -41,5 +41,9 @@ def main(arguments: list[str] | None = None) -> None:
     except Error as error:
         warn(str(error))
         sys.exit(1 if isinstance(error, Blocked) else 2)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except (BrokenPipeError, SystemExit) as end:
+        # A reader such as `head` has seen enough. Typer and Rich turn that into exit 1, which here means a finding.
+        if not isinstance(end, BrokenPipeError) and not isinstance(end.__context__, BrokenPipeError):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -30,9 +30,9 @@ def needs(target: Target, run: Run, *, whole: bool = False, depth: int = 0) -> I
     elif status is Status.BLOCKED and run.blocked:
         yield Text()
         yield from _offer("Restore or mend the code, then:", target.command("retry"))
-        call = run.calls.get(run.blocked.call or 0)
-        if call and call.intent and call.outcome:
-            yield from _offer(f"Or replace the result of {words.named(call)}:", _resolve(target, call, *_WITH_RESULT))
+        cause = run.calls.get(run.blocked.call or 0)
+        if cause and cause.intent and cause.outcome:
+            yield from _offer(f"Or replace the result of {words.named(cause)}:", _resolve(target, cause, *_WITH_RESULT))
     if run.end is None and depth < _MOST_GENERATIONS:
         for child, seen in target.relatives(list(run.awaiting)):
             yield Text()

@@ -66,4 +66,4 @@ def warn(message: str) -> None:
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(data, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(data, indent=2 if sys.stdout.isatty() else None), flush=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from msgspec import Raw
 from rich.text import Text
 
 from surefoot.cli import advice, words
@@ -55,7 +56,7 @@ class Story:
         yield from self._ending(run)
         yield from advice.needs(self._target, run, whole=self._whole)
 
-    def _value(self, value: events.Raw, length: int = _VALUE_SHOWN) -> str:
+    def _value(self, value: Raw, length: int = _VALUE_SHOWN) -> str:
         return bytes(value).decode() if self._whole else codec.preview(value, length)
 
     def _background(self, seen: Sight, run: Run) -> Iterator[Text]:
