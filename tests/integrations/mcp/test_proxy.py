@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import sys
@@ -60,6 +61,8 @@ class Rig:
     def sent(self, id, *what, **params):
         """Make a call that must reach the server."""
         self.call(id, *what, **params)
+        readable = select.select([self.link, self.proxy.stdout], [], [], PATIENCE)[0]
+        assert self.link in readable, readable and self.client.hear()
         request = self.server.hear()
         assert request["id"] == id
         return request
@@ -134,6 +137,13 @@ def test_each_deliberate_repeat_is_sent_however_soon_it_comes(rig, app):
     for id in range(20):
         assert rig.served(id)["result"] == DONE
     assert len(app.runs(status="succeeded")) == 20
+
+
+def test_a_repeat_is_sent_after_the_first_was_pruned(rig, programs):
+    rig.start()
+    rig.served(1)
+    assert json.loads(programs.surefoot("prune", "--older-than", "0", "--json").stdout)["pruned"] == 1
+    assert rig.served(2)["result"] == DONE
 
 
 def test_an_identical_call_waits_for_the_one_in_flight(rig):
@@ -268,7 +278,7 @@ def test_a_cancel_from_outside_reaches_the_server(rig, app):
 
 @pytest.mark.parametrize("how", ["timeout", "cancel"])
 def test_a_late_result_settles_the_call_and_answers_the_next(rig, app, how):
-    rig.start(*["--timeout", "0.5"] * (how == "timeout"))
+    rig.start(*["--timeout", "1"] * (how == "timeout"))
     rig.sent(1)
     if how == "cancel":
         rig.cancel(1)

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Sequence
-from typing import IO
+from collections.abc import Callable, Sequence
+from typing import IO, Any
 
 import surefoot
 from surefoot.integrations.mcp import wire
@@ -46,7 +46,8 @@ class Proxy:
         await asyncio.wait([relay])
         self._is_closing = True
         await self._server.stop(at_once=True)
-        await asyncio.wait([*self._tasks, self._client.write(b"")], timeout=_CLOSING_SECONDS)
+        unfinished: list[asyncio.Future[Any]] = [*self._tasks, self._client.write(b"")]
+        await asyncio.wait(unfinished, timeout=_CLOSING_SECONDS)
         if not relay.cancelled():
             relay.result()
 
@@ -89,9 +90,8 @@ class Proxy:
                     if each.method and "id" in each.fields:
                         self._refuse(each.id, wire.INTERNAL_ERROR, str(error))
                 return
-        rest = [each for each in messages if not self._take_request(each)]
-        for each in [line] if len(rest) == len(messages) else [each.line for each in rest]:
-            self._server.write(each)
+        for passed in _left_over(line, messages, self._take_request):
+            self._server.write(passed)
 
     def _take_request(self, message: wire.Message) -> bool:
         """Returns whether the message is ours to deal with."""
@@ -145,9 +145,8 @@ class Proxy:
         if not messages and (id := wire.id_at_edge(line)) in self._exchanges:
             self._lose(id, "The MCP server's reply is not valid JSON-RPC")
             return
-        rest = [each for each in messages if not self._take_reply(each)]
-        for each in [line] if len(rest) == len(messages) else [each.line for each in rest]:
-            await self._client.write(each)
+        for passed in _left_over(line, messages, self._take_reply):
+            await self._client.write(passed)
 
     def _take_reply(self, message: wire.Message) -> bool:
         """Returns whether the message is to be kept from the client."""
@@ -181,3 +180,9 @@ class Proxy:
     @property
     def _too_long(self) -> str:
         return f"it is over {self._limit:,} bytes. Raise --max-message-bytes of `surefoot mcp`"
+
+
+def _left_over(line: bytes, messages: list[wire.Message], take: Callable[[wire.Message], bool]) -> list[bytes]:
+    """What is to be passed on. A batch is split only if some of it is taken."""
+    rest = [each.line for each in messages if not take(each)]
+    return [line] if len(rest) == len(messages) else rest

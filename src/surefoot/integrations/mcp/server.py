@@ -1,6 +1,7 @@
 """The server's process. After it dies, the next request starts another."""
 
 import asyncio
+import functools
 import subprocess
 import threading
 import uuid
@@ -74,7 +75,7 @@ class Server:
         on_line: Callable[[bytes | Oversized], Awaitable[None]],
         on_end: Callable[[str], None],
     ) -> None:
-        self._start = lambda: Process(command, limit, self._hear, on_end)
+        self._start = functools.partial(Process, command, limit, self._hear, on_end)
         self._on_line = on_line
         self._process = self._start()
         self._starting = asyncio.Lock()
