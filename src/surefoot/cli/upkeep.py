@@ -141,6 +141,8 @@ def prune(
     with Meter("Checked") as meter:
         pruner = Pruner(engine, age, history=history, dry_run=dry_run, progress=meter)
         report = _tally(pruner.these(tenant, names) if names else pruner.everything(None if all_tenants else tenant))
+    if report["events"] and not dry_run:
+        engine.store.compact()
     if as_json:
         print_json({"dry_run": dry_run, **report})
     else:

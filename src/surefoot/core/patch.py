@@ -5,6 +5,7 @@ list) and `within` (patches of nested mappings).
 """
 
 import marshal
+import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ def copy(plain: T) -> T:
 
 def is_same(one: Any, other: Any) -> bool:
     """Stricter than `==`, to which 1, 1.0 and True are all alike."""
+    if type(one) is type(other) is list and len(one) == len(other) and all(map(operator.is_, one, other)):
+        return True
     return one is other or marshal.dumps(one, _NO_SHARING) == marshal.dumps(other, _NO_SHARING)
 
 

@@ -42,7 +42,9 @@ _NOT_TEXT = {
 _MOST_TITLE_LINES = 30
 _LONGEST_LINE = 512 * 1024 * 1024
 _NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_LOCAL_NUMBER = re.compile(r"[+\-−(]?[0-9]{1,3}([., '’\xa0\u202f][0-9]{3})*([.,][0-9]+)?\)?|[+\-−]?[0-9]+,[0-9]+")
+_LOCAL_NUMBER = re.compile(
+    r"[-+−(]?[$€£¥]? ?(\d{1,3}([.,'’\xa0\u202f]\d{3})+|\d+)([.,．]\d+)?(E[+-]\d+)?( ?[$€£¥])?[-)]?"
+)
 _GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
@@ -87,7 +89,7 @@ def read_rows(file: IO[bytes], label: str) -> Iterator[Row]:
 
 
 def _is_remark(text: str) -> bool:
-    return not text.strip() or text.lstrip().startswith(("#", "//"))
+    return not text.strip() or text.lstrip().startswith(("#", "//", "```"))
 
 
 def _lines(file: IO[bytes], label: str) -> Iterator[tuple[int, str]]:
@@ -99,7 +101,9 @@ def _lines(file: IO[bytes], label: str) -> Iterator[tuple[int, str]]:
         text = io.TextIOWrapper(raw, _encoding(raw.peek(16), label), "surrogateescape", newline="")
         while line := text.readline(_LONGEST_LINE):
             number += 1
-            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+            if "\0" in line:
+                raise _fault(label, number, "It holds a NUL character. Remove it, or save the file as UTF-8 text.")
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise UnicodeError
             yield number, line.lstrip("\ufeff").rstrip("\x1a")
     except UnicodeError:
@@ -179,7 +183,7 @@ def _csv_rows(start: list[tuple[int, str]], rest: Iterator[tuple[int, str]], lab
             cells = [cell.strip() for cell in cells]
             if not header:
                 header = _header(cells, label, line)
-            elif any(cells) and [cell.lower() for cell in cells] != header:
+            elif any(cells) and cells != ["```"] and [cell.lower() for cell in cells] != header:
                 yield Row(line, _cells(header, cells, delimiter, label, line), label)
             line = first + reader.line_num
     except csv.Error as error:
@@ -235,7 +239,8 @@ def _value(name: str, cell: str, delimiter: str) -> Any:
         )
     if _NUMBER.fullmatch(cell) and len(cell) < 100 and not cell.startswith("+"):
         return float(cell) if "." in cell else int(cell)
-    if _LOCAL_NUMBER.fullmatch(cell) and re.search("[,.'’\xa0\u202f−]", cell) and cell.count(".") < 3:
+    is_code = re.fullmatch(r"\+?[0-9]+|[0-9]+(\.[0-9]+){3}", cell)  # such as 007, a phone number or an address
+    if _LOCAL_NUMBER.fullmatch(cell) and not is_code:
         raise ValueError("is a number in a local style. Write it like -1234.5, or put it in a JSON data column")
     return {"true": True, "false": False}.get(cell.lower(), cell)
 

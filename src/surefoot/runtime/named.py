@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Target:
     """Made inside `app.using`, it keeps that scope. Made outside, as in a module, it follows the caller's."""
 
-    __slots__ = ("app", "kind", "latest", "name", "pinned")
+    __slots__ = ("app", "is_contended", "kind", "latest", "name", "pinned")
 
     def __init__(self, app: "App", kind: str, name: str) -> None:
         self.app = app
@@ -30,6 +30,7 @@ class Target:
         self.name = check_id(name, f"name of the {kind}")
         self.pinned = app._using.get()
         self.latest: tuple[Place, Any] | None = None
+        self.is_contended = False  # its last write found another's first, so a guess at the head would be wasted
 
     def locate(self) -> tuple[Place, Key]:
         place = self.pinned or self.app._place()
@@ -103,7 +104,7 @@ async def delete(self: Named, *, expect: Expect = ANY) -> bool:
     async def prepare() -> Job[bool]:
         return job
 
-    return await recorded.write(place.engine, f"{target.kind}.delete", [key.name, expected], prepare)
+    return await recorded.write(place.engine, f"{target.kind}.delete", [key.name, expected], prepare, key)
 
 
 async def names(place: Place, prefix: str | None) -> list[str]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from msgspec import Raw
 
 from surefoot.core import codec, events, failures, patch, shapes
+from surefoot.core.chain import Key
 from surefoot.core.errors import Invalid, StoreError
 from surefoot.core.replay import Ticket
 from surefoot.core.streams import Snapshot
@@ -47,14 +48,14 @@ def detached(fn: Callable[..., T]) -> Callable[..., T]:
     return lambda *arguments: context.copy().run(fn, *arguments)
 
 
-async def write(engine: Engine, name: str, arguments: object, prepare: Prepare[T]) -> T:
-    """`prepare` does the slow part outside the write lock, and gives the job to commit."""
+async def write(engine: Engine, name: str, arguments: object, prepare: Prepare[T], key: Key | None = None) -> T:
+    """`prepare` does the slow part outside the write lock, and gives the job to commit, which locks `key` first."""
     if calls := workflow_calls():
         return await calls.make(_Prepared(engine, name, arguments, prepare))  # type: ignore[no-any-return]
     await engine.open(create=True)
     while True:
         job = await prepare()
-        outcome = await engine.commit(lambda writer: _unless_stale(job, writer))  # noqa: B023
+        outcome = await engine.commit(lambda writer: _unless_stale(job, writer), key)  # noqa: B023
         if outcome:
             return outcome[0]
 

@@ -66,14 +66,18 @@ def checkpoints(reader: Reader, key: Key, projection: str | None, upto: int | No
             upto = lowest
 
 
+def _check_readable(head: Head, at: int) -> None:
+    streams.check_reached(head.key, at, head.link.revision)
+    if 0 < at < (floor := floor_of(head).revision):
+        raise streams.pruned(head.key, at, floor)
+
+
 def start_from(
     reader: Reader, head: Head, projection: str, version: int, decode: Callable[[bytes], T], at: int
 ) -> tuple[Link, T] | None:
     """The best checkpoint from which to reach revision `at`. None: start from nothing."""
     key, floor = head.key, floor_of(head).revision
-    streams.check_reached(key, at, head.link.revision)
-    if 0 < at < floor:
-        raise streams.pruned(key, at, floor)
+    _check_readable(head, at)
 
     def is_in_history(link: Link) -> bool:
         return link.revision >= floor and link_at(reader, head, link.revision) in (link, None)
@@ -90,17 +94,15 @@ def start_from(
 
 
 def replay(reader: Reader, head: Head, validator: Validator, at: int) -> None:
-    if at == head.link.revision:
-        history.catch_up(reader, validator, head)
-        return
     validator.feed(history.records(reader, head.key, validator.position.revision, at))
-    if validator.position.revision < at:
+    if at == head.link.revision or validator.position.revision < at:
         validator.finish(head.link)
 
 
 def state_at(reader: Reader, head: Head, at: int | None = None, known: Position | None = None) -> Position:
     """`known` is an earlier answer. Its hash shows whether it is of this history, so it can do no harm."""
     at = head.link.revision if at is None else at
+    _check_readable(head, at)
     if known is not None and known.link == head.link and at == known.link.revision:
         return known
     if known is not None and 0 < at - known.link.revision <= _NEAR:

@@ -27,7 +27,7 @@ from surefoot.store.contract import Append, Reader, Writer
 Outcome = tuple[int, Any]  # the revision, and the total if it was an `add`
 Decide = Callable[[Value], Change]
 
-_FREE_TRIES = 3
+_FREE_TRIES = 2
 _MOST_HOLDS = 3
 _HOLD_SECONDS = 0.25
 _LONGEST_PAUSE = 0.25
@@ -99,12 +99,15 @@ class _Access:
         return await self.record([request, expected], prepare)
 
     async def record(self, arguments: object, prepare: recorded.Prepare[Outcome]) -> Outcome:
-        return await recorded.write(self.engine, f"state.{self.verb}", [self.key.name, arguments, self.id], prepare)
+        described = [self.key.name, arguments, self.id]
+        return await recorded.write(self.engine, f"state.{self.verb}", described, prepare, self.key)
 
     async def _append_blindly(self, expected: int | None, decide: Decide) -> Outcome | None:
         """The fast path: a bare append on the last position seen. Only a locked head may refuse a write."""
         known: Position | None = self.target.recall(self.place)
-        if known is None or not self.engine.is_open or expected not in (None, known.link.revision):
+        if known is None or self.target.is_contended or not self.engine.is_open:
+            return None
+        if expected not in (None, known.link.revision):
             return None
         if checkpoint.is_due(known.link.revision, known.link.revision + 1, self.every):
             return None
@@ -138,7 +141,8 @@ class _Access:
         head = writer.lock(self.key)
         if outcome := self.repeated(writer):
             return outcome
-        position = self.position(writer, head)
+        known, position = self.target.recall(self.place), self.position(writer, head)
+        self.target.is_contended = known is not None and known.link != position.link
         streams.check_expected(self.key, expected, position.link.revision)
         change = decide(head, position)
         append, after = self._sealed(position, change)

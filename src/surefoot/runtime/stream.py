@@ -124,7 +124,7 @@ async def append_all(entries: Sequence[Entry]) -> list[int]:
     described = workflow_calls() and [
         [entry._key.name, entry._type, codec.decode(entry._data), entry._id, entry._expected] for entry in entries
     ]
-    return await recorded.write(engine, "stream.append", described, prepare)
+    return await recorded.write(engine, "stream.append", described, prepare, min(entry._key for entry in entries))
 
 
 async def _append(
