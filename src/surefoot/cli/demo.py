@@ -19,9 +19,9 @@ from surefoot.proof.demo import Lane, new_lanes, play
 
 _WIDTH = 92
 _TITLES = {
-    "naive": ("A naive retry guard", "skips what has a receipt"),
-    "keys": ("Surefoot", "provider has keys"),
-    "no-keys": ("Surefoot", "provider has no keys"),
+    "naive": ("A naive retry guard", "saves receipts"),
+    "keys": ("Surefoot", "provider with keys"),
+    "no-keys": ("Surefoot", "provider without"),
 }
 _OPENING = (
     "A support agent asks a model for a reply, refunds $12, and emails the customer. It is killed at the worst moment: "
@@ -66,9 +66,7 @@ def _show(lanes: list[Lane], began: float) -> None:
         "refund might have happened.\n"
     )
     took = time.monotonic() - began
-    screen.print(
-        f"Real processes and real kills, in {took:.1f} s. The counts were read from the providers.", style="dim"
-    )
+    screen.print(f"Real processes and real kills, in {took:.1f} s. Counted at the providers.", style="dim")
     screen.print(Text.assemble("Try it on your own program: ", ("surefoot crashtest -- python agent.py", "cyan"), "\n"))
 
 
@@ -109,14 +107,14 @@ def _restart(lane: Lane) -> Text | str:
 
 def _person(lane: Lane) -> Text | str:
     if lane.resolved:
-        return Text.assemble("found the refund; ran ", ("surefoot resolve", "cyan"))
+        return Text.assemble("found the refund:\n", ("surefoot resolve", "cyan"))
     return "" if lane.refunds is None else Text("not asked", "dim")
 
 
 def _rest(lane: Lane) -> str:
     if lane.model_calls is None or lane.emails is None:
         return ""
-    return f"{counted(lane.model_calls, 'model call')}, {counted(lane.emails, 'email')}"
+    return f"{counted(lane.model_calls, 'model call')},\n{counted(lane.emails, 'email')}"
 
 
 def _refunds(lane: Lane) -> Text | str:
