@@ -65,8 +65,11 @@ def _is_flat_json(value: Any, limit: int) -> bool:
 def decode(data: bytes | msgspec.Raw) -> Any:
     """Stored bytes as plain data: None, bool, int, float, str, bytes, list and dict."""
     data = bytes(data)
-    tree = _load(data)
-    return _untag(tree) if b'{"$' in data else tree
+    try:
+        tree = _load(data)
+        return _untag(tree) if b'{"$' in data else tree
+    except (ValueError, TypeError, RecursionError, OverflowError, msgspec.DecodeError) as error:
+        raise Invalid(f"the stored value is malformed ({shorten(str(error), 100)})") from None
 
 
 def preview(data: bytes | msgspec.Raw, length: int = 200) -> str:

@@ -40,6 +40,8 @@ class Cancelled(Error):
 class NotFound(Error):
     """No such run, stream or revision in this tenant."""
 
+    pruned: bool = False  # the run existed, and finished
+
 
 class NotApplied(Error):
     """Raise this from an effect or a lookup to say that the provider certainly did nothing."""

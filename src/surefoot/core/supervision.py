@@ -11,6 +11,7 @@ import msgspec
 from surefoot.core.moves import Policy
 
 ANNOUNCE_AFTER = 0.2  # a step that ends sooner is recorded by its result alone
+ANNOUNCE_QUEUED_AFTER = 2.0  # announcing bodies that only wait for a busy event loop would make it busier
 EFFECT_CANCEL_GRACE = 5.0  # giving up on an effect leaves it unknown, so after a cancel it gets time to finish
 
 
@@ -31,6 +32,7 @@ class Vitals(msgspec.Struct, gc=False):
     progressed: float
     is_effect: bool = False
     may_retry: bool = True  # a stall is retried once for each call
+    has_entered: bool = False
     announced: bool = False
     warned: bool = False
     cancelled: float | None = None
@@ -55,7 +57,9 @@ def decide(policy: Policy, vitals: Vitals, now: float) -> Action | float | None:
     if vitals.warned and stalls is not None and now < stalls:
         return Action.RESUME
     if not vitals.announced:
-        planned.append((vitals.began + ANNOUNCE_AFTER, Action.ANNOUNCE))
+        planned.append(
+            (vitals.began + (ANNOUNCE_AFTER if vitals.has_entered else ANNOUNCE_QUEUED_AFTER), Action.ANNOUNCE)
+        )
     if vitals.cancelled is not None:
         patience = max(policy.grace, EFFECT_CANCEL_GRACE) if vitals.is_effect else 0.0
         planned.append((vitals.cancelled + patience, Action.ABANDON))

@@ -95,7 +95,7 @@ class Attempt:
         return journal.write_here(event) if self.is_inline else journal.write(event)
 
     def _call(self) -> Any:
-        work = self.work
+        work, self.vitals.has_entered = self.work, True
         if self.is_effect:
             self.execution.engine.seam.point("before effect " + work.name)
         return work.definition.fn(*work.args, **work.kwargs)
@@ -185,10 +185,10 @@ class Attempt:
         return Pulse(self.ticket.number, self.number, self.work.name, progressed, deadline, *milestones)
 
     def glance(self) -> None:
-        """Called on each tick. After the first, the attempt has a timer of its own."""
+        """Called on each tick. Once it is announced, the attempt relies on its own timer."""
         if self.body.has_lost_its_loop:
             self.give_up("interrupt")
-        elif self._timer is None or self.vitals.warned:
+        elif self._timer is None or self.vitals.warned or (self.vitals.has_entered and not self.vitals.announced):
             self.tend()
 
     def tend(self) -> None:

@@ -95,7 +95,9 @@ class Ledger:
 
     def _required(self, reader: Reader) -> "Ledger":
         if self.head is not None and self.head.deleted:
-            raise NotFound(f"Run {self.key.name!r} was pruned. Only its id is kept, so that it is never used again.")
+            raise NotFound(
+                f"Run {self.key.name!r} was pruned. Only its id is kept, so that it is never used again.", pruned=True
+            )
         if not self.exists:
             elsewhere = reader.search(Query(space="run", name=self.key.name, limit=1))
             hint = " It is not in this tenant; check the tenant." if elsewhere else " List runs with `surefoot runs`."
