@@ -1,5 +1,6 @@
 """`surefoot verify` and `surefoot prune`."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -142,7 +143,8 @@ def prune(
         pruner = Pruner(engine, age, history=history, dry_run=dry_run, progress=meter)
         report = _tally(pruner.these(tenant, names) if names else pruner.everything(None if all_tenants else tenant))
     if report["events"] and not dry_run:
-        engine.store.compact()
+        with contextlib.suppress(StoreError):  # the pruning stands, and later writes reuse the space
+            engine.store.compact()
     if as_json:
         print_json({"dry_run": dry_run, **report})
     else:

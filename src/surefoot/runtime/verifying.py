@@ -58,7 +58,10 @@ class Verification:
 
     def _verdicts(self, must_exist: bool) -> Iterable[list[Verdict]]:
         def examine(reader: Reader, head: Head) -> Verdict:
-            return audit.examine(reader, head, self._progress)
+            verdict = audit.examine(reader, head, self._progress)
+            if not (self._rebuild and audit.needs_rebuilding(verdict)):
+                verdict.run = verdict.position = None  # a batch of these could be large
+            return verdict
 
         def named(reader: Reader, name: str) -> list[Verdict]:
             try:
