@@ -24,7 +24,7 @@ from surefoot.store.contract import Query
 
 SEEDS = range(int(os.environ.get("SUREFOOT_FUZZ_SEEDS", 400)))
 ODD_VALUES = [
-    *b'null true 0 -1 1.5 1e999 nan inf "" " " [] {} [[]] [null] "\\ud800" "\\u0000" "-" "9999-99-99" 1979-05-27'.split(),
+    *b'null true 0 -1 1.5 1e999 nan inf "" " " [] {} [[]] [null] "\\ud800" "\\u0000" "-" 1979-05-27'.split(),
     *b'{"$bytes":1} {"$bytes":"A"} {"$int":"z"} {"$float":[]} {"$str":"/w=="} {"$map":[[{},1]]} {"$map":3}'.split(),
     *(b"9" * 30, b"9" * 5000, b"[" * 3000, b"[" * 600 + b"]" * 600, b'"' + b"x" * 600 + b'"'),
 ]

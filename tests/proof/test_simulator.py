@@ -63,8 +63,8 @@ def no_intent_before_the_call(monkeypatch):
     monkeypatch.setattr(Attempt, "_end", end_with_intent)
 
 
-def keys_trusted_for_ever(monkeypatch):
-    monkeypatch.setattr(moves, "is_inside_window", lambda elapsed, window: True)
+def every_provider_assumed_to_dedupe(monkeypatch):
+    monkeypatch.setattr(moves, "_provider_dedupes", lambda run, call, policy, now: True)
 
 
 def failed_commits_assumed_lost(monkeypatch):
@@ -86,7 +86,7 @@ def listings_keep_their_reason(monkeypatch):
         (no_fencing, Rule.FENCED),
         (no_intent_before_the_call, Rule.INTENT_FIRST),
         (no_intent_before_the_call, Rule.NO_REPEAT),
-        (keys_trusted_for_ever, Rule.NO_REPEAT),
+        (every_provider_assumed_to_dedupe, Rule.NO_REPEAT),
         (failed_commits_assumed_lost, Rule.STATE_ONCE),
         (listings_keep_their_reason, Rule.LISTED),
     ],

@@ -86,7 +86,7 @@ class Disk(apsw.VFS):
             if operation.file:  # temporary files have no name, and do not outlive the process
                 self.operations.append(operation)
 
-    def xOpen(self, name: Any, flags: list[int]) -> apsw.VFSFile:  # type: ignore[override]
+    def xOpen(self, name: Any, flags: list[int]) -> apsw.VFSFile:
         return _File(self, name, flags)
 
     def xDelete(self, filename: str, syncdir: bool) -> None:

@@ -11,7 +11,7 @@ from surefoot.proof.check.values import differences
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('tenant = "acme"', "", "missing required field `tenant`"),
+        ('tenant = "acme"', "", "lacks the required field `tenant`"),
         ('tenant = "acme"', "tenant = acme", "line 2"),
         ('tenant = "acme"', 'tenant = "globex"', "`other_tenant` must differ"),
         ("schema_version", "schema_vresion", "Did you mean `schema_version`?"),

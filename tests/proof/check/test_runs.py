@@ -32,8 +32,10 @@ def shop(store, ran, *, is_async, change=None):
     """A workflow whose payment ends unknown, so that its run parks there."""
     app = surefoot.App(store, replay_timeout=30 if change in (None, "patched", "later step") else 0.5)
 
+    returns = QuoteWithTax if change == "result type" else Quote
+
     @app.step(name="quote")
-    def quote(order: str) -> QuoteWithTax if change == "result type" else Quote:
+    def quote(order: str) -> returns:
         ran.append("quote")
         return Quote(5)
 
@@ -41,7 +43,7 @@ def shop(store, ran, *, is_async, change=None):
     def audit() -> None:
         ran.append("audit")
 
-    @app.effect(name="pay", dedupe_window=None if change is None and not ran else 3600)
+    @app.effect(name="pay")
     def pay(cents: int) -> str:
         ran.append("pay")
         if cents == 5:
@@ -60,9 +62,11 @@ def shop(store, ran, *, is_async, change=None):
 
     async def awaited(order: str) -> str:
         if change == "new step" or (change == "patched" and surefoot.patched("audit")):
-            cents = str(await audit.aio())
+            await audit.aio()
         cents = (await quote.aio(order)).cents + (order == "lucky") + (change == "argument")
-        return "skipped" if change == "early return" else await pay.aio(cents)
+        if change == "early return":
+            return "skipped"
+        return await pay.aio(cents) + str(change == "later step" and await audit.aio())
 
     workflow = app.workflow(name="renamed" if change == "name" else "buy")(awaited if is_async else plain)
     return app, lambda *args: asyncio.run(workflow.aio.run(*args))

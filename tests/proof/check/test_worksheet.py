@@ -20,7 +20,8 @@ class Careful:
 
     def __init__(self, folder, fold, vfs=None):
         self.fold, self.db = fold, apsw.Connection(str(folder / "own.db"), vfs=vfs)
-        self.db.execute("CREATE TABLE IF NOT EXISTS log (place, revision, id, type, data); PRAGMA journal_mode = WAL").get
+        self.db.execute("CREATE TABLE IF NOT EXISTS log (place, revision, id, type, data)")
+        self.db.pragma("journal_mode", "wal")
         self.db.pragma("synchronous", self.SYNC)
 
     def place(self, tenant, stream):

@@ -100,7 +100,7 @@ def _settings(content: bytes) -> Fixture:
 
 
 def _explained(fault: str) -> str:
-    fault = fault.replace("`$.", "`").replace("Object ", "it ", 1)
+    fault = fault.replace("`$.", "`").replace("Object missing", "it lacks the").replace("Object ", "it ")
     if "`ordering`" in fault and "enum" in fault:
         return f'{fault}. Use "revision", "time" or "file".'
     keys = [key for kind in (Fixture, Projection, Expect) for key in kind.__struct_fields__]

@@ -24,9 +24,10 @@ from surefoot.runtime import seam
 from surefoot.runtime.app import App
 from surefoot.runtime.attempt import Attempt
 from surefoot.runtime.conductor import Conductor
+from surefoot.runtime.courier import courier_for
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.execution import Execution
-from surefoot.runtime.flow import drive, first, launch
+from surefoot.runtime.flow import Promise, drive, first, launch
 from surefoot.runtime.halts import Halt, Unwind
 from surefoot.runtime.ledger import Ledger
 from surefoot.runtime.place import Place
@@ -145,10 +146,18 @@ class _DryExecution(Execution):
     def is_played(self) -> bool:
         """Whether every recorded call is matched, and every recorded result has been handed to an await."""
         calls = self.calls
-        if calls is None or calls.courier is None:
-            return False
+        if calls is None or (calls.courier or self.request.loop) is None:
+            return False  # a plain `def` shows it by returning, or by making a call that has no result
         with self.mutex:
             return not calls.replay.unmatched and not calls.replay.next_turn(self.ledger.run, self.replayed_turns)
+
+    def turn_taken(self) -> Promise[None]:
+        """Settled once the workflow's loop has run the await that got the last result, which reads it."""
+        assert self.calls is not None
+        taken: Promise[None] = Promise()
+        courier = self.calls.courier or courier_for(asyncio.get_running_loop())
+        courier.post(lambda: courier.post(taken.settle))
+        return taken
 
 
 async def _play(execution: _DryExecution) -> tuple[Verdict, str]:
@@ -157,9 +166,9 @@ async def _play(execution: _DryExecution) -> tuple[Verdict, str]:
     launch(Conductor(execution).conduct())
     while not execution.stopping.done and clock.monotonic() < until:
         await drive(first(execution.stopping, timeout=_LOOK_SECONDS, clock=clock))
-        if was_played:  # and the workflow has since had its turn to read the last result
+        if was_played := execution.is_played():
+            await drive(first(execution.stopping, execution.turn_taken(), timeout=_SPARE_SECONDS, clock=clock))
             break
-        was_played = execution.is_played()
     has_stopped, error = execution.stopping.done, execution.error
     execution.halt(Halt.DRAINED)
     await drive(first(execution.done, timeout=_SPARE_SECONDS, clock=clock))

@@ -1,6 +1,5 @@
 """One life of a subject, in a process of its own: python -m surefoot.proof.check.trial ORDERS"""
 
-import functools
 import inspect
 import os
 import signal
@@ -103,11 +102,10 @@ def _send(orders: Orders, report: Report) -> None:
 
 def main(path: str) -> None:
     orders = msgspec.json.decode(Path(path).read_bytes(), type=Orders)
-    send = functools.partial(_send, orders)
     try:
-        send(_Trial(orders).live())
+        _send(orders, _Trial(orders).live())
     except Invalid as error:
-        send(Report(refusal=str(error)))
+        _send(orders, Report(refusal=str(error)))
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def blank(loaded: Loaded, subject: str, command: str) -> Worksheet:
 def fill(
     loaded: Loaded, subject: str, command: str, chosen: Collection[Boundary], keep: Path | None, timeout: float
 ) -> Worksheet:
-    """Each boundary has a store of its own. Reading before a crash could flush, so initial values come from the first."""
+    """Each boundary has its own store. A read before a crash could flush, so the first gives the initial values."""
     with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
         root = _empty_folder(keep) if keep else Path(scratch)
         crosser, sections, initial = Crosser(loaded, subject, Path(scratch), timeout), [], None
