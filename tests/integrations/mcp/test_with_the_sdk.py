@@ -109,7 +109,8 @@ def test_the_server_is_told_of_a_cancel_and_of_a_timeout_and_neither_counts_as_n
 
 
 def test_the_example_makes_two_tickets_without_the_proxy_and_one_with_it(programs):
-    ran = programs.run(HERE.parents[2] / "examples" / "mcp" / "client.py")
-    assert ran.returncode == 0, ran.stderr
-    assert [line.split()[1] for line in ran.stdout.splitlines() if "tickets:" in line] == ["2", "1"]
-    assert "answer: T-1" in ran.stdout
+    example = programs.start(HERE.parents[2] / "examples" / "mcp" / "client.py")
+    out, err = example.communicate()  # it starts ten programs in turn, so only the suite's own time limit applies
+    assert example.returncode == 0, err
+    assert [line.split()[1] for line in out.splitlines() if "tickets:" in line] == ["2", "1"]
+    assert "answer: T-1" in out
