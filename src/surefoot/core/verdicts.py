@@ -10,9 +10,10 @@ from surefoot.core.run import Run
 from surefoot.core.status import Status, status_of, why_blocked
 
 
-def result_of(run: Run, annotation: Any, listed: ExceptionTypes) -> Any:
+def result_of(run: Run, annotation: Any, listed: ExceptionTypes, store: str | None = None) -> Any:
+    """`store` goes into any command that the error suggests."""
     if run.end is None:
-        raise why_no_result(run)
+        raise why_no_result(run, store)
     if run.end.failure is not None:
         raise failures.revive(run.end.failure, listed)
     try:
@@ -24,24 +25,25 @@ def result_of(run: Run, annotation: Any, listed: ExceptionTypes) -> Any:
         ) from None
 
 
-def why_no_result(run: Run) -> Error:
+def why_no_result(run: Run, store: str | None = None) -> Error:
     status, name = status_of(run), repr(run.ref.id)
     if status is Status.UNKNOWN:
-        return _unknown(run)
+        return _unknown(run, store)
     if status is Status.CANCELLED:
         sent = sorted({call.site.name for call in run.calls.values() if call.intent})
         caution = f" Its effects were not undone: {', '.join(sent)}." if sent else ""
         return Cancelled(f"Run {name} was cancelled by {run.cancelled_by}. Work already sent may still act.{caution}")
     if lacking := [call for call in run.troubled.values() if call.problem]:
         remedy = "Supply it with: " + command(
-            "resolve", run.ref, "--call", str(lacking[0].number), "--applied", "--result", "JSON"
+            "resolve", run.ref, "--call", str(lacking[0].number), "--applied", "--result", "JSON", store=store
         )
     else:
-        remedy = "Restore or mend the code (`surefoot.patched` guards a change), then: " + command("retry", run.ref)
+        remedy = "Restore or mend the code (`surefoot.patched` guards a change), then: "
+        remedy += command("retry", run.ref, store=store)
     return Blocked(f"Run {name} is blocked: {why_blocked(run).rstrip('.')}. {remedy}")
 
 
-def _unknown(run: Run) -> OutcomeUnknown:
+def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
     if calls := run.unknown_calls():
         call, holder = calls[0], run.ref
         subject = f"{call.site.name} (call {call.number} of run {run.ref.id!r})"
@@ -51,8 +53,9 @@ def _unknown(run: Run) -> OutcomeUnknown:
         holder = run.awaited_children(Status.UNKNOWN)[0]
         subject, facts, cause = f"An effect in run {holder.id!r}, called by run {run.ref.id!r},", {}, ""
     return OutcomeUnknown(
-        f"Do not retry. {subject} may or may not have happened.{cause} Check with the provider, then run: "
-        f"{command('resolve', holder, '--applied')} (or --not-applied).",
+        f"Do not retry. {subject} may or may not have happened.{cause} "
+        "A person must check with the provider, and then run: "
+        f"{command('resolve', holder, '--applied', store=store)} (or --not-applied).",
         run_id=holder.id,
         **facts,
     )

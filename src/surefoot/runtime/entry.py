@@ -60,9 +60,9 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
         raise Error(f"Run {id!r} was interrupted. Call it again to resume it.")
     if ended.end is None and status_of(ended) in STUCK:
         await _park_caller(request, ended)
-    return verdicts.result_of(
-        ended, definition.returns, definition.run_listed() if ended.end and ended.end.failure else ()
-    )
+    if ended.end is not None and ended.end.failure is None:
+        return verdicts.result_of(ended, definition.returns, ())
+    return verdicts.result_of(ended, definition.returns, definition.run_listed(), place.store_option)
 
 
 def _wait_blocking(request: Request) -> Run | None:

@@ -113,7 +113,7 @@ async def _result(self: _Run, timeout: Duration | None) -> Any:
         left = _OWNER_CHECK_SECONDS if until is None else until - engine.seam.monotonic()
         status = status_of(run)
         if status in ENDED or (status in STUCK and (left <= 0 or not _may_settle_itself(run))):
-            return verdicts.result_of(run, *self._types(run.start.workflow))
+            return verdicts.result_of(run, *self._types(run.start.workflow), self._place.store_option)
         if left <= 0:
             raise TimeoutError(f"Run {self.id!r} is still {status} after {limit:g} s. It goes on; ask again later.")
         await engine.watcher.changed(self._key, ledger.link.revision, min(left, _OWNER_CHECK_SECONDS))
