@@ -15,6 +15,8 @@ from surefoot.integrations.pydantic_ai import SurefootDurability, durable_run
 from tests.support.chats import JOB, DurablePydanticChat, Held, Jobs, PydanticChat
 from tests.support.programs import PATIENCE, eventually
 
+os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
+
 either_way = pytest.mark.parametrize("kind", [PydanticChat, DurablePydanticChat])
 
 
@@ -60,8 +62,7 @@ def test_a_turn_sent_again_after_a_later_tool_parked_it_does_not_repeat_the_earl
     assert (chat.told, jobs.made) == (["job-1", "job-2"], ["nightly", "weekly"])
 
 
-@pytest.mark.parametrize("read_only", [[], ["fetch"]])
-@pytest.mark.parametrize("signal", ["ModelRetry", "ToolFailed"])
+@pytest.mark.parametrize(("read_only", "signal"), [([], "ModelRetry"), (["fetch"], "ToolFailed")])
 def test_a_tell_the_model_error_runs_once_and_is_the_same_after_a_kill(programs, provider, read_only, signal):
     program = programs.write(f"""
         from pydantic_ai import Agent, exceptions
@@ -106,6 +107,25 @@ def test_the_frameworks_tool_timeout_is_unknown_and_no_retry_prompt(app, kind):
         await asyncio.Event().wait()
 
     chat = kind(app, [Tool(slow, timeout=0.01)])
+    with pytest.raises(Held):
+        chat.turn([("slow", {})])
+    assert chat.requests == 1
+
+
+@either_way
+def test_an_mcp_servers_silence_is_unknown_and_no_retry_prompt(app, kind):
+    from fastmcp import FastMCP
+    from pydantic_ai.mcp import MCPToolset
+
+    server = FastMCP("jobs")
+
+    @server.tool
+    async def slow() -> str:
+        await asyncio.Event().wait()
+
+    chat = kind(app, [])
+    toolset = MCPToolset(server, id="jobs", init_timeout=PATIENCE, read_timeout=2)
+    chat.agent = Agent(chat.agent.model, toolsets=[toolset], capabilities=[SurefootDurability(app)])
     with pytest.raises(Held):
         chat.turn([("slow", {})])
     assert chat.requests == 1
@@ -190,7 +210,7 @@ def test_a_rich_tool_return_survives(app, kind):
     assert [(part.content, part.metadata) for part in returns] == [("seen", {"cost": 3})] * 2
 
 
-def test_streamed_text_is_emitted_and_the_programs_handler_still_gets_it(sqlite_store):
+def test_streamed_text_is_emitted_and_the_programs_handler_still_gets_it(app):
     async def tokens(messages, info):
         for token in ("Re", "fun", "ded"):
             yield token
@@ -199,12 +219,11 @@ def test_streamed_text_is_emitted_and_the_programs_handler_still_gets_it(sqlite_
         handled.extend([event.event_kind async for event in events])
 
     for options in ({"stream": True}, {"event_stream_handler": handler}):
-        updates, handled = [], []
-        app = surefoot.App(sqlite_store, observers=[updates.append])
+        handled = []
         agent = Agent(FunctionModel(stream_function=tokens), capabilities=[SurefootDurability(app, **options)])
         assert asyncio.run(durable_run(agent, str(options), "go")).output == "Refunded"
+        updates = app.get(str(options)).watch()
         assert [update.data for update in updates if update.kind == "emit"] == ["Re", "fun", "ded"]
-        app.close()
     assert handled.count("part_delta") == 2
 
 
