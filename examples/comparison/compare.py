@@ -13,10 +13,9 @@ PAGE = HERE.parent.parent / "docs" / "crashtest.md"
 FRAMEWORKS = {"surefoot": "Surefoot", "dbos": "DBOS", "langgraph": "LangGraph"}
 PROVIDERS = {"dedupe": "honours keys", "plain": "has no keys", "expiring": "keys expired"}
 COLUMNS = {
-    "before apply": "before apply",
-    "after apply": "after apply",
-    "syncs": ("fsync", "fdatasync"),
-    "commits and effect bodies": ("before commit", "after commit", "before effect", "after effect"),
+    "before the provider applies": "before apply",
+    "after it applies, before it replies": "after apply",
+    "at a sync": ("fsync", "fdatasync"),
 }
 
 
@@ -27,14 +26,14 @@ def sweep(package, provider, **options):
 
 def cell(report, places):
     counts = Counter(trial.verdict for trial in report.trials if trial.point.startswith(places))
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in report.counts if counts[verdict]) or "no such point"
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in report.counts if counts[verdict]) or "not tried"
 
 
 def table():
     rows = [f"| provider | framework | {' | '.join(COLUMNS)} |", "|---" * (2 + len(COLUMNS)) + "|"]
     for provider, described in PROVIDERS.items():
         for package, name in FRAMEWORKS.items():
-            report = sweep(package, provider, timeout=180)
+            report = sweep(package, provider, points=["provider", "sync"], timeout=180)  # those that all three have
             cells = [cell(report, places) for places in COLUMNS.values()]
             rows.append(f"| {described} | {name} {metadata.version(package)} | {' | '.join(cells)} |")
             print(f"{name}, provider {described}. {report.summary}", *report.notes, file=sys.stderr)
