@@ -412,7 +412,7 @@ def test_the_demo_fills_every_view_and_each_fits_a_phone(page):
             ("runs?show=all", "renewal-88", None),
             ("run?id=ticket-4821", "may or may not have happened", "Timeline diagram"),
             ("streams", "inventory", None),
-            ("stream?name=refund-budget", "state.compensate", "Revisions diagram"),
+            ("stream?name=refund-budget", "undoes 7", "Revisions diagram"),
             ("lab", "What it does not prove", "Experiment diagram"),
         ):
             page.goto(f"{url}#/{view}")

@@ -1,6 +1,6 @@
 """One run as the desk draws it: timeline, worker inspector and product panel. Real and modelled runs share this."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ CALLS_A_PAGE = 15
 _OPEN_CALLS_SHOWN = 50
 _EVENTS_TOLD = 200
 _LINES_SHOWN = 30
-_MARKS_A_CALL = 150
+_MARKS_A_CALL = 100
 
 
 class Story:
@@ -116,19 +116,21 @@ def _page_of_calls(run: Run, last_call: int | None) -> tuple[dict[int, Call], Js
 
 
 def _add_marks(calls: list[Json], feed: Feed) -> None:
-    marks: dict[int, deque[Json]] = {call["call"]: deque(maxlen=_MARKS_A_CALL) for call in calls}
+    """The latest of each kind, so that a night of heartbeats does not push out the last progress."""
+    found: defaultdict[tuple[int, str], deque[FeedItem]] = defaultdict(lambda: deque(maxlen=_MARKS_A_CALL))
     for _, item in feed:
-        if item.call in marks and item.kind in ("heartbeat", "progress"):
-            marks[item.call].append({name: getattr(item, name) for name in item.__struct_fields__ if name != "data"})
+        found[item.call, item.kind].append(item)
+    names = ("kind", "time", "attempt", "message", "done", "total")
     for call in calls:
-        call["marks"] = list(marks[call["call"]])
+        items = (*found[call["call"], "heartbeat"], *found[call["call"], "progress"])
+        call["marks"] = [{name: getattr(item, name) for name in names} for item in items]
 
 
 def _inspector(run: Run, scene: Json) -> Json:
     def claim(call: Json) -> tuple[Any, ...]:
         return call["state"] == "stalled", call["state"] in ("unknown", "running"), bool(call["attempts"]), call["call"]
 
-    focus = max(scene["calls"], key=claim, default={})
+    focus: Json = max(scene["calls"], key=claim, default={})
     has_result = (call.outcome and not call.outcome.failure for call in run.calls.values() if call.attempts)
     return {
         "state": scene["status"],

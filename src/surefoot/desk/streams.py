@@ -9,7 +9,7 @@ import msgspec
 from surefoot.core import checkpoint, codec, patch, streams
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Error
-from surefoot.core.limits import check_id
+from surefoot.core.limits import check_id, storable_text
 from surefoot.core.listing import Head
 from surefoot.core.patch import Value
 from surefoot.core.streams import Event
@@ -88,7 +88,7 @@ def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
         events, shown["blocked"] = _sound_part(reader, head, after, damage), str(damage)
     recent = takewhile(lambda each: each.link.revision > after, recovery.checkpoints(reader, head.key, None, at))
     marked = {each.link.revision for each in recent if checkpoint.is_whole(head.key, each)}
-    shown["revisions"] = [_revision(event) | {"checkpoint": event.revision in marked} for event in events]
+    shown["revisions"] = [each | {"checkpoint": each["revision"] in marked} for each in _told(head, events)]
     if head.kind == "state":
         return shown | _state(reader, head, at) | {"cannot_compensate": _why_no_compensation(reader, head)}
     last = events[-1] if events and events[-1].revision == at else None
@@ -106,6 +106,27 @@ def _sound_part(reader: Reader, head: Head, after: int, damage: Blocked) -> list
 def _revision(event: Event) -> Json:
     about = {"revision": event.revision, "type": event.type, "time": event.timestamp, "id": event.id}
     return about | {"detail": codec.preview(_stored(event.data))}
+
+
+def _change(event: Event) -> Json:
+    """A state's event, with its detail in words."""
+    data = event.data
+    try:
+        if event.type == "state.add":
+            words = f"{data['key']} {data['delta']:+}"
+        elif event.type == "state.push":
+            words = f"{data['key']}: {codec.preview(_stored(data['item']))}"
+        elif event.type == "state.compensate":
+            words = f"undoes {data['undoes']}"
+        else:
+            words = ", ".join(key for part in data["patch"].values() for key in part) or "no change"
+    except (KeyError, TypeError, ValueError, AttributeError):  # the fold, not this, judges a malformed change
+        return _revision(event)
+    return _revision(event) | {"type": event.type.removeprefix("state."), "detail": storable_text(words, 200)}
+
+
+def _told(head: Head, events: list[Event]) -> list[Json]:
+    return list(map(_change if head.kind == "state" else _revision, events))
 
 
 def _state(reader: Reader, head: Head, at: int) -> Json:
@@ -130,7 +151,7 @@ def _difference(before: Value, after: Value) -> list[Json]:
     changes = []
     for key in islice(changed, _CHANGES_SHOWN):
         sides = {name: value[key] for name, value in (("before", before), ("after", after)) if key in value}
-        change: Json = {"key": key.encode("utf-8", "backslashreplace").decode()}
+        change: Json = {"key": storable_text(key, 1000)}
         if all(type(sides.get(name)) is list for name in ("before", "after")):  # a long list changes at its end
             same = sum(takewhile(bool, map(patch.is_same, before[key], after[key])))
             sides, change["from_item"] = {name: items[same:] for name, items in sides.items()}, same
@@ -175,7 +196,7 @@ def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
     if head.kind == "state" and not final["blocked"]:
         final["value"] = msgspec.Raw(_stored(recovery.state_at(reader, head).value))
     return {
-        "steps": list(map(_revision, events)),
+        "steps": _told(head, events),
         "events": list(map(plain_record, history.records(reader, head.key, floor))),
         "final": final,
         "error": verification(reader, source, ask)["damage"],

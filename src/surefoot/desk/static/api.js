@@ -78,7 +78,7 @@ export function useDocument(path, parameters, { live = false, skip = false } = {
   const address = path + query(parameters);
   const isFollowed = useVisible() && live; // a browser allows few connections, so a hidden tab gives its own up
   useLayoutEffect(() => {
-    if (skip) return;
+    if (skip) return setState({});
     const abort = new AbortController();
     const show = (data) => abort.signal.aborted || setState({ data, address });
     (async () => {
@@ -96,4 +96,15 @@ export function useDocument(path, parameters, { live = false, skip = false } = {
     return () => abort.abort();
   }, [address, isFollowed, skip]);
   return { ...state, isCurrent: state.address === address };
+}
+
+// The document at the player's revision. One request is in flight at a time, however fast the scrubber moves.
+export function usePast(path, parameters, player) {
+  const [at, setAt] = useState(null);
+  const past = useDocument(path, { ...parameters, at }, { skip: at === null });
+  useLayoutEffect(() => {
+    if (player.isLive) setAt(null);
+    else if (at === null || past.isCurrent || past.error) setAt(player.at);
+  });
+  return past;
 }

@@ -1,5 +1,5 @@
 // Everything that is recorded about one call.
-import { json, moment, progress, span, words } from "./format.js";
+import { json, moment, offset, progress, span, words } from "./format.js";
 import { Badge, Facts, Value } from "./parts.js";
 import { runLink } from "./route.js";
 import { html } from "./ui.js";
@@ -8,7 +8,7 @@ const GAVE_UP = { lost: "its worker was lost", stall: "given up after a stall", 
 
 function attemptFact(attempt, run) {
   const remarks = [
-    `from ${span(attempt.began - run.created)}${attempt.ended == null ? "" : ` to ${span(attempt.ended - run.created)}`}`,
+    `from ${offset(attempt.began - run.created)}${attempt.ended == null ? "" : ` to ${offset(attempt.ended - run.created)}`}`,
     attempt.deadline != null && `deadline ${span(attempt.deadline)}`,
     attempt.gave_up && (GAVE_UP[attempt.gave_up] ?? `given up on ${attempt.gave_up}`),
     attempt.error,

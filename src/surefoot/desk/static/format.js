@@ -10,6 +10,14 @@ export function span(seconds) {
   return amount < 172800 ? `${+(amount / 3600).toFixed(1)} h` : `${Math.round(amount / 86400)} days`;
 }
 
+// A time since the start of a run. Unlike a span, it must still tell two seconds apart after a day.
+export function offset(seconds, decimals = 0) {
+  if (seconds < 100) return decimals ? `${+seconds.toFixed(decimals)} s` : span(seconds);
+  const whole = Math.floor(+seconds.toFixed(decimals));
+  const clock = [Math.floor(whole / 60) % 60, whole % 60].map((part) => `${part}`.padStart(2, "0")).join(":");
+  return `${Math.floor(whole / 3600)}:${clock}${`${+(seconds % 1).toFixed(decimals)}`.slice(1)}`;
+}
+
 export const age = (seconds) => (seconds == null ? NONE : span(Math.floor(seconds)));
 export const ago = (time, now) => (now - time < 5 ? "just now" : `${span(now - time)} ago`);
 export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });

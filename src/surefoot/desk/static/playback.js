@@ -63,7 +63,7 @@ function useExpanded(element, isExpanded, collapse) {
   }, [isExpanded]);
 }
 
-export function Playback({ player, position, topic, subject, settings, snapshot, steps, loadHistory, children }) {
+export function Playback({ player, position, topic, subject, settings, snapshot, steps, isBehind, loadHistory, children }) {
   const element = useRef();
   const [isExpanded, setExpanded] = useState(false);
   const [problem, setProblem] = useState();
@@ -82,7 +82,7 @@ export function Playback({ player, position, topic, subject, settings, snapshot,
   }
 
   return html`
-    <section ref=${element} class="playback stack ${isExpanded ? "expanded" : ""}" aria-label="Playback">
+    <section ref=${element} class="playback stack ${isExpanded ? "expanded" : ""}" aria-label="Playback" aria-busy=${isBehind}>
       <${Controls} player=${player} position=${position}>
         <button class="quiet" onClick=${exportAll}>Export JSON</button>
         <button class="quiet" onClick=${() => setExpanded(!isExpanded)}>${isExpanded ? "Exit full screen" : "Full screen"}</button>

@@ -1,7 +1,7 @@
 // One stored run: what it needs from a person, then its history.
 import { Answer, Cancel, Resolve, Retry } from "./actions.js";
-import { get, useDocument } from "./api.js";
-import { count, json, moment, reasonOf, span } from "./format.js";
+import { get, useDocument, usePast } from "./api.js";
+import { count, json, moment, offset, reasonOf } from "./format.js";
 import { Badge, Facts, Notice, Panel, Pending, Select, Value, useTitle } from "./parts.js";
 import { Playback } from "./playback.js";
 import { usePlayer } from "./player.js";
@@ -67,24 +67,23 @@ export default function Run({ parameters: { id, tenant } }) {
   const { data: latest, error } = useDocument("run", ask, { live: true });
   const last = Math.max(latest?.verified ?? 1, 1);
   const player = usePlayer({ first: 1, last, pace: "transitions", settings: updates, canBeLive: true });
-  const past = useDocument("run", { ...ask, at: player.at }, { skip: player.isLive });
+  const past = usePast("run", ask, player);
   useTitle(id);
   if (!latest) return html`<${Pending} error=${error} />`;
 
-  const run = player.isLive ? latest : past.data?.revision <= player.at ? past.data : null;
+  const run = past.data ?? latest;
   const canAct = player.isLive && !latest.damaged;
   const act = (label, Dialog, given, style) => html`
     <button class=${style} disabled=${read_only} title=${read_only ? "This desk is read-only" : null}
       onClick=${() => setDialog({ Dialog, run: latest, ...given })}>${label}</button>`;
-  const shown = run ?? { status: "…", transitions: [] };
-  const isDrawn = run && !run.damaged;
-  const steps = shown.transitions.map((step) => ({ ...step, when: span(step.time - latest.created) }));
+  const isDrawn = !run.damaged;
+  const steps = run.transitions.map((step) => ({ ...step, when: offset(step.time - latest.created) }));
   return html`
     <div class="stack">
       <div class="heading">
         <div>
           <a class="back" href=${link("runs")}>Runs</a>
-          <h1><bdi>${latest.id}</bdi> <${Badge} state=${shown.status} /></h1>
+          <h1><bdi>${latest.id}</bdi> <${Badge} state=${run.status} /></h1>
           <p class="hint">
             <bdi>${latest.workflow}</bdi> · tenant <bdi>${latest.tenant}</bdi> · started ${moment(latest.created)}
           </p>
@@ -94,23 +93,23 @@ export default function Run({ parameters: { id, tenant } }) {
           ${canAct && !latest.cancel && !["succeeded", "failed"].includes(latest.status) && act("Cancel run…", Cancel)}
         </div>
       </div>
-      <${Notice}>${error ?? (!player.isLive && past.error)}<//>
+      <${Notice}>${error ?? past.error}<//>
       ${player.isLive && html`
         ${latest.pending.map((item) => html`<${Need} key=${item.id} item=${item} act=${act} />`)}
         <${Notice} tone=${["blocked", "failed", "unknown"].includes(latest.status) || latest.findings?.length ? "bad" : latest.attention ? "warn" : "plain"}>
           ${(!latest.pending.length || latest.findings?.length > 0) && latest.reason && html`
-            <span class="sentence">${reasonOf(latest)}</span>
+            <span>${reasonOf(latest)}</span>
             ${latest.stuck_on?.map((child) => html`${" "}<a href=${runLink(child)}>Open ${child.id}</a>`)}`}
         <//>`}
       <${Playback} player=${player} position="Revision ${count(player.at)}" topic="run" subject="${latest.tenant}/${latest.id}"
-        settings=${[["Run", latest.id], ["Update policy", updates]]} steps=${steps}
-        snapshot=${isDrawn ? snapshotOf(run) : [["Status", shown.status]]}
+        settings=${[["Run", latest.id], ["Update policy", updates]]} steps=${steps} isBehind=${!player.isLive && run.revision !== player.at}
+        snapshot=${isDrawn ? snapshotOf(run) : [["Status", run.status]]}
         loadHistory=${async () => ({ settings: { id, tenant: latest.tenant, updates }, ...(await get("run/history", { id, tenant })) })}>
         ${isDrawn && html`
           <${Scene} run=${run} timelineTools=${html`<${CallPages} paging=${run.paging} onPage=${setLastCall} />`}
             productTools=${html`<${Select} bare label="Update policy" value=${updates} choices=${POLICIES} onChange=${setUpdates} />`} />
           <${Record} run=${run} />`}
-        ${run?.damaged && run.verified > 0 && html`<p class="hint">The history is sound up to revision ${run.verified}, and can be played that far.</p>`}
+        ${run.damaged && run.verified > 0 && html`<p class="hint">The history is sound up to revision ${run.verified}, and can be played that far.</p>`}
       <//>
       ${dialog && html`<${dialog.Dialog} ...${dialog} onClose=${() => setDialog(null)} />`}
     </div>`;

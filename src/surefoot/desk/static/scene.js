@@ -1,5 +1,5 @@
 // One run at one moment: the timeline, and under it what the operator and the end user each know.
-import { NONE, age, count, json, progress, span, words } from "./format.js";
+import { NONE, age, count, json, offset, progress, span, words } from "./format.js";
 import { Badge, Facts, Panel } from "./parts.js";
 import { Timeline } from "./timeline.js";
 import { html } from "./ui.js";
@@ -13,6 +13,8 @@ const SAYINGS = {
   progress: (update) => `${update.name}: ${progress(update)}`,
   emit: ({ name, data }) => `${name}: ${json(data).slice(0, 200)}`,
   gave_up: ({ name }) => `Gave up on ${name}`,
+  signal: ({ name, message }) => `${name}: answered ${message}`,
+  woke: ({ name }) => `${name}: the wait ended`,
   waiting: ({ name }) => `Waiting: ${name}`,
   unknown: () => "On hold: an outcome is unknown",
   end: ({ status, message }) => `Ended: ${status}${message && `. ${message}`}`,
@@ -40,7 +42,7 @@ const Product = ({ product, created, tools }) => html`
     <p class="says">The product says <${Badge} state=${product.says} /></p>
     <ol class="told">
       ${product.updates.slice(-UPDATES_SHOWN).map((update) => html`
-        <li><span class="when">${span(update.time - created)}</span><span>${saying(update)}</span></li>`)}
+        <li><span class="when">${offset(update.time - created)}</span><span>${saying(update)}</span></li>`)}
     </ol>
     ${!product.updates.length && html`<p class="hint">Nothing has been published.</p>`}
   <//>`;

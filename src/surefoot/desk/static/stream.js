@@ -1,5 +1,5 @@
 // One state or stream: its revisions, and its value and difference at any of them.
-import { get, post, useDocument } from "./api.js";
+import { get, post, useDocument, usePast } from "./api.js";
 import { Confirm } from "./dialog.js";
 import { NONE, count, json, moment, plural } from "./format.js";
 import { Badge, Facts, Notice, Panel, Pending, Sideways, Value, useTitle } from "./parts.js";
@@ -24,7 +24,7 @@ const Revisions = ({ stream, onPick }) => html`
       ${stream.revisions.toReversed().map((each) => html`
         <li key=${each.revision}>
           <button class="link ${each.revision === stream.at ? "current" : ""}" onClick=${() => onPick(each.revision)} title=${moment(each.time)}>
-            <small>revision ${count(each.revision)}</small><b><bdi>${each.type}</bdi></b><small class="cut">${each.detail}</small>
+            <small>revision ${count(each.revision)}</small><b><bdi>${each.type}</bdi></b><small>${each.detail}</small>
           </button>
           ${each.checkpoint && html`<${Badge} state="checkpoint" tone="ask" />`}
         </li>`)}
@@ -77,17 +77,17 @@ export default function Stream({ parameters: { name, tenant } }) {
   const [checks, setChecks] = useState(0);
   const { data: latest, error } = useDocument("stream", { name, tenant }, { live: true });
   const player = usePlayer({ first: latest?.first ?? 0, last: latest?.head ?? 0, pace: "transitions", canBeLive: true });
-  const past = useDocument("stream", { name, tenant, at: player.at }, { skip: player.isLive });
+  const past = usePast("stream", { name, tenant }, player);
   useTitle(name);
   if (!latest) return html`<${Pending} error=${error} />`;
 
-  const stream = player.isLive ? latest : past.data?.at <= player.at ? past.data : null;
-  const revisions = stream?.revisions ?? [];
+  const stream = past.data ?? latest;
+  const { revisions } = stream;
   const whyNot = read_only ? "This desk is read-only" : latest.cannot_compensate;
   const snapshot = [
-    ["Status", stream?.blocked ? `blocked: ${stream.blocked}` : "readable"],
+    ["Status", stream.blocked ? `blocked: ${stream.blocked}` : "readable"],
     ["Last change", revisions.at(-1)?.type ?? NONE],
-    latest.kind === "state" && ["Value", json(stream?.value).slice(0, 300)],
+    latest.kind === "state" && ["Value", json(stream.value).slice(0, 300)],
     ["Checkpoints drawn", revisions.filter((each) => each.checkpoint).map((each) => each.revision).join(", ") || "none"],
   ];
   const steps = revisions.map((each) => ({ when: `rev ${each.revision}`, title: each.type, detail: each.detail, tone: each.checkpoint ? "ask" : "plain" }));
@@ -105,17 +105,17 @@ export default function Stream({ parameters: { name, tenant } }) {
             <button disabled=${Boolean(whyNot)} title=${whyNot} onClick=${() => setUndoing(latest)}>Compensate…</button>`}
         </div>
       </div>
-      <${Notice}>${error ?? (!player.isLive && past.error)}<//>
+      <${Notice}>${error ?? past.error}<//>
       <${Verification} key=${checks} name=${name} tenant=${tenant} />
       <${Playback} player=${player} position="Revision ${count(player.at)}" topic="state" subject="${latest.tenant}/${name}"
-        settings=${[["Stream", name]]} snapshot=${snapshot} steps=${steps}
+        settings=${[["Stream", name]]} snapshot=${snapshot} steps=${steps} isBehind=${stream.at !== player.at}
         loadHistory=${async () => ({ settings: { name, tenant: latest.tenant }, ...(await get("stream/history", { name, tenant })) })}>
         <${Panel} title="Revisions" hint="pick one to inspect it">
           ${revisions.length ? html`<${Revisions} stream=${stream} onPick=${player.seek} />` : html`<p class="hint">No change to show here.</p>`}
         <//>
-        ${stream && (stream.blocked
+        ${stream.blocked
           ? html`<${Notice}>No value is shown at this revision. ${stream.blocked}<//>`
-          : html`<div class="pair"><${Contents} stream=${stream} /></div>`)}
+          : html`<div class="pair"><${Contents} stream=${stream} /></div>`}
       <//>
       ${undoing && html`<${Compensate} stream=${undoing} onClose=${() => setUndoing(null)} />`}
     </div>`;

@@ -1,6 +1,6 @@
 // A run's calls and attempts against time.
 import { CallDetails } from "./call.js";
-import { progress, span, toneOf, words } from "./format.js";
+import { offset, progress, span, toneOf, words } from "./format.js";
 import { Sideways } from "./parts.js";
 import { makeScale } from "./scale.js";
 import { html, useState } from "./ui.js";
@@ -19,7 +19,7 @@ function Lane({ call, attempt, scale, run }) {
   const { now, created } = run;
   const across = (from, to) => ({ left: `${scale.place(from)}%`, width: `${scale.place(to) - scale.place(from)}%` });
   const mark = (kind, time, remark = "") => html`
-    <i class="mark ${kind.split(" ")[0]}" style=${{ left: `${scale.place(time)}%` }} title="${kind} at ${span(time - created)} ${remark}" />`;
+    <i class="mark ${kind.split(" ")[0]}" style=${{ left: `${scale.place(time)}%` }} title="${kind} at ${offset(time - created)} ${remark}" />`;
   if (!attempt) {
     const end = call.ended ?? (call.state === "waiting" ? now : call.began);
     return html`<div class="lane"><i class="bar hollow ${toneOf(call.state)}" style=${across(call.began, end)} /></div>`;
@@ -78,13 +78,12 @@ function scaleFor(run, length) {
 export function Timeline({ run, length }) {
   const scale = scaleFor(run, length);
   const at = (time) => ({ left: `${scale.place(time)}%` });
-  const tickLabel = (offset) => (offset < 100 ? `${+offset.toFixed(3)} s` : scale.step < 60 ? `${+offset.toFixed(2)} s` : span(offset));
   const crashes = run.crashes.filter((time) => time >= scale.start && time <= scale.end);
   return html`
     <${Sideways} label="Timeline diagram">
       <div class="timeline">
         <div class="backdrop" aria-hidden="true">
-          ${scale.ticks.map((time) => html`<i class="tick" style=${at(time)}><span>${tickLabel(time - run.created)}</span></i>`)}
+          ${scale.ticks.map((time) => html`<i class="tick" style=${at(time)}><span>${offset(time - run.created, 3)}</span></i>`)}
           ${scale.folds.map(({ from, to }) => html`
             <i class="fold" style=${{ ...at(from), width: `${scale.place(to) - scale.place(from)}%` }}><span>${span(to - from)} folded</span></i>`)}
           ${crashes.map((time) => html`<i class="lost" style=${at(time)} />`)}
