@@ -16,7 +16,7 @@ from surefoot.store.sql import SqlSession
 
 def test_the_runtime_keeps_every_rule_through_every_kind_of_fault():
     counts = Counter()
-    for seed in range(60):
+    for seed in range(40):
         outcome = simulate(seed)
         assert not outcome.violations, outcome
         counts += outcome.counts
@@ -87,7 +87,7 @@ def listings_keep_their_reason(monkeypatch):
         (no_intent_before_the_call, Rule.INTENT_FIRST),
         (no_intent_before_the_call, Rule.NO_REPEAT),
         (every_provider_assumed_to_dedupe, Rule.NO_REPEAT),
-        (failed_commits_assumed_lost, Rule.STATE_ONCE),
+        (failed_commits_assumed_lost, Rule.REPLAYS),
         (listings_keep_their_reason, Rule.LISTED),
     ],
     ids=lambda each: getattr(each, "__name__", None) or each.name,

@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
+import contextvars
 import dataclasses
 import hashlib
 import json
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -130,31 +132,29 @@ def test_every_tenant_is_checked_and_nothing_queued_is_started(sqlite_store, pos
                 notify.start("queued", True)
         assert [(each.tenant, each.verdict) for each in check_runs(app, address)] == [("a", "fits"), ("b", "fits")]
         assert [each.tenant for each in check_runs(app, address, tenant="b")] == ["b"]
-        with app.using(tenant="a"):
-            assert (ran, app.get("queued").status(), app.streams()) == ([], "queued", [])
-            notify.run("queued", True)
-        assert ran.pop() == "send"
-        app.close()
+        with contextlib.closing(surefoot.App(address, tenant="a")) as fresh:
+            assert (ran, fresh.get("queued").status(), fresh.streams()) == ([], "queued", [])
 
 
 def test_an_effect_called_from_the_workflows_own_thread_is_not_sent(app, store):
     ran = []
     send = app.effect(name="send")(lambda: ran.append("send"))
 
-    def quietly():
-        with pytest.raises(surefoot.OutcomeUnknown):
-            send.once("from a bare thread")
+    def quietly(id):
+        with contextlib.suppress(surefoot.Error):
+            send.once(id)
 
     @app.workflow
-    async def notify() -> None:
-        thread = threading.Thread(target=quietly)
-        thread.start()
-        await asyncio.to_thread(thread.join)
-        await asyncio.to_thread(send.once, "mail")
+    def notify() -> None:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(quietly, "from a bare thread")
+            pool.submit(contextvars.copy_context().run, quietly, "from a thread with the context")
 
-    asyncio.run(notify.start("queued"))
+    notify.start("queued")
     [found] = check_runs(app, store)
-    assert (found.verdict, ran, [run.id for run in app.runs()]) == ("not checked", [], ["queued"])
+    quietly("from a thread that outlived the check")
+    with contextlib.closing(surefoot.App(store)) as fresh:
+        assert (found.verdict, ran, [run.id for run in fresh.runs()]) == ("not checked", [], ["queued"])
     assert "send from a thread" in found.reason
 
 
@@ -185,7 +185,7 @@ def test_the_command_lists_blocked_runs_and_exits_1(store, tmp_path, capsys, mon
     status, printed = command()
     assert status == 1
     assert "blocked 'parked'" in printed.out and "0 fit, 1 would be blocked" in printed.out
-    assert json.loads(command("--json")[1].out)["runs"][0]["verdict"] == "blocked"
-    assert command("--tenant", "other")[0] == 0
+    assert json.loads(command("--store", store, "--json")[1].out)["runs"][0]["verdict"] == "blocked"
+    assert command("--store", store, "--tenant", "other")[0] == 0
     assert command("--store", str(tmp_path / "absent.db"))[0] == 2
     assert not (tmp_path / "absent.db").exists()

@@ -55,7 +55,10 @@ class Replayed(NamedTuple):
 def check_runs(
     app: App, address: str, *, tenant: str | None = None, finished: bool = False, timeout: float | None = None
 ) -> list[Replayed]:
-    """Oldest first. With `finished`, runs that succeeded or failed are replayed too, as samples of real histories."""
+    """Oldest first. With `finished`, runs that succeeded or failed are replayed too, as samples of real histories.
+
+    Afterwards the app is good only for further checks.
+    """
     wanted = set(Status) - (ENDED if not finished else {Status.CANCELLED})
     with contextlib.closing(open_store(address, create=False)) as source:
         query = Query(tenant, "run", statuses=[status.value for status in wanted])
@@ -208,17 +211,15 @@ def _refusing(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _disarmed(app: App, folder: str) -> Iterator[str]:
-    """Gives the scratch store's address. Meanwhile every address leads there, and no body of the app can run."""
+    """Gives the scratch store's address, where every address leads meanwhile.
+
+    The app is never armed again, because a thread that a workflow started may outlive the check.
+    """
     scratch = os.path.join(folder, "scratch.db")
-    bodies = [(each, each.fn, each.lookup) for each in app._registry.values() if each.kind != "workflow"]
-    engines, app._engines = app._engines, {}
-    for definition, fn, lookup in bodies:
-        definition.fn, definition.lookup = _refusing(definition.name, fn), lookup and _refusing(definition.name, lookup)
-    try:
-        with seam.installed(_ScratchSeam(scratch)):
-            yield scratch
-    finally:
-        app.close()
-        app._engines = engines
-        for definition, fn, lookup in bodies:
-            definition.fn, definition.lookup = fn, lookup
+    app.close()
+    app._store, app._default = scratch, None
+    for each in app._registry.values():
+        if each.kind != "workflow":
+            each.fn, each.lookup = _refusing(each.name, each.fn), each.lookup and _refusing(each.name, each.lookup)
+    with seam.installed(_ScratchSeam(scratch)), contextlib.closing(app):
+        yield scratch
