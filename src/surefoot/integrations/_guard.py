@@ -203,10 +203,8 @@ class Guard:
     async def _status(self, run_id: str) -> Status | None:
         try:
             return await (await self.app.aio.get(run_id)).aio.status()
-        except surefoot.NotFound:
-            return None
-        except surefoot.Conflict:  # pruned, as only a finished run can be
-            return Status.SUCCEEDED
+        except surefoot.NotFound as error:  # only a finished run can be pruned
+            return Status.SUCCEEDED if error.pruned else None
 
     async def _effect_record(self, run_id: str) -> dict[str, Any]:
         described = await (await self.app.aio.get(run_id)).aio.describe()
