@@ -9,7 +9,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-pytestmark = pytest.mark.parametrize("framework", ["pydantic-ai", "langgraph", "adk"])
+each_framework = pytest.mark.parametrize("framework", ["pydantic-ai", "langgraph", "adk"])
 
 
 @pytest.fixture
@@ -17,12 +17,14 @@ def store(sqlite_store):
     return sqlite_store
 
 
+@each_framework
 def test_three_lines_are_changed(framework):
     plain, guarded = ((EXAMPLES / framework / name).read_text().splitlines() for name in ("plain.py", "guarded.py"))
     added = [line for line in difflib.ndiff(plain, guarded) if line.startswith("+ ") and line[2:]]
     assert len(added) == 3
 
 
+@each_framework
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("program", "verdict"), [("plain.py", "duplicated"), ("guarded.py", "parked")])
 def test_only_the_plain_agent_refunds_twice(programs, framework, program, verdict):
@@ -30,3 +32,19 @@ def test_only_the_plain_agent_refunds_twice(programs, framework, program, verdic
     out, err = programs.start("-m", "surefoot", "crashtest", *options).communicate(timeout=390)
     assert out, err
     assert [trial["verdict"] for trial in json.loads(out)["trials"]] == [verdict]
+
+
+def test_pydantic_ai_repeats_no_model_request_after_a_kill(programs, provider, app):
+    def kill(moment, call):
+        if (moment, call.path) == ("after apply", "/emails"):
+            first.kill()
+            first.wait()
+
+    provider.intercept = kill
+    first = programs.start("-u", EXAMPLES / "pydantic-ai" / "guarded.py")
+    printed = first.stdout.read()
+    [unknown] = [run for run in app.runs(status="unknown") if run.describe()["once"]]
+    unknown.resolve("applied", result="ok")
+    printed += programs.run(EXAMPLES / "pydantic-ai" / "guarded.py").stdout
+    assert [line[-1] for line in printed.splitlines() if line.startswith("model request")] == ["1", "2", "3"]
+    assert [call.path for call in provider.effects] == ["/refunds", "/emails"]

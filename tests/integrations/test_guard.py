@@ -111,6 +111,20 @@ def test_a_cancel_that_came_too_late_is_not_told_as_a_failure(app):
     assert eventually(lambda: app.get(answer.run_id).status() == "cancelled")
 
 
+def test_a_pruned_result_that_the_model_never_got_is_not_sent_again_unasked(app, programs):
+    async def ask():
+        answer = await guard.call(job(None), send)
+        await guard.delivered(answer.run_id)
+        return answer
+
+    guard, send = Guard(app), counting([])
+    asyncio.run(guard.call(job(None), send))
+    pruning = programs.surefoot("prune", "--older-than", "0")
+    assert pruning.returncode == 0, pruning.stderr
+    assert "may have done the job" in str(asyncio.run(ask()).error)
+    assert asyncio.run(ask()).value == 2
+
+
 def test_any_text_can_name_a_conversation_a_tool_or_an_argument(app):
     odd = ["", "a/b", "\0", "\1", "\ud800", "x" * 5000, "x" * 5001]
     guard, send = Guard(app), counting([])

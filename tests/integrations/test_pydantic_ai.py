@@ -1,5 +1,6 @@
 import asyncio
 import os
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -124,7 +125,8 @@ def test_an_mcp_servers_silence_is_unknown_and_no_retry_prompt(app, kind):
         await asyncio.Event().wait()
 
     chat = kind(app, [])
-    toolset = MCPToolset(server, id="jobs", init_timeout=PATIENCE, read_timeout=2)
+    toolset = MCPToolset(server, id="jobs", init_timeout=PATIENCE)
+    toolset.client.call_tool = partial(toolset.client.call_tool, timeout=0.05)
     chat.agent = Agent(chat.agent.model, toolsets=[toolset], capabilities=[SurefootDurability(app)])
     with pytest.raises(Held):
         chat.turn([("slow", {})])

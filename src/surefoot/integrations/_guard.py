@@ -212,7 +212,10 @@ class Guard:
 
     async def _after_error(self, run_id: str, error: Exception) -> Answer:
         status = await self._status(run_id)
-        if status not in _ENDED:
+        if status is Status.SUCCEEDED and isinstance(error, surefoot.Conflict | surefoot.NotFound):
+            # Its record was pruned, or a business key has other arguments. Neither means that nothing happened.
+            error = surefoot.Conflict(f"This call was not sent, as an earlier one may have done the job. {error}")
+        elif status not in _ENDED:
             if status is None or not isinstance(error, surefoot.Conflict):
                 raise error
             await self.peek(run_id)  # a business key with other arguments is held like any other call

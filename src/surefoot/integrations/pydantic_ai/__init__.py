@@ -125,6 +125,7 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
 
 def _emit(event: AgentStreamEvent) -> None:
     """Text goes out as it is. Any other piece of a response shows that the model is moving."""
+    kind: str
     if isinstance(event, PartStartEvent):
         kind, content = event.part.part_kind, getattr(event.part, "content", None)
     elif isinstance(event, PartDeltaEvent):
@@ -188,7 +189,7 @@ async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **
         )
 
     stored = await registered(app, "agent", capability.name, {}, register).run(id, JSON_CODEC.dump(Any, prompt), run)
-    return results[-1] if results else JSON_CODEC.load(result_type, stored)  # type: ignore[no-any-return]
+    return results[-1] if results else JSON_CODEC.load(result_type, stored)
 
 
 def _is_annotation(output_type: object) -> bool:
