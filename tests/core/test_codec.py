@@ -1,3 +1,4 @@
+import collections
 import enum
 import math
 import typing
@@ -73,6 +74,20 @@ class Point(typing.NamedTuple):
     x: float
 
 
+class Size(enum.Enum):
+    SMALL = (1, 2)
+
+
+class Patch(pydantic.BaseModel):
+    cents: int = pydantic.Field(0, serialization_alias="amountCents")
+    hidden: str = pydantic.Field("", exclude=True)
+    email: str | None = None
+
+
+class Holder(typing.TypedDict):
+    item: Model | Patch | Line | Refund
+
+
 LINE = Line(Decimal("0.10"), Colour.RED)
 MODEL = Model(at=datetime(2030, 1, 2, tzinfo=UTC), lines=[LINE], **{"odd-name": 1})
 
@@ -94,6 +109,13 @@ MODEL = Model(at=datetime(2030, 1, 2, tzinfo=UTC), lines=[LINE], **{"odd-name": 
         ([2**80], list[int]),
         (Point(1.5), Point),
         (Path("a/b"), Path),
+        (Size.SMALL, Size),
+        (collections.deque([LINE]), collections.deque[Line]),
+        (collections.Counter(a=2), collections.Counter[str]),
+        (pydantic.HttpUrl("https://example.com/"), pydantic.HttpUrl),
+        (MODEL.at, pydantic.AwareDatetime),
+        ({"a": [1]}, pydantic.JsonValue),
+        ({"item": MODEL}, Holder),
     ],
 )
 def test_an_annotation_rebuilds_the_value(value, annotation):
@@ -108,6 +130,13 @@ def test_a_union_whose_members_cannot_be_told_apart_is_not_guessed():
 
     with pytest.raises(Invalid, match="more than one member"):
         shapes.revive(codec.encode(Refund(5), "it"), Charge | Refund)
+
+
+def test_a_model_keeps_aliased_and_excluded_fields_and_knows_which_were_set():
+    stored = codec.encode([Patch(cents=1200, hidden="x")], "it")
+    [revived] = shapes.revive(stored, list[Patch])
+    assert (revived.cents, revived.hidden, revived.model_fields_set) == (1200, "x", {"cents", "hidden"})
+    assert shapes.revive(stored, typing.Any) == [{"cents": 1200, "hidden": "x", "email": None}]
 
 
 def nested(depth):

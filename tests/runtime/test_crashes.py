@@ -338,3 +338,20 @@ def test_a_forked_child_inherits_no_run(programs, provider, app):
     assert {run.id: run.status() for run in app.runs()} == {"id": "succeeded", "from the child": "succeeded"}
     with pytest.raises(Conflict):
         app.get("id").cancel()
+
+
+def test_ctrl_c_lets_an_async_effect_in_flight_finish(programs, app):
+    agent = programs.write("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        app = surefoot.App()
+
+        @app.effect
+        async def send():
+            os.kill(os.getpid(), signal.SIGINT)
+            await asyncio.sleep(0.2)
+            return "receipt"
+
+        asyncio.run(send.once("id"))
+    """)
+    assert "KeyboardInterrupt" in programs.run(agent).stderr
+    assert app.get("id").result(timeout=0) == "receipt"

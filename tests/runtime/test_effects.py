@@ -378,3 +378,86 @@ def test_a_lone_effect_can_be_tried_afresh_any_number_of_times(app):
         with pytest.raises(NotApplied):
             send.once("id")
     assert send.once("id") == "sent"
+
+
+def test_not_applied_from_an_inner_effect_does_not_speak_for_the_outer(app):
+    send, _ = scripted(app, NotApplied())
+    charges = []
+    checkout = app.effect(name="checkout", retries=2)(lambda: charges.append(1) or send.once("mail"))
+    with pytest.raises(OutcomeUnknown):
+        checkout.once("id")
+    assert charges == [1]
+
+
+def test_any_answer_of_a_lookup_settles_an_effect_that_returns_nothing(app):
+    @app.effect
+    def send() -> None:
+        raise TimeoutError
+
+    send.lookup(lambda: True)
+    assert send.once("id") is None
+
+
+def test_a_blocking_call_does_not_freeze_the_loop_that_a_resend_needs(app):
+    sends = []
+    blocking = app.step(name="blocking")(lambda: "formatted")
+
+    @app.effect(dedupe_window=3600, backoff=1)
+    async def pay():
+        sends.append(1)
+        return 1 / (len(sends) - 1)
+
+    @app.step
+    async def until_unknown():
+        while "settling" not in (await app.get("id").aio.describe())["reason"] and len(sends) < 2:
+            await asyncio.sleep(0.01)
+
+    @app.workflow
+    async def flow():
+        paying = asyncio.create_task(pay())
+        await until_unknown()
+        return [blocking(), await paying]
+
+    assert asyncio.run(flow.run("id")) == ["formatted", 1]
+
+
+@pytest.mark.parametrize("stop", ["cancel", "unknown"])
+def test_a_step_sends_no_further_effect_once_its_run_has_stopped(app, stop):
+    send, keys = scripted(app, TimeoutError() if stop == "unknown" else "first", "second")
+    refusals = []
+
+    @app.step
+    def agent():
+        for id in ("first", "second"):
+            try:
+                send.once(id)
+                app.get("id").cancel()
+            except surefoot.Error as error:
+                refusals.append(str(error))
+
+    with pytest.raises(OutcomeUnknown if stop == "unknown" else surefoot.Cancelled):
+        app.workflow(name="flow")(lambda: agent()).run("id")
+    eventually(lambda: refusals and "'second' was not started" in refusals[-1])
+    assert len(keys) == 1
+
+
+def test_an_effect_that_a_step_stopped_awaiting_still_parks_the_run(app):
+    @app.effect
+    async def create_job():
+        await timed_out.wait()
+        raise ConnectionResetError
+
+    @app.step
+    async def tool():
+        try:
+            await asyncio.wait_for(create_job.once("job"), 0.01)
+        except TimeoutError:
+            timed_out.set()
+
+    @app.workflow
+    async def flow():
+        await tool()
+
+    timed_out = asyncio.Event()
+    with pytest.raises(OutcomeUnknown, match="resolve job"):
+        asyncio.run(flow.run("id"))

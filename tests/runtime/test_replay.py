@@ -309,3 +309,62 @@ def test_a_cancel_keeps_its_place_before_a_result_that_was_logged_but_not_yet_de
         asyncio.run(flow.run("id"))
     asyncio.run(flow.run("id"))
     assert traces == [["cancelled", "quick"]] * 2
+
+
+def test_asyncio_timers_take_their_time_again_without_blocking_the_replay(store):
+    app, stops, log = surefoot.App(store, replay_timeout=0.2), [Stop], []
+
+    @app.step
+    async def slow():
+        await notified.wait()
+
+    @app.effect
+    async def notify():
+        log.append("notified")
+        notified.set()
+
+    @app.workflow
+    async def flow():
+        task = asyncio.create_task(slow())
+        done, _ = await asyncio.wait([task], timeout=0.5)
+        if not done:
+            await notify()
+        await task
+        if stops:
+            raise stops.pop()
+
+    notified = asyncio.Event()
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    asyncio.run(flow.run("id"))
+    assert log == ["notified"]
+
+
+def test_a_call_that_moved_after_a_retry_is_replayed_in_its_new_place(app):
+    failures = [Stop, ValueError]
+
+    @app.step
+    async def flaky():
+        if len(failures) == 2:
+            raise failures.pop()
+
+    @app.effect
+    async def release():
+        return "released"
+
+    @app.workflow
+    async def flow():
+        try:
+            await flaky()
+        finally:
+            released = await release()
+        if failures:
+            raise failures.pop()
+        return released
+
+    with pytest.raises(ValueError):
+        asyncio.run(flow.run("id"))
+    app.get("id").retry()
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    assert asyncio.run(flow.run("id")) == "released"

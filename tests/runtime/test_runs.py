@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass
 from datetime import UTC, timedelta
 
+import pydantic
 import pytest
 
 import surefoot
@@ -403,3 +404,92 @@ def test_observers_see_each_commit_once_and_cannot_break_a_run(store):
         "claimed",
         "end",
     ]
+
+
+def test_a_mutable_default_is_not_shared_between_runs(app):
+    chat = app.workflow(name="chat")(lambda question, history=[]: history.append(question) or history)
+    assert [chat.run("a", "first", []), chat.run("b", "second", [])] == [["first"], ["second"]]
+
+
+def test_a_step_that_changes_its_argument_is_warned_about(app, caplog):
+    turn = app.step(name="turn")(lambda messages: messages.append("reply"))
+    app.workflow(name="flow")(lambda: turn([])).run("id")
+    assert "An argument of turn changed during the call" in caplog.text
+
+
+def test_an_argument_that_would_come_back_changed_is_refused(app):
+    @dataclass
+    class GiftOrder(Order):
+        note: str = "hello"
+
+    @app.workflow
+    def flow(order: Order):
+        pass
+
+    with pytest.raises(Invalid, match=r"argument 'order' would not come back unchanged at \['note'\]"):
+        flow.run("id", GiftOrder("a"))
+
+
+def test_class_methods_static_methods_and_methods_of_a_model(app):
+    class Tool(pydantic.BaseModel):
+        factor: int = 2
+
+        @app.effect
+        def scale(self, n):
+            return n * self.factor
+
+        @app.effect
+        @classmethod
+        def named(cls, n):
+            return f"{cls.__name__} {n}"
+
+        @app.effect
+        @staticmethod
+        def same(n):
+            return n
+
+    book = app.effect(name="book")(lambda cls, seat: cls)
+    assert [Tool().scale.once("a", 4), Tool.named.once("b", 4), Tool().same.once("c", 4)] == [8, "Tool 4", 4]
+    assert book.once("d", "economy", 1) == "economy"
+    with pytest.raises(Conflict):
+        book.once("d", "first", 1)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [ExceptionGroup("several", [ValueError(1), KeyError("k")]), ValueError("x" * 70_000), OSError(object())],
+    ids=["group", "large", "not data"],
+)
+def test_any_failure_can_be_read_back(app, error):
+    def fail():
+        raise error
+
+    step = app.step(name="step")(fail)
+    with pytest.raises(type(error)):
+        app.workflow(name="flow")(lambda: step()).run("id")
+    with pytest.raises(type(error)):
+        app.get("id").result()
+
+
+def test_retry_goes_on_from_a_call_that_timed_out(app):
+    delays = [0, 60]
+
+    @app.step
+    async def flaky():
+        await asyncio.sleep(delays.pop())
+        return "fine"
+
+    @app.workflow
+    async def flow():
+        return await asyncio.wait_for(flaky(), 0.3 if len(delays) == 2 else 60)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(flow.run("id"))
+    app.get("id").retry()
+    assert asyncio.run(flow.run("id")) == "fine"
+
+
+def test_a_run_that_calls_itself_is_refused(app):
+    flow = app.workflow(name="flow")(lambda: flow.run("id"))
+    with pytest.raises(Conflict, match="calls itself"):
+        flow.run("id")

@@ -93,3 +93,28 @@ def test_a_long_outage_is_reported_to_the_caller_and_the_result_is_still_recorde
     is_down.clear()
     eventually(lambda: app.get("id").status() == "queued")
     assert (flow.run("id"), ran) == ("receipt", [1])
+
+
+def test_a_store_fault_inside_a_step_is_not_the_steps_outcome(app, monkeypatch):
+    engine = opened(app)
+    monkeypatch.setattr(engine.store, "patience", 0.05)
+    pay = app.effect(name="pay")(lambda: "paid")
+    outages = [1]
+
+    def down(work):
+        raise StoreError("locked", transient=True)
+
+    @app.step
+    def tool():
+        with monkeypatch.context() as patch:
+            if outages and outages.pop():
+                patch.setattr(engine.store, "read", down)
+            try:
+                return pay.once("pay")
+            except StoreError:
+                return "the tool failed"
+
+    flow = app.workflow(name="flow")(lambda: tool())
+    with pytest.raises(StoreError):
+        flow.run("id")
+    assert flow.run("id") == "paid"

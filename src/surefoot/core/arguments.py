@@ -1,10 +1,11 @@
 """Binds a call's arguments to their names, so that their spelling makes no difference, and fingerprints them."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
-from surefoot.core import codec, shapes
+from surefoot.core import codec, models, shapes
 from surefoot.core.chain import checksum
 from surefoot.core.errors import Invalid
 
@@ -26,7 +27,8 @@ class Parameters:
         self._extra = next((each.name for each in parameters.values() if each.kind is _Parameter.VAR_KEYWORD), None)
         if not self._extra and (unknown := set(ignore) - set(parameters)):
             raise Invalid(f"{name} has no parameter {min(unknown)!r} to ignore. It has: {', '.join(parameters)}.")
-        self.is_method = self._names[:1] in (("self",), ("cls",))
+        is_in_class = getattr(fn, "__qualname__", "").rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
+        self.is_method = self._names[:1] == ("self",) or (self._names[:1] == ("cls",) and is_in_class)
         self.ignored = frozenset((*ignore, *self._names[: self.is_method]))
         self._defaults = {each.name: each.default for each in parameters.values() if each.default is not each.empty}
         self._defaults |= {each.name: () for each in parameters.values() if each.kind is _Parameter.VAR_POSITIONAL}
@@ -45,6 +47,14 @@ class Parameters:
         if clash := extra.keys() & self._names:
             raise Invalid(f"{self.name} cannot take the keyword {min(clash)!r}, which names a parameter. Rename one.")
         return named | extra
+
+    def check_takes_some(self, make_id: Callable[..., str]) -> None:
+        wanted = inspect.signature(make_id).parameters.values()
+        unknown = [
+            each.name for each in wanted if each.default is each.empty and _lacks(each, self.signature.parameters)
+        ]
+        if unknown and not self._extra:
+            raise Invalid(f"The id= function takes {unknown[0]!r}, but {self.name} has only: {', '.join(self._names)}.")
 
     def with_defaults(self, named: dict[str, Any]) -> dict[str, Any]:
         return named | {name: value for name, value in self._defaults.items() if name not in named}
@@ -70,17 +80,20 @@ class Parameters:
 
     def revive(self, stored: bytes, hints: Callable[[str], Any]) -> dict[str, Any]:
         named: dict[str, Any] = codec.decode(stored)
+        lean = codec.decode(stored, for_models=True) if models.UNSET.encode() in stored else named
         for name, plain in named.items():
             parameter = self.signature.parameters.get(name) or self.signature.parameters.get(self._extra or "")
             if parameter is None:
                 raise Invalid(f"{self.name} no longer has the parameter {name!r}")
             try:
-                if self._is_left_out(name, plain):
-                    named[name] = self._defaults[name]
+                hint = hints(parameter.name)
+                data = lean[name] if shapes.may_hold_models(hint) else plain
+                if name in self._defaults and self._is_left_out(name, plain):
+                    named[name] = copy.deepcopy(self._defaults[name])  # a run may change it
                 elif parameter.kind is _Parameter.VAR_POSITIONAL:
-                    named[name] = [shapes.shape(item, hints(name)) for item in plain]
+                    named[name] = [shapes.shape(item, hint) for item in data]
                 elif plain is not None:
-                    named[name] = shapes.shape(plain, hints(parameter.name))
+                    named[name] = shapes.shape(data, hint)
             except Invalid as error:
                 raise Invalid(f"argument {name!r} of {self.name}: {error}") from None
         return named
@@ -104,7 +117,7 @@ class Parameters:
         return default is not None and _canonical_or_none(value, len(default)) == default
 
 
-def _lacks(parameter: inspect.Parameter, named: dict[str, Any]) -> bool:
+def _lacks(parameter: inspect.Parameter, named: Collection[str]) -> bool:
     return parameter.kind not in _VARIADIC and parameter.name not in named
 
 

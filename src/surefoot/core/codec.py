@@ -9,21 +9,23 @@ import base64
 import dataclasses
 import enum
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
 import msgspec
 
+from surefoot.core import models
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import MAX_DEPTH, MAX_VALUE_BYTES, shorten
 
 NULL = b"null"
+ABSENT = msgspec.Raw()  # no value. A struct omits a field only if it holds this very object
 _dump = msgspec.json.Encoder().encode
 _dump_sorted = msgspec.json.Encoder(order="sorted").encode
 _load = msgspec.json.Decoder().decode
@@ -62,12 +64,15 @@ def _is_flat_json(value: Any, limit: int) -> bool:
     return len(value) < 100
 
 
-def decode(data: bytes | msgspec.Raw) -> Any:
-    """Stored bytes as plain data: None, bool, int, float, str, bytes, list and dict."""
+def decode(data: bytes | msgspec.Raw, *, for_models: bool = False) -> Any:
+    """Stored bytes as plain data: None, bool, int, float, str, bytes, list and dict.
+
+    `for_models` leaves out the fields that a Pydantic model had not set.
+    """
     data = bytes(data)
     try:
         tree = _load(data)
-        return _untag(tree) if b'{"$' in data else tree
+        return _untag(tree, for_models) if b'"$' in data else tree
     except (ValueError, TypeError, RecursionError, OverflowError, msgspec.DecodeError) as error:
         raise Invalid(f"the stored value is malformed ({shorten(str(error), 100)})") from None
 
@@ -113,10 +118,17 @@ class _Walk:
         if kind is not dict and kind is not list:
             if isinstance(value, Set):
                 return sorted(self.plain(list(value), depth), key=_dump_sorted)
-            return self.plain(_simpler(value), depth)
+            return self._model(value, depth) if models.is_model(value) else self.plain(_simpler(value), depth)
         if depth >= MAX_DEPTH:
             raise _Refused(_TOO_DEEP)
         return self._mapping(value, depth + 1) if kind is dict else self._sequence(value, depth + 1)
+
+    def _model(self, model: Any, depth: int) -> Any:
+        fields, unset = models.fields_of(model)
+        if self.canonical:  # so that a new field with a default breaks no stored run
+            return self.plain({name: fields[name] for name in fields if name not in unset} if unset else fields, depth)
+        tree = self.plain(fields, depth)
+        return tree | {models.UNSET: unset} if unset and "$map" not in tree else tree
 
     def _sequence(self, values: list[Any], depth: int) -> list[Any]:
         items: list[Any] = []
@@ -162,10 +174,7 @@ def _simpler(value: Any) -> Any:
         return _struct_fields(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    pydantic = sys.modules.get("pydantic")
-    if pydantic and isinstance(value, pydantic.BaseModel):
-        return value.model_dump(by_alias=True, round_trip=True)
-    if pydantic and isinstance(value, pydantic.AnyUrl):
+    if models.is_url(value):
         return str(value)
     raise _Refused(
         f"a {type(value).__qualname__} is not data. Use plain values, dataclasses, Pydantic models or msgspec "
@@ -179,7 +188,7 @@ _PLAIN_KINDS: tuple[tuple[Callable[[Any], Any], Any], ...] = (
     (bytes, (bytes, bytearray, memoryview)),
     (int, int),
     (float, float),
-    (str, PurePath),
+    (str, (PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)),
 )
 
 
@@ -224,11 +233,12 @@ def _tag(tree: dict[str, Any]) -> str | None:
     return next((key for key in tree if key in _TAGS), None) if len(tree) == 1 else None
 
 
-def _untag(tree: Any) -> Any:
+def _untag(tree: Any, for_models: bool = False) -> Any:
     if type(tree) is list:
-        return list(map(_untag, tree))
+        return [_untag(item, for_models) for item in tree]
     if type(tree) is not dict:
         return tree
     if tag := _tag(tree):
         return _TAGS[tag](tree[tag])
-    return dict(zip(tree, map(_untag, tree.values()), strict=True))
+    unset = tree.pop(models.UNSET, ())
+    return {key: _untag(item, for_models) for key, item in tree.items() if not (for_models and key in unset)}

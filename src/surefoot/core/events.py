@@ -8,11 +8,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
+from surefoot.core import codec
 from surefoot.core.chain import Envelope, Inconsistent
 from surefoot.core.failures import Failure
 
 CallKind = Literal["step", "effect", "child", "wait", "sleep", "note"]
-ABSENT = Raw()
+ABSENT = codec.ABSENT
 
 
 class RunRef(msgspec.Struct, frozen=True, array_like=True, order=True):
@@ -246,7 +247,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 def wrap(event: Event, time: float, stamp: int) -> Envelope:
-    return Envelope(TYPE_NAMES[type(event)], time, stamp, Raw(_encode(event)))
+    name, data = TYPE_NAMES[type(event)], _encode(event)
+    if type(event) is not Returned or not len(event.value):
+        _DECODERS[name](data)  # an event that could not be read back would block its run for good
+    return Envelope(name, time, stamp, Raw(data))
 
 
 def unwrap(envelope: Envelope) -> Event:

@@ -30,7 +30,7 @@ class Failure(msgspec.Struct, omit_defaults=True, frozen=True):
     types: list[str]  # the exception's class, then its bases
     message: str
     traceback: str = ""
-    state: msgspec.Raw = msgspec.Raw()  # its arguments and attributes, where they are data
+    state: msgspec.Raw = codec.ABSENT  # its arguments and attributes, where they are data
     members: list["Failure"] = []
 
     @property
@@ -56,7 +56,7 @@ def capture(error: BaseException) -> Failure:
         types=[_name(kind) for kind in type(error).__mro__[:-2] or [type(error)]],
         message=storable_text(error.message if isinstance(error, BaseExceptionGroup) else message, 4000),
         traceback=storable_text(trace, 16_000),
-        state=msgspec.Raw() if is_group else _state(error),
+        state=codec.ABSENT if is_group else _state(error),
         members=[capture(member) for member in getattr(error, "exceptions", ())[:_MAX_MEMBERS]] if is_group else [],
     )
 
@@ -81,7 +81,7 @@ def _state(error: BaseException) -> msgspec.Raw:
         arguments = (error.errno, error.strerror, error.filename)
     attributes = {name: value for name, value in vars(error).items() if name[:2] != "__" and _encoded(value)}
     state = _encoded([arguments if _encoded(arguments) else None, attributes])
-    return msgspec.Raw(state) if state else msgspec.Raw()
+    return msgspec.Raw(state) if state else codec.ABSENT
 
 
 def _encoded(value: object) -> bytes | None:

@@ -230,6 +230,8 @@ def _unaddressed(event: events.Signalled) -> events.Signalled:
 
 def _attached(run: Run, call: Call, event: events.Attached, time: float) -> None:
     call.awaited = True
+    if not call.detaches:  # after a retry, this is where the workflow makes the call
+        call.revision = run.revision
     if call.outcome is not None:
         run.turns.append(Turn(call.number, call.detaches, False, run.revision))
 
@@ -304,7 +306,8 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
     run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
     run.awaiting.clear()
     numbers = {call.number for call in causes}
-    first = next((index for index, turn in enumerate(run.turns) if turn.call in numbers and not turn.is_cancel), None)
+    awaits = {turn.call: turn.nth for turn in run.turns if turn.call in numbers}  # the last of each
+    first = next((index for index, turn in enumerate(run.turns) if awaits.get(turn.call) == turn.nth), None)
     if first is None:
         return
     undone, cut = run.turns[first:], run.turns[first].revision
@@ -313,7 +316,7 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
         call = run.calls[turn.call]
         call.awaited, call.detaches = run.start.once, min(call.detaches, turn.nth)
         has_failed = call.outcome is not None and call.outcome.failure is not None
-        if call.number in numbers or (not call.outlives_await and (turn.is_cancel or has_failed)):
+        if (has_failed and call.number in numbers) or (not call.outlives_await and (turn.is_cancel or has_failed)):
             _reopen(run, call, time)
     for call in run.calls.values():
         if call.revision > cut or (call.outcome is None and call.waiting):

@@ -4,6 +4,7 @@ A call is known by its kind, name, argument fingerprint and occurrence. Results 
 order of the log, live and on replay, so that races come out the same. A cancelled await has a turn as well.
 """
 
+from collections import deque
 from typing import Any
 
 from surefoot.core.events import CallKind, Site
@@ -36,6 +37,7 @@ class Replay:
         self._turn = 0
         self._placed = self._unsynced = 0  # cancels that go in at `_turn`, which must not move meanwhile
         self.unmatched = {call.number: call.site for call in run.calls.values() if _must_match(call)}
+        self._in_order = deque(sorted((run.calls[number].revision, number) for number in self.unmatched))
         self.waiting: dict[int, Ticket] = {}
 
     def match(self, kind: CallKind, name: str, fingerprint: str, preview: str) -> Ticket:
@@ -93,7 +95,13 @@ class Replay:
         """The waiting await whose turn it is."""
         turn = self.next_turn(run, synced)
         ticket = self.waiting.get(turn.call) if turn and not (turn.is_cancel or self._placed) else None
-        return ticket if ticket and turn and ticket.nth == turn.nth else None
+        return ticket if ticket and turn and ticket.nth == turn.nth and not self._overdue(turn) else None
+
+    def _overdue(self, turn: Turn) -> Site | None:
+        """A call that was on record before this turn, and so was made before it. A timer may be what sets it off."""
+        while self._in_order and self._in_order[0][1] not in self.unmatched:
+            self._in_order.popleft()
+        return self.unmatched[self._in_order[0][1]] if self._in_order and self._in_order[0][0] < turn.revision else None
 
     def take(self, ticket: Ticket) -> None:
         """The await has its result. A blocking call takes it out of turn, since nothing can run in between."""
@@ -103,7 +111,7 @@ class Replay:
     def expected(self, run: Run, synced: int) -> Site | None:
         """The recorded call that the workflow should have made by now."""
         turn = self.next_turn(run, synced)
-        return run.calls[turn.call].site if turn else next(iter(self.unmatched.values()), None)
+        return self._overdue(turn) or run.calls[turn.call].site if turn else next(iter(self.unmatched.values()), None)
 
 
 def _alike(kind: str, name: str, fingerprint: str) -> str:

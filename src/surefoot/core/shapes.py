@@ -1,5 +1,7 @@
 """Rebuilds rich values from plain data. The type always comes from the program's annotations, never from the store."""
 
+import collections
+import enum
 import sys
 import types
 import typing
@@ -9,23 +11,62 @@ from typing import Any
 
 import msgspec
 
-from surefoot.core import codec
+from surefoot.core import codec, models
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import shorten
 
 _SEQUENCES = {list: list, abc.Sequence: list, abc.Iterable: list, abc.Collection: list, set: set, frozenset: frozenset}
+_PLAIN = (str, int, float, bool, bytes, dict, list, type(None))
 _JSON_KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
 def revive(data: bytes | msgspec.Raw, annotation: Any) -> Any:
     """Decode stored bytes as `annotation`, or raise `Invalid` naming the type and the field."""
-    return shape(codec.decode(data), annotation)
+    return shape(codec.decode(data, for_models=may_hold_models(annotation)), annotation)
 
 
 def revive_result(data: bytes | msgspec.Raw, annotation: Any) -> Any:
     """As `revive`, but None fits any annotation: a person may settle an effect without knowing its result."""
-    plain = codec.decode(data)
-    return None if plain is None else shape(plain, annotation)
+    return None if len(data) == 4 and bytes(data) == codec.NULL else revive(data, annotation)
+
+
+def may_hold_models(annotation: Any) -> bool:
+    parts = typing.get_args(annotation)
+    return any(map(may_hold_models, parts)) if parts else annotation not in (Any, object, tuple, *_PLAIN)
+
+
+def check_faithful(value: Any, revived: Any, what: str) -> None:
+    """Refuse an object that its annotation would bring back changed, such as a subclass under its base's name."""
+    if type(value) is type(revived) and value == revived:
+        return
+    given, again = (codec.decode(codec.encode(each, "a value", sys.maxsize)) for each in (value, revived))
+    if given != value and (place := _first_difference(given, again)) is not None:
+        raise Invalid(
+            f"{what} would not come back unchanged{f' at {shorten(place, 80)}' if place else ''}. Annotate its "
+            "exact class, and make its validators safe to run twice"
+        )
+
+
+def _first_difference(given: Any, again: Any) -> str | None:
+    if isinstance(given, dict) and isinstance(again, dict):
+        parts = [(key, item, again.get(key, ...)) for key, item in given.items()]
+    elif isinstance(given, list) and isinstance(again, list) and len(given) == len(again):
+        parts = list(zip(range(len(given)), given, again, strict=True))
+    else:
+        return None if given == again or (given != given and again != again) else ""
+    for key, item, other in parts:
+        if item != other and (place := _first_difference(item, other)) is not None:
+            return f"[{key!r}]{place}"
+    return None
+
+
+def storable_result(value: Any, annotation: Any, what: str, limit: int) -> bytes:
+    """Encode a result, or raise `Invalid` if it could not be read back as it is."""
+    stored = codec.encode(value, what, limit)
+    is_as_declared = type(value) is annotation and annotation in _PLAIN
+    if annotation is not Any and not is_as_declared:
+        check_faithful(value, revive_result(stored, annotation), what)
+    return stored
 
 
 def shape(plain: Any, annotation: Any) -> Any:
@@ -65,6 +106,10 @@ def _is_union(annotation: Any) -> bool:
 
 
 def _convert(plain: Any, annotation: Any) -> Any:
+    if (
+        getattr(annotation, "__module__", "") == "pydantic.types"
+    ):  # nothing is an instance of AwareDatetime or JsonValue
+        return models.validate(annotation, plain)
     try:
         return msgspec.convert(plain, annotation, builtin_types=(bytes, bytearray), dec_hook=_custom)
     except TypeError:
@@ -74,6 +119,10 @@ def _convert(plain: Any, annotation: Any) -> Any:
 def _convert_parts(plain: Any, annotation: Any) -> Any:
     """Handle annotations that msgspec refuses whole, such as a union of two dataclasses."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if type(annotation).__name__ == "TypeAliasType":
+        return _convert(plain, annotation.__value__)
+    if isinstance(annotation, enum.EnumType):
+        return annotation(tuple(plain) if isinstance(plain, list) else plain)
     if origin is typing.Annotated:
         return _convert(plain, parts[0])
     if _is_union(annotation):
@@ -88,7 +137,10 @@ def _convert_parts(plain: Any, annotation: Any) -> Any:
     if hasattr(annotation, "__dataclass_fields__") and isinstance(plain, dict):
         hints = typing.get_type_hints(annotation)
         return annotation(**{name: _convert(item, hints[name]) for name, item in plain.items() if name in hints})
-    raise ValueError(f"expected {type_name(annotation)}, found {type(plain).__name__}")
+    if typing.is_typeddict(annotation) and isinstance(plain, dict):
+        hints = typing.get_type_hints(annotation)
+        return {name: _convert(item, hints.get(name, Any)) for name, item in plain.items()}
+    return models.validate(annotation, plain)
 
 
 def _only_fitting_member(plain: Any, members: tuple[Any, ...]) -> Any:
@@ -112,8 +164,16 @@ def _only_fitting_member(plain: Any, members: tuple[Any, ...]) -> Any:
 
 
 def _custom(kind: Any, plain: Any) -> Any:
+    """For classes that msgspec does not know. It refuses whatever comes back that is not an instance."""
+    base, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
     if hasattr(kind, "model_validate"):
-        return kind.model_validate(plain, strict=False)
-    if isinstance(kind, type) and issubclass(kind, PurePath) and isinstance(plain, str):
-        return kind(plain)
-    return plain
+        return models.validate(kind, plain)
+    if base is collections.deque:
+        return base(_convert(plain, list[parts[0]] if parts else list))  # type: ignore[valid-type]
+    if base in (collections.OrderedDict, collections.Counter):
+        return base(_convert(plain, dict[parts[0], (*parts, int)[1]] if parts else dict))  # type: ignore[valid-type, misc]
+    if not isinstance(base, type) or base is object:
+        return plain
+    if isinstance(plain, str) and (issubclass(base, PurePath) or base.__module__ == "ipaddress"):
+        return base(plain)
+    return models.validate(kind, plain) if base.__module__.startswith("pydantic") else plain

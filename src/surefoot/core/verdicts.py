@@ -49,6 +49,7 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
         subject = f"{call.site.name} (call {call.number} of run {run.ref.id!r})"
         facts = {"call": call.number, "key": call.intent.key if call.intent else ""}
         cause = next((f" Its attempt ended with {each.failure}." for each in call.attempts[::-1] if each.failure), "")
+        cause += f" Its lookup ended with {call.asked.error}." if call.asked and call.asked.error else ""
     else:
         holder = run.awaited_children(Status.UNKNOWN)[0]
         subject, facts, cause = f"An effect in run {holder.id!r}, called by run {run.ref.id!r},", {}, ""

@@ -40,6 +40,7 @@ class Attempt:
         self.is_effect = work.kind == "effect"
         self.is_over = False  # the run no longer waits for it
         self.is_void = False  # a step that met an unknown effect: whatever it returns must not be kept
+        self.inner_errors: tuple[BaseException, ...] = ()  # from runs that its body called: they speak only for those
         self.is_inline = work.is_inline
         self._may_retry = may_retry
         self._is_logged = self.is_effect
@@ -109,6 +110,8 @@ class Attempt:
         if error is not None and execution.is_interruption(error) and not self.body.is_abandoned:
             self.is_void = True
             execution.interrupt(error, but=self)
+        if self.work.named and not self.is_over:
+            self.work.check_unchanged()
         kind, fields = self._returned(value) if error is None else self._raised(error)
         with execution.mutex:
             was_over, self.is_over = self.is_over, True
@@ -121,14 +124,17 @@ class Attempt:
     def _returned(self, value: Any) -> tuple[Any, dict[str, Any]]:
         definition = self.work.definition
         if type(value) is CoroutineType and unstarted_coroutine(value):
-            message = f"{definition.name} returned a coroutine without running it. Declare it `async def`."
+            message = (
+                f"{definition.name} returned a coroutine without running it. It must be `async def`, with any wrapper."
+            )
             return self._raised(NotApplied(message) if self.is_effect else Invalid(message))
         if self.is_void and not self.is_effect:
-            return self._raised(Invalid("Its result was set aside, because an effect that it called is unsettled."))
+            return self._raised(
+                Invalid("Its result was set aside, because a call that it made to Surefoot did not complete.")
+            )
         try:
-            stored = codec.encode(value, f"the result of {definition.name}", self.execution.max_value_bytes)
-            if type(value) is not definition.returns and definition.returns is not Any:
-                shapes.revive_result(stored, definition.returns)
+            what, limit = f"the result of {definition.name}", self.execution.max_value_bytes
+            stored = shapes.storable_result(value, definition.returns, what, limit)
         except Exception as error:
             if not self.is_effect:
                 return self._raised(Invalid(f"Step {definition.name} returned, but: {error}"))
@@ -140,7 +146,8 @@ class Attempt:
         if not self.is_effect:
             verdict = "void" if self.is_void else "failed"
         else:
-            verdict = "not_applied" if isinstance(error, self.work.definition.not_applied) else "unknown"
+            is_own = all(error is not each for each in self.inner_errors)
+            verdict = "not_applied" if is_own and isinstance(error, self.work.definition.not_applied) else "unknown"
         return events.Raised, {"verdict": verdict, "failure": failures.capture(error)}
 
     def give_up(self, why: Reason, joint: Joint | None = None) -> None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from surefoot.runtime.execution import Execution
 
 _MOST_REFUSALS = 1000
+_LONGEST_TIMER = 3600.0
 
 
 class Calls:
@@ -116,7 +117,8 @@ class Calls:
             self.deliver_soon()
         try:
             await future
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            self.causes[id(error)] = (error, ticket.number)  # a timeout that ends the run leads back to it
             self._detach(ticket)
             raise
         with execution.mutex:
@@ -136,6 +138,7 @@ class Calls:
         if call is not None and call.outcome is not None:
             self._advance()
             self._after_match()
+            self.deliver_soon()
             return codec.decode(call.outcome.value)
         if is_early and replayed is not None:
             return replayed
@@ -211,8 +214,18 @@ class Calls:
         until = self._advanced_at + execution.engine.settings.replay_timeout + (turn.lasted if turn else 0)
         if seam.monotonic() < until:
             self._replay_timer = seam.at(until, self.watch_replay)
+        elif self._is_on_a_timer():
+            self._replay_timer = seam.later(execution.engine.settings.replay_timeout, self.watch_replay)
         else:
             self._mismatch(self._last_new)
+
+    def _is_on_a_timer(self) -> bool:
+        """An asyncio sleep or timeout takes its full time again on replay, but no longer than the history took."""
+        run, waited = self.execution.ledger.run, self.execution.engine.seam.monotonic() - self._advanced_at
+        is_plausible = waited < min(run.latest - run.created + 1, _LONGEST_TIMER)
+        loop = self.execution.request.loop
+        courier = courier_for(loop) if loop else self.courier
+        return is_plausible and courier is not None and courier.has_timers(self.scope)
 
     def _advance(self) -> None:
         """The replay has moved on."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, failures, moves, shapes
+from surefoot.core import events, failures, moves, shapes
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Event, Site
 from surefoot.core.replay import Ticket
@@ -142,8 +142,7 @@ class Conductor:
             if error is None and unstarted_coroutine(value):
                 raise Invalid("it is a coroutine. Declare the workflow `async def`")
             if error is None:
-                stored = codec.encode(value, "it", self._execution.max_value_bytes)
-                shapes.revive_result(stored, self._definition.returns)
+                stored = shapes.storable_result(value, self._definition.returns, "it", self._execution.max_value_bytes)
                 return events.Finished(value=Raw(stored))
         except Exception as problem:
             error = Invalid(f"Workflow {name} returned an unusable result: {problem}")

@@ -37,7 +37,7 @@ class Courier:
 
     def has_timers(self, scope: Scope) -> bool:
         """Whether the workflow is in an `asyncio.sleep` or a timeout, which a suspension would lose."""
-        timers = getattr(self._loop(), "_scheduled", ())
+        timers = list(getattr(self._loop(), "_scheduled", ()))
         return any(not timer.cancelled() and timer._context.get(SCOPE) is scope for timer in timers)
 
     def _schedule(self) -> None:

@@ -57,6 +57,8 @@ class Definition:
         not_applied: ExceptionOption = (),
         make_id: Callable[..., str] | None = None,
     ) -> None:
+        self.binding_kind = type(fn) if isinstance(fn, staticmethod | classmethod) else None
+        fn = getattr(fn, "__func__") if self.binding_kind else fn  # noqa: B009
         _check_function(kind, fn)
         self.registry = registry
         self.kind = kind
@@ -70,7 +72,10 @@ class Definition:
         self.lookup: Callable[..., Any] | None = None
         if make_id is not None and not callable(make_id):
             raise Invalid(f"id= must be a function of the arguments of {self.name}, but it is {make_id!r}.")
+        if make_id is not None:
+            self.parameters.check_takes_some(make_id)
         self.make_id = make_id
+        self.mutation_checks = 0
         self._hints: dict[str, Any] = {}
         self._locals = _defining_locals(fn)
         if registry.setdefault(self.name, self) is not self:
@@ -108,12 +113,14 @@ class Definition:
                 "decoded by it. Import the type at run time, not only under TYPE_CHECKING."
             ) from None
 
-    def check_readable(self, arguments: bytes) -> None:
+    def check_readable(self, named: dict[str, Any], stored: bytes) -> None:
         """Refuse, before anything is stored, a call that could not be read back."""
         _ = self.returns
         if self.kind == "workflow":
             try:
-                self.parameters.revive(arguments, self.hint)
+                revived = self.parameters.revive(stored, self.hint)
+                for name in named.keys() & revived.keys():
+                    shapes.check_faithful(named[name], revived[name], f"argument {name!r}")
             except Invalid as error:
                 raise Invalid(f"Cannot start {self.name}: {error}") from None
 
@@ -126,8 +133,6 @@ class Definition:
 
 
 def _check_function(kind: str, fn: object) -> None:
-    if isinstance(fn, staticmethod | classmethod):
-        raise Invalid(f"Put @{type(fn).__name__} above @app.{kind}, not below it.")
     if not callable(fn):
         raise Invalid(f"@app.{kind} decorates a function, but got {fn!r}. Options are keywords, such as name=.")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):

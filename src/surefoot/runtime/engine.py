@@ -54,6 +54,7 @@ class Engine:
         self.is_open = False
         self.is_inherited = False  # across a fork
         self._opening = threading.Lock()
+        self._reads: list[None] = []  # one for each in progress; unlike a counter, it needs no lock
         _engines.add(self)
 
     async def open(self, *, create: bool = False) -> None:
@@ -72,7 +73,15 @@ class Engine:
 
     async def read(self, work: Callable[[Reader], T]) -> T:
         await self.open()
-        return await self._patiently(lambda: self.store.read(work), lambda: self.store.patience)
+        self._reads.append(None)
+        try:
+            return await self._patiently(lambda: self.store.read(work), lambda: self.store.patience)
+        finally:
+            self._reads.pop()
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reads)
 
     async def commit(self, job: Callable[[Writer], T], key: Key | None = None) -> T:
         """Run a job in the next commit. See `Write` for what it may do."""

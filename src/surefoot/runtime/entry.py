@@ -3,16 +3,20 @@
 import asyncio
 import contextvars
 import functools
+import signal
 from typing import Any
 
 from surefoot.core import verdicts
-from surefoot.core.errors import Error, Invalid, NoRun
+from surefoot.core.chain import Key
+from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, OutcomeUnknown
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
 from surefoot.core.status import STUCK, status_of
 from surefoot.runtime import children
 from surefoot.runtime.definition import Definition
+from surefoot.runtime.execution import Execution
 from surefoot.runtime.flow import Either, Promise, block, drive, first, launch
+from surefoot.runtime.halts import Halt
 from surefoot.runtime.handle import Handle
 from surefoot.runtime.invocation import Transaction
 from surefoot.runtime.ledger import Ledger
@@ -51,6 +55,9 @@ async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: K
 async def run(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Any:
     engine, key = place.engine, place.key("run", id)
     binding = Binding(definition, args, kwargs, engine.settings.max_value_bytes)
+    scope = SCOPE.get()
+    if scope is not None and scope.execution is not None:
+        _refuse_if_stopped(scope, scope.execution, key)
     if calls := workflow_calls():
         return await calls.make(children.ChildRun(engine, key, binding))
     request = Request(engine, key, definition, binding, contextvars.copy_context())
@@ -59,10 +66,29 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
     if ended is None:
         raise Error(f"Run {id!r} was interrupted. Call it again to resume it.")
     if ended.end is None and status_of(ended) in STUCK:
-        await _park_caller(request, ended)
+        await _park_caller(scope, request, ended)
     if ended.end is not None and ended.end.failure is None:
         return verdicts.result_of(ended, definition.returns, ())
-    return verdicts.result_of(ended, definition.returns, definition.run_listed(), place.store_option)
+    try:
+        return verdicts.result_of(ended, definition.returns, definition.run_listed(), place.store_option)
+    except Exception as error:
+        if scope is not None and scope.attempt is not None:
+            scope.attempt.inner_errors += (error,)
+        raise
+
+
+def _refuse_if_stopped(scope: Scope, execution: Execution, key: Key) -> None:
+    """A body cannot be stopped, but it can be kept from starting anything further."""
+    name, attempt = execution.key.name, scope.attempt
+    if key in (execution.key, *execution.request.callers) and not execution.done.done:
+        raise Conflict(f"Run {key.name!r} calls itself, and would wait for ever. Give the inner call another id.")
+    if attempt is None:
+        return
+    if attempt.is_void and execution.halted is Halt.PARKED:
+        message = f"Do not retry. Run {name!r} is parked on an unknown effect, so {key.name!r} was not started."
+        raise OutcomeUnknown(message, run_id=name)
+    if attempt.body.is_abandoned or (execution.ledger.run.cancelled_at is not None and not attempt.is_effect):
+        raise Cancelled(f"Run {name!r} was cancelled or has given up on this attempt, so {key.name!r} was not started.")
 
 
 def _wait_blocking(request: Request) -> Run | None:
@@ -88,15 +114,37 @@ async def _wait_awaited(request: Request) -> Run | None:
     try:
         await drive(first(ended))
     except asyncio.CancelledError:
-        if not is_effect:  # cancelling an await does not cancel an effect
+        is_ctrl_c = _is_ctrl_c()
+        if is_ctrl_c or not is_effect:  # cancelling an await does not cancel an effect
             request.abandon()
+        elif (scope := SCOPE.get()) and scope.execution and not scope.execution.done.done:
+            scope.execution.flows[-id(request)] = None
+            launch(_see_out(scope, scope.execution, request, ended))
+        if is_ctrl_c:  # `asyncio.run` is about to cancel every task, effects among them
+            await drive(first(ended, timeout=_CTRL_C_PATIENCE, clock=request.engine.seam))
         raise
     return ended.result()
 
 
-async def _park_caller(request: Request, stuck: Run) -> None:
+def _is_ctrl_c() -> bool:
+    """`asyncio.run` turns Ctrl-C into a cancel like any other. Only its signal handler knows the difference."""
+    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
+    return bool(getattr(runner, "_interrupt_count", 0))
+
+
+async def _see_out(scope: Scope, execution: Execution, request: Request, ended: Promise[Run | None]) -> None:
+    """A body has stopped awaiting an effect. Its run still cannot finish before that has an outcome."""
+    try:
+        await first(ended, execution.interrupted)
+        other = ended.result() if ended.done else None
+        if other is not None and status_of(other) in STUCK:
+            await _park_caller(scope, request, other)
+    finally:
+        execution.end_flow(-id(request))
+
+
+async def _park_caller(scope: Scope | None, request: Request, stuck: Run) -> None:
     """A run that is called from a step's body holds up the step's own run, whatever the body makes of the error."""
-    scope = SCOPE.get()
     if scope is None or scope.execution is None or scope.execution.done.done:
         return
     if scope.attempt is not None:

@@ -47,7 +47,7 @@ class Execution:
         self.feed = Feed(self)
         self.calls: Calls | None = None
         self.live: dict[Attempt, None] = {}
-        self.flows: dict[int, Ticket] = {}
+        self.flows: dict[int, Ticket | None] = {}  # what must end before the run does, by call
         self.children: dict[Request, None] = {}
         self.halted: Halt | None = None
         self.returned = False  # the workflow function has ended
@@ -100,7 +100,13 @@ class Execution:
                 if moves.may_start(self.ledger.run):
                     return True
                 changed = self.changed()
+            self.hold()
             await changed
+
+    def hold(self) -> None:
+        """A call must wait for an unknown effect. If it blocks the loop that settling needs, settle first and replay."""
+        if self.calls is not None and self.calls.is_blocking and self.calls.courier is not None:
+            self.halt(Halt.PARKED if self.ledger.run.cancelled_at is None else Halt.CANCELLED)
 
     def is_synced(self, number: int) -> bool:
         """Whether the call's outcome, which someone else may have supplied, is known to be on disk."""
@@ -239,7 +245,7 @@ class Execution:
 
     def fail(self, error: BaseException) -> None:
         """Surefoot itself cannot go on. That is never the outcome of a call or of the run."""
-        self.halt(Halt.DRAINED if isinstance(error, StoreError) else Halt.CRASHED, error)
+        self.halt(Halt.DRAINED if isinstance(error, StoreError) and error.transient else Halt.CRASHED, error)
 
     def is_interruption(self, error: BaseException) -> bool:
         """Whether an exception from the program's code means "stop", rather than "this failed"."""

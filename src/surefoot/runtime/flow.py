@@ -13,8 +13,10 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from surefoot.core.errors import StoreError
 from surefoot.runtime import seam
 from surefoot.runtime.courier import courier_for
+from surefoot.runtime.scope import note_store_fault
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -119,6 +121,9 @@ def block(flow: Flow[T], clock: seam.Seam | None = None) -> T:
             step = advance(value)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+        except StoreError as error:
+            note_store_fault(error)
+            raise
         advance, value = flow.send, None
         try:
             if type(step) is Either:
@@ -137,6 +142,9 @@ async def drive(flow: Flow[T]) -> T:
             step = advance(value)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+        except StoreError as error:
+            note_store_fault(error)
+            raise
         advance, value = flow.send, None
         try:
             if type(step) is Either:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 def decorate(app: "App", definition: Definition) -> Any:
+    if definition.binding_kind is staticmethod:
+        return staticmethod(_function(app, definition, ()))
     return _Method(app, definition) if definition.parameters.is_method else _function(app, definition, ())
 
 
@@ -71,16 +73,20 @@ def _lookup(definition: Definition, fn: Callable[..., Any] | None = None, /, *, 
     return register if fn is None else register(fn)
 
 
-class _Method:
-    """Binds `.run`, `.once` and the rest to the instance, as Python does for the call itself."""
+class _Method(staticmethod):  # type: ignore[type-arg]
+    """Binds `.run`, `.once` and the rest to the instance, as Python does for the call itself.
+
+    Its base class only keeps Pydantic from taking it for a field.
+    """
 
     def __init__(self, app: "App", definition: Definition) -> None:
         self._bind = functools.partial(_function, app, definition)
         self._unbound = self._bind(())
-        functools.update_wrapper(self, self._unbound)
+        self._binds_class = definition.binding_kind is classmethod
+        super().__init__(self._unbound)
+        vars(self).update(vars(self._unbound))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._binds_class:
+            return self._bind((owner,))
         return self._unbound if instance is None else self._bind((instance,))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._unbound(*args, **kwargs)

@@ -65,10 +65,18 @@ class Ledger:
         self._catch_up(reader, reader.heads([self.key]).get(self.key))
 
     def lock(self, writer: Writer) -> "Ledger":
+        self._begin()
+        return self.relock(writer)
+
+    def lock_if_new(self, writer: Writer) -> bool:
+        """Whether there is no such run yet. One that exists is left unread."""
+        self._begin()
+        return writer.lock(self.key) is None
+
+    def _begin(self) -> None:
         if self._is_uncommitted:
             self._rewind()
         self._is_uncommitted = True
-        return self.relock(writer)
 
     def relock(self, writer: Writer) -> "Ledger":
         self._catch_up(writer, writer.lock(self.key))

@@ -47,8 +47,11 @@ class _Pursuit:
 
     async def pursue(self) -> Run | None:
         request = self._request
+        # In a burst of calls most runs are new, and one shared commit is cheaper than a read for each.
+        is_blind = request.binding is not None and request.definition.kind == "workflow" and self._engine.is_reading
         while not request.abandoned.done:
-            step = await self._engine.read(self._look)
+            step = _Next.CREATE if is_blind else await self._engine.read(self._look)
+            execution = None
             if step is _Next.RETURN:
                 return self._ledger.run
             if step is _Next.WAIT:
@@ -58,7 +61,7 @@ class _Pursuit:
                 if await self._execute(execution):
                     return execution.ledger.run
                 self._ledger = Ledger(self._engine, request.key)  # late results may still go through the old one
-            self._is_first_look = False
+            self._is_first_look, is_blind = self._is_first_look and is_blind and not execution, False
         return None
 
     def _look(self, reader: Reader) -> _Next:
@@ -112,7 +115,7 @@ class _Pursuit:
             ledger.run = fold.begin(ledger.ref, opening[0], engine.seam.now())
             fold.apply(ledger.run, opening[1], engine.seam.now())
             return Execution(request, ledger, claimed_at, opening)
-        is_claimed = await engine.commit(self._claim, request.key)
+        is_claimed = await engine.commit(self._create if step is _Next.CREATE else self._claim, request.key)
         ledger.committed()
         return Execution(request, ledger, claimed_at) if is_claimed else None
 
@@ -121,23 +124,25 @@ class _Pursuit:
         started = self._request.binding.started(self._engine.store.id, self._request.key)
         return [started, events.Claimed(owner=self._engine.owner, fence=1)]
 
+    def _create(self, writer: Writer) -> bool:
+        if is_new := self._ledger.lock_if_new(writer):
+            self._ledger.record(*self._opening())
+            self._ledger.save(writer, self._engine.settings.lease)
+        return is_new
+
     def _claim(self, writer: Writer) -> bool:
         ledger = self._ledger.lock(writer)
-        step = self._decide(writer)
-        if step is _Next.CREATE:
-            ledger.record(*self._opening())
-        elif step is _Next.CLAIM:
-            if lost := ledger.owner_lost(writer):
-                ledger.record(lost)
-            ledger.record(*commands.crash_limit(ledger.run))
-            if self._is_fresh_try(ledger.run):
-                ledger.record(events.Retried(by="a fresh call"))
-            if not self._can_advance(ledger.run, status_of(ledger.run)):
-                ledger.save(writer)
-                return False
+        if self._decide(writer) is not _Next.CLAIM:
+            return False
+        if lost := ledger.owner_lost(writer):
+            ledger.record(lost)
+        ledger.record(*commands.crash_limit(ledger.run))
+        if self._is_fresh_try(ledger.run):
+            ledger.record(events.Retried(by="a fresh call"))
+        if is_claimed := self._can_advance(ledger.run, status_of(ledger.run)):
             ledger.record(events.Claimed(owner=self._engine.owner, fence=ledger.run.fence + 1))
         ledger.save(writer, self._engine.settings.lease)
-        return step in (_Next.CREATE, _Next.CLAIM)
+        return is_claimed
 
     async def _execute(self, execution: Execution) -> bool:
         """Returns whether the run has gone as far as this request can take it."""

@@ -35,7 +35,7 @@ class Binding:
         self.preview = codec.preview(canonical, PREVIEW_LENGTH)
         self.stored = parameters.whole(named, limit)
         self.unstored = parameters.unstored(named)
-        definition.check_readable(self.stored)
+        definition.check_readable(named, self.stored)
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
         return events.Started(
@@ -64,6 +64,7 @@ class Request:
         self.loop: asyncio.AbstractEventLoop | None = None  # for an `async def`
         self.is_resident = True  # stay in memory through waits, and wait for any other owner
         self.has_caller = False
+        self.callers: tuple[Key, ...] = ()  # the runs in this process that are waiting for this one
         self.sentinel: asyncio.Task[Any] | None = None
         self.execution: Execution | None = None
         self.abandoned: Promise[None] = Promise()
@@ -73,6 +74,7 @@ class Request:
         self.sentinel, self._cancels_before = task, task.cancelling() if task else 0
 
     def inherit(self, parent: "Request") -> None:
+        self.callers = (*parent.callers, parent.key)
         self.sentinel, self._cancels_before = parent.sentinel, parent._cancels_before
 
     def is_shutting_down(self) -> bool:

@@ -39,5 +39,15 @@ def workflow_calls() -> "Calls | None":
     return scope.calls if scope is not None and scope.thread == threading.get_ident() else None
 
 
+def note_store_fault(error: BaseException) -> None:
+    """The program's code is about to get a store's fault. Whatever it makes of that must not become an outcome."""
+    scope = SCOPE.get()
+    if scope is None or scope.execution is None or (scope.attempt is not None and scope.attempt.is_over):
+        return
+    if scope.attempt is not None:
+        scope.attempt.is_void = True
+    scope.execution.fail(error)
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: SCOPE.set(None))

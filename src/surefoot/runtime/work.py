@@ -1,15 +1,17 @@
 """Carries a step or an effect to its outcome, by making the moves that `core.moves` chooses."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
+import sys
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
 from surefoot.core import codec, events, failures, moves, shapes
 from surefoot.core.arguments import fingerprint
-from surefoot.core.errors import NotApplied
+from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.events import CallKind, Event
 from surefoot.core.limits import storable_text
 from surefoot.core.moves import Move
@@ -21,10 +23,13 @@ from surefoot.runtime.flow import Flow, Promise, first
 from surefoot.runtime.halts import Halt
 from surefoot.runtime.invocation import PREVIEW_LENGTH, Invocation
 from surefoot.runtime.scope import Scope
+from surefoot.runtime.seam import log
 
 if TYPE_CHECKING:
     from surefoot.runtime.definition import Definition
     from surefoot.runtime.execution import Execution
+
+_MUTATION_CHECKS = 3
 
 
 class Work(Invocation):
@@ -43,12 +48,23 @@ class Work(Invocation):
         self.loop: asyncio.AbstractEventLoop | None = None  # where a coroutine body runs
         self.is_inline = False
         self.arguments = b""
+        self.named: dict[str, Any] = {}  # kept for a function's first few calls, to see whether it changes them
         if limit is not None:
             named = definition.parameters.bind(args, kwargs)
             canonical = definition.parameters.canonical(named, limit)
             self.fingerprint, self.preview = fingerprint(canonical), codec.preview(canonical, PREVIEW_LENGTH)
+            if definition.mutation_checks < _MUTATION_CHECKS:
+                definition.mutation_checks += 1
+                self.named = named
             if self.kind == "effect":
                 self.arguments = definition.parameters.whole(named, limit)
+
+    def check_unchanged(self) -> None:
+        with contextlib.suppress(Invalid):
+            if fingerprint(self.definition.parameters.canonical(self.named, sys.maxsize)) == self.fingerprint:
+                return
+        self.definition.mutation_checks = _MUTATION_CHECKS
+        log.warning("An argument of %s changed during the call. A replay will not repeat that: return it.", self.name)
 
     def place(self, loop: asyncio.AbstractEventLoop | None, may_inline: bool) -> None:
         self.loop = loop if self.definition.is_async else None
@@ -69,6 +85,8 @@ class Work(Invocation):
                     return
                 is_held = move is Move.START and not moves.may_start(run)
                 changed = execution.changed() if is_held or not isinstance(move, Move) else None
+            if is_held:
+                execution.hold()
             if changed is not None:
                 await first(
                     changed, timeout=None if isinstance(move, Move) else max(move - seam.now(), 0.001), clock=seam
@@ -101,8 +119,8 @@ class Work(Invocation):
             value = await self._look_up(execution, Scope(execution.key.tenant, ticket.site, execution, attempt))
             if value is None:
                 return events.Asked(ticket.number, at=asked_at)
-            stored = codec.encode(value, f"the answer of the lookup of {self.name}", execution.max_value_bytes)
-            shapes.revive(stored, self.returns)
+            result = None if self.returns is type(None) else value  # there, any answer just means "applied"
+            stored = shapes.storable_result(result, self.returns, "the lookup's answer", execution.max_value_bytes)
         except NotApplied:
             return events.Asked(ticket.number, at=asked_at, not_applied=True)
         except Exception as error:

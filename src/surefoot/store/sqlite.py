@@ -44,10 +44,9 @@ class SqliteStore:
         return self._file.transact(lambda connection: work(_Session(connection, self._clock)), write=True)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        key, _, after, records, ids = appends[0]
-        if len(appends) > 1 or len(records) > 1 or not after.revision:
+        if len(appends) != 1 or len(appends[0].records) != 1 or not appends[0].after.revision:
             return self._file.transact(lambda connection: _append(connection, appends), write=True)
-        revision, body, digest = records[0]
+        key, _, after, [(revision, body, digest)], ids = appends[0]
         values = (revision, digest, *key, *after, *key, revision, ids[0] if ids else None, digest, body)
 
         def append_one(connection: apsw.Connection) -> list[bool]:
