@@ -43,6 +43,7 @@ def test_pydantic_ai_repeats_no_model_request_after_a_kill(programs, provider, a
     provider.intercept = kill
     first = programs.start("-u", EXAMPLES / "pydantic-ai" / "guarded.py")
     printed = first.stdout.read()
+    assert first.wait() == -9
     [unknown] = [run for run in app.runs(status="unknown") if run.describe()["once"]]
     unknown.resolve("applied", result="ok")
     printed += programs.run(EXAMPLES / "pydantic-ai" / "guarded.py").stdout
