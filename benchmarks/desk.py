@@ -12,28 +12,35 @@ from benchmarks.figures import Figure, Target, timed
 
 TITLE = "The desk"
 METHOD = """
-`surefoot desk` serves a SQLite store of 100,000 runs, and one more run of 10,000 events. "First screen" is the
-browser's own clock in a new Chromium tab with an empty cache, from the start of navigation to the frame after the
-first row was drawn. "API" is the JSON behind that screen alone. Each view of the long run reads and verifies all its
-events again.
+`surefoot desk` serves a SQLite store of 100,000 runs, and one more run of 10,000 events. A first screen is timed by
+Chromium's own clock, up to the frame after its first row is drawn. A first visit loads the whole page with an empty
+cache, a return visit loads it again, and "within the desk" follows a link from another view. "API" is the JSON behind
+the screen alone. Every view of the long run reads and verifies all its events again.
 """
 
 RUNS = 100_000
 EVENTS = 10_000
 ROUNDS = 7
 AIM_MS = 300
+SETTLE_MS = 300
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 SCREENS = {
     f"{RUNS:,} runs": ("#/runs", ".row", "api/runs?attention=1"),
     f"a run of {EVENTS:,} events": ("#/run?id=long", ".call .bar", "api/run?id=long"),
 }
 WHEN_DRAWN = """
-window.drawn = new Promise((resolve) => new MutationObserver((_, observer) => {
+window.whenDrawn = () => new Promise((resolve) => new MutationObserver((_, observer) => {
   if (!document.querySelector(%r)) return;
   observer.disconnect();
   requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
 }).observe(document, { childList: true, subtree: true }));
+window.drawn = whenDrawn();
 """
+FOLLOW_LINK = """async (view) => {
+  const [began, drawn] = [performance.now(), whenDrawn()];
+  location.hash = view;
+  return (await drawn) - began;
+}"""
 
 
 def add_long_run(store):
@@ -52,13 +59,24 @@ def serving(store):
             process.terminate()
 
 
-def first_screen_ms(browser, url, selector):
+def first_screens(browser, url, view, selector):
+    """Milliseconds for each way of arriving at the view."""
+    samples = {"first visit": [], "return visit": [], "within the desk": []}
     with browser.new_context() as context:
         page = context.new_page()
+        devtools = context.new_cdp_session(page)
         page.add_init_script(WHEN_DRAWN % selector)
-        page.goto(url)
-        page.wait_for_selector(selector, state="attached")
-        return page.evaluate("() => window.drawn")
+        for _ in range(ROUNDS):
+            devtools.send("Network.clearBrowserCache")
+            for visit in ("first visit", "return visit"):
+                page.goto(url + "api/desk")  # another document, so that the next is a whole load
+                page.wait_for_timeout(SETTLE_MS)
+                page.goto(url + view, wait_until="commit")
+                samples[visit].append(page.evaluate("() => window.drawn"))
+            page.get_by_role("link", name="State").click()
+            page.get_by_text("No state yet").wait_for()
+            samples["within the desk"].append(page.evaluate(FOLLOW_LINK, view))
+    return samples
 
 
 def measure(folder):
@@ -76,8 +94,8 @@ def measure(folder):
             return [1000 * timed(lambda: client.get(path).raise_for_status()) for _ in range(ROUNDS)]
 
         for name, (view, selector, path) in SCREENS.items():
-            samples = [first_screen_ms(browser, url + view, selector) for _ in range(ROUNDS)]
-            yield (screen := Figure(f"First screen, {name}", samples, "ms"))
+            for way, samples in first_screens(browser, url, view, selector).items():
+                yield (screen := Figure(f"First screen, {name}, {way}", samples, "ms"))
+                yield Target(screen.name, screen.median, "ms", at_most=AIM_MS)
             yield Figure(f"API, {name}", api_ms(path), "ms")
-            yield Target(screen.name, screen.median, "ms", at_most=AIM_MS)
         yield Figure(f"API, a search of {RUNS:,} runs that finds one", api_ms("api/runs?search=ticket-000001"), "ms")

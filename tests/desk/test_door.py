@@ -113,9 +113,10 @@ def test_an_unsafe_setup_is_refused(app, options):
 
 
 def test_every_reply_carries_the_strict_policy(desk):
+    [script] = re.findall(r'<script type="module" src="(.*?)"', desk.get("").text)
     for path, status in (
         ("", 200),
-        ("static/main.js", 200),
+        (script, 200),
         ("api/runs", 200),
         ("static/%2e%2e/web.py", 404),
         ("x", 404),

@@ -8,6 +8,7 @@ import { About, html, render, useEffect, useErrorBoundary, useLayoutEffect, useR
 // Each view is loaded when it is first opened. Its tab comes second.
 const VIEWS = new Map([["runs", "runs"], ["run", "runs"], ["streams", "streams"], ["stream", "streams"], ["lab", "lab"]]);
 const TABS = [["runs", "Runs"], ["streams", "State"], ["lab", "Lab"]];
+const ICON = new URL("icon.svg", import.meta.url).href;
 
 function View({ view, parameters }) {
   const [loaded, setLoaded] = useState({});
@@ -67,7 +68,7 @@ function Desk() {
   }, [place]);
   return html`
     <header class="top">
-      <a class="brand" href=${link("runs")}><img src="static/icon.svg" alt="" width="24" height="24" />Surefoot</a>
+      <a class="brand" href=${link("runs")}><img src=${ICON} alt="" width="24" height="24" />Surefoot</a>
       <nav aria-label="Views">
         ${TABS.map(([tab, name]) => html`<a href=${link(tab)} aria-current=${VIEWS.get(view) === tab ? "page" : null}>${name}</a>`)}
       </nav>
