@@ -50,7 +50,7 @@ class Courier:
             else:
                 loop.call_soon_threadsafe(self._run, context=self._context)
         except RuntimeError:  # the loop has closed; the supervisor lets its runs go
-            pass
+            _couriers.pop(loop, None)
 
     def _run(self) -> None:
         self._is_scheduled = False
@@ -77,4 +77,9 @@ _couriers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Courier] = weakr
 
 
 def courier_for(loop: asyncio.AbstractEventLoop) -> Courier:
-    return _couriers.get(loop) or _couriers.setdefault(loop, Courier(loop))
+    if (courier := _couriers.get(loop)) is None:
+        for reference in _couriers.keyrefs():  # what a courier never delivered would keep its closed loop alive
+            if (other := reference()) is not None and other.is_closed():
+                _couriers.pop(other, None)
+        courier = _couriers.setdefault(loop, Courier(loop))
+    return courier

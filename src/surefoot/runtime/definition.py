@@ -57,7 +57,7 @@ class Definition:
         not_applied: ExceptionOption = (),
         make_id: Callable[..., str] | None = None,
     ) -> None:
-        self.binding_kind = type(fn) if isinstance(fn, staticmethod | classmethod) else None
+        self.binding_kind: object = type(fn) if isinstance(fn, staticmethod | classmethod) else None
         fn = getattr(fn, "__func__") if self.binding_kind else fn  # noqa: B009
         _check_function(kind, fn)
         self.registry = registry

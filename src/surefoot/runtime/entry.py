@@ -57,6 +57,8 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
     binding = Binding(definition, args, kwargs, engine.settings.max_value_bytes)
     scope = SCOPE.get()
     if scope is not None and scope.execution is not None:
+        if scope.attempt is not None and not scope.attempt.is_over:
+            await scope.execution.journal.write()  # catches up with a cancel, or with a new owner
         _refuse_if_stopped(scope, scope.execution, key)
     if calls := workflow_calls():
         return await calls.make(children.ChildRun(engine, key, binding))

@@ -104,7 +104,7 @@ class Execution:
             await changed
 
     def hold(self) -> None:
-        """A call must wait for an unknown effect. If it blocks the loop that settling needs, settle first and replay."""
+        """A call must wait for an unknown effect. If it blocks the loop that settling needs, park and replay."""
         if self.calls is not None and self.calls.is_blocking and self.calls.courier is not None:
             self.halt(Halt.PARKED if self.ledger.run.cancelled_at is None else Halt.CANCELLED)
 
