@@ -1,8 +1,14 @@
 """The `surefoot` command. Exit 0: fine. 1: a finding. 2: a wrong call or unreadable input."""
 
 import importlib
+import keyword
 import os
 import sys
+
+import typer
+
+from surefoot.cli.common import root, warn
+from surefoot.core.errors import Blocked, Error
 
 # Each module has a function for each of its commands. Only the module that is needed is imported.
 COMMANDS = {
@@ -20,24 +26,20 @@ COMMANDS = {
 }
 
 
-def main(arguments: list[str] | None = None) -> None:
-    import keyword
-
-    import typer
-
-    from surefoot.cli.common import root, warn
-    from surefoot.core.errors import Blocked, Error
-
-    arguments = sys.argv[1:] if arguments is None else arguments
+def build(wanted: str | None = None) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(root)
-    needed = [module for module, names in COMMANDS.items() if arguments[:1] and arguments[0] in names]
-    for module in needed or COMMANDS:
+    for module in [module for module, names in COMMANDS.items() if wanted in names] or COMMANDS:
         functions = importlib.import_module(f"surefoot.cli.{module}")
         for name in COMMANDS[module]:
             app.command(name)(getattr(functions, name + "_" * keyword.iskeyword(name)))
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="surefoot")
+        build(next(iter(arguments), None))(arguments, prog_name="surefoot")
     except Error as error:
         warn(str(error))
         sys.exit(1 if isinstance(error, Blocked) else 2)
