@@ -32,13 +32,17 @@ def signature(function):
     return str(inspect.Signature([plain(each) for each in parameters if each.name != "self"]))
 
 
+def declared(kind):
+    return {*vars(kind), *inspect.get_annotations(kind)}
+
+
 def members(label, owner):
     """Only what Surefoot itself defines, not what it inherits from a framework or from its own private seam."""
     kind = owner if isinstance(owner, type) else type(owner)
     ours = [each for each in kind.__mro__ if each.__module__.startswith("surefoot")]
-    inherited = {name for each in kind.__mro__ if each not in ours for name in vars(each)}
+    inherited = {name for each in kind.__mro__ if each not in ours for name in declared(each)}
     seam = set(dir(surefoot.runtime.seam.Seam)) - {"now", "monotonic"} if kind.__name__ == "VirtualClock" else set()
-    names = {name for each in ours for name in (*vars(each), *vars(each).get("__annotations__", ()))}
+    names = {name for each in ours for name in declared(each)}
     for name in sorted(name for name in names - inherited - seam if not name.startswith("_")):
         member = inspect.getattr_static(kind, name, None)
         yield f"{label}.{name}" + (signature(getattr(kind, name)) if inspect.isroutine(member) else "")
