@@ -16,14 +16,13 @@ from surefoot.runtime.courier import Courier, courier_for
 from surefoot.runtime.flow import Either, Flow, Promise, block, launch
 from surefoot.runtime.halts import Unwind
 from surefoot.runtime.invocation import Invocation
+from surefoot.runtime.replay_timer import ReplayTimer
 from surefoot.runtime.scope import Scope
-from surefoot.runtime.seam import Timer
 
 if TYPE_CHECKING:
     from surefoot.runtime.execution import Execution
 
 _MOST_REFUSALS = 1000
-_LONGEST_TIMER = 3600.0
 
 
 class Calls:
@@ -38,8 +37,7 @@ class Calls:
         self._owns_thread = owns_thread
         self._held_back: list[Event] = []  # nothing is written until the history is matched
         self._last_note: Promise[bool] | None = None
-        self._replay_timer: Timer | None = None
-        self._advanced_at = execution.engine.seam.monotonic()
+        self.timer = ReplayTimer(execution, self.replay, scope, lambda: self._mismatch(self._last_new))
         self._last_new: Site | str = "no further call"
         self._refusals = 0
         self._is_unwinding = False
@@ -97,8 +95,7 @@ class Calls:
     async def awaited(self, invocation: Invocation) -> Any:
         execution, loop = self.execution, asyncio.get_running_loop()
         if self.courier is None and self._owns_thread:  # a `def` workflow has started a loop of its own
-            self._advanced_at = execution.engine.seam.monotonic()
-            self.watch_replay()
+            self.timer.start(courier_for(loop))
         self.courier = courier_for(loop)
         invocation.place(loop, False)
         with execution.mutex:
@@ -136,7 +133,7 @@ class Calls:
             call = execution.ledger.run.calls.get(ticket.number)
             is_early = call is None and bool(self.replay.unmatched)
         if call is not None and call.outcome is not None:
-            self._advance()
+            self.timer.advance()
             self._after_match()
             self.deliver_soon()
             return codec.decode(call.outcome.value)
@@ -160,7 +157,7 @@ class Calls:
         if call is None:
             self._last_new = ticket.site
         else:
-            self._advance()
+            self.timer.advance()
         detaches = call.detaches if call else 0
         if ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited):
             self._held_back.append(events.Attached(ticket.number))
@@ -203,35 +200,6 @@ class Calls:
             found = f"the workflow raising {failure}" if failure else "the workflow's end"
             self.execution.block(replay.mismatch(next(iter(self.replay.unmatched.values())), found))
 
-    def watch_replay(self) -> None:
-        """Block the run if its history stays unplayed for `replay_timeout` without a match."""
-        execution, seam = self.execution, self.execution.engine.seam
-        with execution.mutex:
-            turn = self.replay.next_turn(execution.ledger.run, execution.replayed_turns)
-        if execution.halted or not (turn or self.replay.unmatched):
-            self._replay_timer = None
-            return
-        until = self._advanced_at + execution.engine.settings.replay_timeout + (turn.lasted if turn else 0)
-        if seam.monotonic() < until:
-            self._replay_timer = seam.at(until, self.watch_replay)
-        elif self._is_on_a_timer():
-            self._replay_timer = seam.later(execution.engine.settings.replay_timeout, self.watch_replay)
-        else:
-            self._mismatch(self._last_new)
-
-    def _is_on_a_timer(self) -> bool:
-        """An asyncio sleep or timeout takes its full time again on replay, but no longer than the history took."""
-        run, waited = self.execution.ledger.run, self.execution.engine.seam.monotonic() - self._advanced_at
-        is_plausible = waited < min(run.latest - run.created + 1, _LONGEST_TIMER)
-        loop = self.execution.request.loop
-        courier = courier_for(loop) if loop else self.courier
-        return is_plausible and courier is not None and courier.has_timers(self.scope)
-
-    def _advance(self) -> None:
-        """The replay has moved on."""
-        if self._replay_timer is not None:
-            self._advanced_at = self.execution.engine.seam.monotonic()
-
     # Performing
 
     async def _perform(self, invocation: Invocation, ticket: Ticket) -> None:
@@ -271,7 +239,7 @@ class Calls:
         if turn is not None and self._last_note is not None:
             self._last_note.then(self._cancel_synced)
         execution.drop_steps(ticket.number)
-        self._advance()
+        self.timer.advance()
         self.deliver_soon()
 
     def _cancel_synced(self) -> None:
@@ -296,7 +264,7 @@ class Calls:
             self.replay.take(ticket)
             has_more = self.replay.due(run, synced) is not None
         ticket.waiter.set_result(None)
-        self._advance()
+        self.timer.advance()
         execution.consider_suspending()
         return has_more
 
@@ -325,8 +293,7 @@ class Calls:
 
     def unwind(self) -> None:
         self._is_unwinding = True
-        if self._replay_timer is not None:
-            self._replay_timer.cancel()
+        self.timer.stop()
         if self.courier is not None and self.replay.waiting:
             self.courier.post(lambda: [ticket.waiter.cancel() for ticket in list(self.replay.waiting.values())])
 

@@ -104,7 +104,7 @@ class Conductor:
         if execution.halted:
             return
         if request.loop is not None:
-            calls.watch_replay()
+            calls.timer.start(courier_for(request.loop))
         enter: Callable[[], Any] = functools.partial(self._enter, scope)
         self._body = Body(execution.engine, enter, request.context, scope, request.loop, self._on_end)
         self._body.start()

@@ -43,7 +43,6 @@ class Execution:
         self.max_value_bytes = self.engine.settings.max_value_bytes
         self.lease_until = claimed_at + self.engine.settings.lease
         self.journal = Journal(ledger, self.fence, self.review, opening)
-        self.replayed_turns = self.journal.synced_turns
         self.feed = Feed(self)
         self.calls: Calls | None = None
         self.live: dict[Attempt, None] = {}
