@@ -21,7 +21,7 @@ class ReplayTimer:
         self._replay = replay
         self._scope = scope
         self._give_up = give_up
-        self._history = execution.journal.synced_turns
+        self.recorded_turns = execution.journal.synced_turns
         self._timer: Timer | None = None
 
     def start(self, courier: Courier) -> None:
@@ -41,7 +41,7 @@ class ReplayTimer:
     def _check(self) -> None:
         execution, timeout = self._execution, self._execution.engine.settings.replay_timeout
         with execution.mutex:
-            turn = self._replay.next_turn(execution.ledger.run, self._history)
+            turn = self._replay.next_turn(execution.ledger.run, self.recorded_turns)
         until = self._advanced_at + timeout + (turn.lasted if turn else 0)
         if execution.halted or not (turn or self._replay.unmatched):
             self._timer = None

@@ -152,7 +152,7 @@ class _DryExecution(Execution):
         if calls is None or (calls.courier or self.request.loop) is None:
             return False  # a plain `def` shows it by returning, or by making a call that has no result
         with self.mutex:
-            return not calls.replay.unmatched and not calls.replay.next_turn(self.ledger.run, self.replayed_turns)
+            return not (calls.replay.unmatched or calls.replay.next_turn(self.ledger.run, calls.timer.recorded_turns))
 
     def turn_taken(self) -> Promise[None]:
         """Settled once the workflow's loop has run the await that got the last result, which reads it."""
