@@ -48,6 +48,6 @@ $(BIN)/uv:
 	$(INSTALL) --editable '.[$(EXTRAS)]' --group dev
 	touch $@
 
-.venv/.bench: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable '.[postgres,desk]' --group bench
+.venv/.bench: .venv/.dev
+	$(INSTALL) --group bench
 	touch $@

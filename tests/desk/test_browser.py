@@ -365,7 +365,7 @@ def test_damage_is_shown_as_blocked(app, store, page):
         Raw(store).delete_event(name, 1)
         page.goto("#/" + view)
         expect(page.get_by_role("heading", level=1)).to_contain_text(f"{name} blocked")
-        expect(page.get_by_role("alert").first).to_contain_text("is blocked")
+        expect(page.get_by_role("alert").first).to_contain_text("revision 1")
 
 
 def test_search_tenant_and_paging(app, page):

@@ -178,7 +178,6 @@ def test_a_started_run_survives_a_kill_the_moment_start_returns(programs, app):
 def test_ctrl_c_leaves_the_run_resumable(programs, provider, app, style):
     is_async = style == "async def"
     agent = programs.write(f"""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         app = surefoot.App(lease=600)
         send = app.effect(name="send")(lambda: post("/first")["id"])
 
@@ -342,7 +341,6 @@ def test_a_forked_child_inherits_no_run(programs, provider, app):
 
 def test_ctrl_c_lets_an_async_effect_in_flight_finish(programs, app):
     agent = programs.write("""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         app = surefoot.App()
 
         @app.effect
