@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import importlib
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.apart import process
 from benchmarks.workload import Sample, sample, together
 
 _WARM_UP_STEPS = 10
+_WARM_UP_SECONDS = 1.2  # a new WAL syncs slowly while it grows, which would flatter whoever fills theirs first
 
 
 class Entrant:
@@ -57,7 +59,9 @@ class _Lane:
         go = getattr(self, way)
         if way not in self.warm:
             self.warm.add(way)
-            go(next(self.labels), 1, _WARM_UP_STEPS)
+            until = time.monotonic() + _WARM_UP_SECONDS
+            while time.monotonic() < until:
+                go(next(self.labels), 1, _WARM_UP_STEPS)
         commits = getattr(self.contender, "commits", None)
         before = commits and commits()
         taken = sample(lambda: go(next(self.labels), runs, steps), runs, steps)

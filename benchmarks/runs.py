@@ -18,7 +18,8 @@ METHOD = f"""
 Every step returns about 200 bytes at once, so the figures are the runtimes' own cost. "One run" has {STEPS_ALONE}
 steps ({TEMPORAL_STEPS_ALONE} for Temporal, to save time). "{RUNS} runs" start together as tasks on one event loop
 and have {STEPS_EACH} steps each. Starting and finishing each run is inside the time. Latency is from the start of one
-step's body to the start of the next in the same run. Each contender has a process and a database file of its own.
+step's body to the start of the next in the same run. Each contender has a process and a database file of its own,
+and is warmed up until its WAL has stopped growing.
 
 | contender | written as | durability |
 |---|---|---|
