@@ -4,9 +4,13 @@ import asyncio
 import threading
 
 import pytest
+from msgspec import Raw
 
 import surefoot
 from surefoot import StoreError
+from surefoot.core import chain
+from surefoot.runtime.engine import new_stamp
+from surefoot.store.contract import Append
 from tests.support.programs import eventually
 
 
@@ -118,3 +122,22 @@ def test_a_store_fault_inside_a_step_is_not_the_steps_outcome(app, monkeypatch):
     with pytest.raises(StoreError):
         flow.run("id")
     assert flow.run("id") == "paid"
+
+
+@pytest.mark.parametrize("odd_one", ["stale", "twice", None])
+def test_one_append_of_a_batch_can_lose_alone(app, odd_one):
+    def append(name, after=None):
+        key = chain.Key("default", "stream", name)
+        after = after or chain.origin(key)
+        return Append(key, "stream", after, chain.seal(after, [chain.Envelope("e", 0.0, new_stamp(), Raw(b"1"))]))
+
+    store = opened(app).store
+    first = [append(str(number)) for number in range(6)]
+    assert store.append(first) == [True] * 6
+    batch = [append(each.key.name, chain.link_of(each.records[0])) for each in first]
+    if odd_one == "stale":
+        store.append([append("5", batch[5].after)])
+    elif odd_one == "twice":
+        batch[5] = append("4", batch[4].after)
+    assert store.append(batch) == [True] * 5 + [odd_one is None]
+    assert [len(app.stream(str(number)).events()) for number in range(6)] == [2] * 5 + [1 if odd_one == "twice" else 2]

@@ -9,7 +9,7 @@ import pytest
 
 import surefoot
 from surefoot import StoreError
-from surefoot.store import open_store, sqlite_file
+from surefoot.store import open_store, sqlite, sqlite_file
 from surefoot.store.contract import Query
 from surefoot.store.sqlite import SqliteStore
 
@@ -192,3 +192,11 @@ def test_a_migration_survives_a_kill_and_the_older_release_then_refuses(programs
     assert programs.run(agent).stdout == "42\n"
     with pytest.raises(StoreError, match="format version 2"):
         app.runs()
+
+
+@pytest.mark.parametrize("rows", [4, 100, 1000])
+def test_a_shared_commit_never_scans_the_streams(store, rows):
+    for statement in (sqlite._ADVANCE_ALL.split("; ")[1], sqlite._INSERT_ALL.split("; ")[0]):
+        sql = "EXPLAIN QUERY PLAN " + statement.format(", ".join([sqlite._ROW] * rows))
+        plan = [row[3] for row in open_store(store).read(lambda reader, sql=sql: reader.rows(sql, [1] * 7 * rows))]
+        assert any("SEARCH streams" in step for step in plan) and not any("SCAN streams" in step for step in plan), plan

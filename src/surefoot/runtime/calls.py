@@ -105,11 +105,12 @@ class Calls:
             is_needed = not execution.halted and ticket.number not in execution.flows and _needs_flow(ticket, call)
             if is_needed:
                 execution.flows[ticket.number] = ticket
+            opening = invocation.opening(execution, ticket) if is_needed and not call and self._is_clear() else None
         if self._is_unwinding:
             await self._refuse_awaited()
         self._after_match()
         if is_needed:
-            launch(self._guard(self._perform(invocation, ticket), ticket))
+            launch(self._guard(opening or self._perform(invocation, ticket), ticket, invocation if opening else None))
         if call is not None:
             self.deliver_soon()
         try:
@@ -208,10 +209,13 @@ class Calls:
             await self._last_note
         await invocation.perform(self.execution, ticket)
 
-    async def _guard(self, flow: Flow[None], ticket: Ticket) -> None:
+    async def _guard(self, flow: Flow[None], ticket: Ticket, rest: Invocation | None = None) -> None:
+        """If the flow is only an opening, and leaves the call without an outcome, `rest` carries it on."""
         execution = self.execution
         try:
             await flow
+            if rest is not None and getattr(execution.ledger.run.calls.get(ticket.number), "outcome", None) is None:
+                await rest.perform(execution, ticket)
         except Exception as error:
             execution.fail(error)
         except GeneratorExit:

@@ -24,6 +24,19 @@ _CREATE = "INSERT OR IGNORE INTO streams (revision, hash, tenant, space, name, k
 _INSERT = f"INSERT INTO events (position, id, hash, body) SELECT ({SERIAL} << 32) + ?, ?, ?, ?"
 _APPEND_ONE = f"BEGIN IMMEDIATE; {_ADVANCE}; {_INSERT} WHERE changes(); COMMIT"  # a lone step's commit, in one call
 
+_WORTH_BATCHING, _MOST_ROWS = 4, 4000
+_ROW = "(?, ?, ?, ?, ?, ?, ?)"
+_IS_GIVEN = "tenant = column1 AND space = column2 AND name = column3"
+_ADVANCE_ALL = (
+    "SAVEPOINT together; WITH given AS MATERIALIZED (SELECT serial AS found, column6, column7 FROM (VALUES {}) "
+    f"CROSS JOIN streams INDEXED BY streams_by_name ON {_IS_GIVEN} WHERE revision = column4 AND hash = column5 "
+    "AND deleted = 0) UPDATE streams SET revision = column6, hash = column7 FROM given WHERE serial = +found"
+)
+_INSERT_ALL = (
+    "INSERT INTO events (position, id, hash, body) SELECT (serial << 32) + column4, column5, column6, column7 "
+    f"FROM (VALUES {{}}) CROSS JOIN streams INDEXED BY streams_by_name ON {_IS_GIVEN}; RELEASE together"
+)
+
 
 class SqliteStore:
     patience = 10.0
@@ -81,6 +94,8 @@ class SqliteStore:
 
 def _append(connection: apsw.Connection, appends: Sequence[Append]) -> list[bool]:
     cursor = connection.cursor()
+    if len(appends) >= _WORTH_BATCHING and _append_together(connection, appends):
+        return [True] * len(appends)
     outcomes, rows = [], []
     for key, kind, after, records, ids in appends:
         revision, _, digest = records[-1]
@@ -95,6 +110,27 @@ def _append(connection: apsw.Connection, appends: Sequence[Append]) -> list[bool
                 rows.append((*key, revision, ids[index] if ids else None, digest, body))
     cursor.executemany(_INSERT, rows)
     return outcomes
+
+
+def _append_together(connection: apsw.Connection, appends: Sequence[Append]) -> bool:
+    """All in two statements, or none if any head has moved.
+
+    Each statement gives up the interpreter's lock, and a busy event loop is slow to hand it back.
+    """
+    if sum(len(append.records) for append in appends) > _MOST_ROWS or not all(each.after.revision for each in appends):
+        return False
+    heads: list[Any] = []
+    rows: list[Any] = []
+    for key, _, after, records, ids in appends:
+        heads += (*key, *after, records[-1][0], records[-1][2])
+        for index, (revision, body, digest) in enumerate(records):
+            rows += (*key, revision, ids[index] if ids else None, digest, body)
+    connection.execute(_ADVANCE_ALL.format(", ".join([_ROW] * len(appends))), heads)
+    if connection.changes() != len(appends):
+        connection.execute("ROLLBACK TO together; RELEASE together")
+        return False
+    connection.execute(_INSERT_ALL.format(", ".join([_ROW] * (len(rows) // 7))), rows)
+    return True
 
 
 class _Session(SqlSession):
