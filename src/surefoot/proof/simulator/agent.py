@@ -152,7 +152,8 @@ class _Performance:
                 child = await agent.follow.start(name, instruction.parts[0])
                 model.was_given(name, result := await child.aio.result())
             case "sleep":
-                result = await surefoot.aio.sleep(instruction.seconds)
+                await surefoot.aio.sleep(instruction.seconds)
+                result = None
             case "wait":
                 timeout = None if instruction.is_fatal else instruction.seconds
                 result = await surefoot.aio.wait(SIGNAL, int, details=name, timeout=timeout)

@@ -53,7 +53,7 @@ class Adapter:
     def events(self, tenant: str, stream: str) -> list[Event]:
         session = self._get(tenant, stream)
         told = enumerate(session.events if session else (), 1)
-        return [Event(**(each.custom_metadata or {}) | {"revision": revision}) for revision, each in told]
+        return [msgspec.structs.replace(Event(**each.custom_metadata or {}), revision=number) for number, each in told]
 
     def state(self, tenant: str, stream: str, at: int | None) -> Any:
         session = self._get(tenant, stream)

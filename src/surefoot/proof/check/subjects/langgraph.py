@@ -46,7 +46,8 @@ class Adapter:
         return True
 
     def events(self, tenant: str, stream: str) -> list[Event]:
-        return [Event(**each["event"] | {"revision": each["revision"]}) for each in self._history(tenant, stream)]
+        history = self._history(tenant, stream)
+        return [msgspec.structs.replace(Event(**each["event"]), revision=each["revision"]) for each in history]
 
     def state(self, tenant: str, stream: str, at: int | None) -> Any:
         latest = self._graph.get_state(_thread(tenant, stream))
