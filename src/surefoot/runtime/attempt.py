@@ -157,7 +157,7 @@ class Attempt:
                 return
             self.is_over = True
             execution.retire(self)
-            write = execution.journal.write(*self._announcement(), self._event(events.GaveUp, why=why), joint=joint)
+            write = execution.journal.write(*self.announcement(), self._event(events.GaveUp, why=why), joint=joint)
         self.body.abandon(f"{self.work.name} in run {execution.key.name!r}")
         self._leave(write.begin(), False)
         if self.is_inline:
@@ -173,16 +173,12 @@ class Attempt:
 
     # Supervision
 
-    def _announcement(self) -> list[Event]:
+    def announcement(self) -> list[Event]:
+        """What puts the attempt on record, so that others can see it. Hold the mutex until it is queued."""
         was_logged, self._is_logged = self._is_logged, True
         self.vitals.announced = True
         deadline = self.work.definition.policy.deadline
         return [] if was_logged else [self._event(events.Began, at=self._began, deadline=deadline)]
-
-    def announce(self) -> None:
-        """Put the attempt on record, so that others can see it. Hold the mutex, and flush afterwards."""
-        if announcement := self._announcement():
-            self.execution.journal.write(*announcement)
 
     def pulse(self) -> Pulse:
         vitals = self.vitals
@@ -222,11 +218,11 @@ class Attempt:
         self._timer = Timer(self.tend) if when is None else self.execution.engine.seam.at(when, self.tend, last=True)
 
     def _warn(self, action: Action) -> None:
-        self.announce()
+        news = self.announcement()
         if action is not Action.ANNOUNCE:
             self.vitals.warned = action is Action.WARN
-            self.execution.journal.write(self._event(events.Stalled if self.vitals.warned else events.Resumed))
-        self.execution.feed.publish()
+            news.append(self._event(events.Stalled if self.vitals.warned else events.Resumed))
+        self.execution.feed.publish(*news)
 
     def _act(self, action: Action) -> None:
         reasons: dict[Action, Reason] = {Action.RETRY: "stall", Action.TIME_OUT: "timeout"}

@@ -77,15 +77,18 @@ class Feed:
                 self.publish()
             self._execution.engine.flush()
 
-    def publish(self) -> None:
-        """Queue the buffered items and a fresh pulse with the run's next commit. Hold the mutex."""
+    def publish(self, *news: Event) -> None:
+        """Queue the buffered items and a fresh pulse with the run's next commit. Hold the mutex.
+
+        An attempt is announced in the same commit as its pulse, or an owner frozen in between would hide its stall.
+        """
         execution, items = self._execution, self._items
         self._items, self._milestones, self.is_dirty, self._is_in_flight = [], {}, False, True
         self._emits = self._bytes = self._dropped = 0
         speakers = {item.call for item in items}
         for attempt in execution.live:
             if attempt.ticket.number in speakers:
-                attempt.announce()
+                news += tuple(attempt.announcement())
         pulse = msgspec.json.encode(
             [each.pulse() for each in execution.live if each.vitals.announced and not each.is_over]
         )
@@ -100,7 +103,7 @@ class Feed:
             writer.publish(execution.key, execution.fence, pulse, rows, ROWS_KEPT)
             return []
 
-        execution.journal.write(joint=store)
+        execution.journal.write(*news, joint=store)
 
 
 def read_row(position: int, body: bytes) -> list[tuple[int, FeedItem]]:
