@@ -167,3 +167,55 @@ def test_a_long_conversation_read_before_every_model_call_costs_linear_space(app
     assert converse.run("b", 200) == 300
     assert hundred < 4 * 1_300_000
     assert stored() - hundred < 4 * 1_800_000
+
+
+@sqlite_only
+@pytest.mark.parametrize("is_async", [False, True], ids=["def", "async def"])
+@pytest.mark.parametrize("verb", ["read", "add", "update", "compensate", "events"])
+def test_a_damaged_state_blocks_the_run_until_it_is_restored(app, raw, verb, is_async):
+    app.state("s").add("n", 1200)
+    arguments, caught = {"add": ["n"], "update": [dict]}.get(verb, []), []
+
+    def work():
+        try:
+            getattr(app.state("s"), verb)(*arguments)
+        except Exception as error:
+            caught.append(error)
+        return "done"
+
+    async def work_async():
+        try:
+            await getattr(app.state("s").aio, verb)(*arguments)
+        except Exception as error:
+            caught.append(error)
+        return "done"
+
+    workflow = app.workflow(work_async if is_async else work)
+
+    def run():
+        return asyncio.run(workflow.run("r")) if is_async else workflow.run("r")
+
+    raw.alter_event("s", 1, b"1200", b"1300")
+    with pytest.raises(surefoot.Blocked, match="revision 1 was altered"):
+        run()
+    assert app.get("r").status() == "blocked"
+    raw.alter_event("s", 1, b"1300", b"1200")
+    app.get("r").retry()
+    assert (run(), caught) == ("done", [])
+    assert len(app.state("s").events()) == (1 if verb in ("read", "events") else 2)
+
+
+@sqlite_only
+@pytest.mark.parametrize("verb", ["events", "project"])
+def test_an_event_that_todays_code_cannot_read_blocks_the_run(app, verb):
+    log = app.stream("log")
+    log.append("added", 1)
+    app.upcast("added", version=2)(lambda units: units + 1)
+    total = app.projection(initial=0, name="total")(lambda n, event: n + event.data)
+    work = app.workflow(name="work")(lambda: log.events()[0].data if verb == "events" else log.project(total).value)
+    with pytest.raises(surefoot.Blocked, match="nothing brings version 1 to 2"):
+        work.run("r")
+    assert app.get("r").status() == "blocked"
+    app.upcast("added", version=1)(lambda units: units * 10)
+    app.get("r").retry()
+    assert work.run("r") == 11

@@ -65,23 +65,18 @@ async def events(self: Named, after: int = 0, *, limit: int | None = None, last:
     place, key = target.locate()
     span = (whole_number(after, "after"), optional_count(limit, "limit"), optional_count(last, "last"))
 
-    def read(reader: Reader) -> list[Event]:
+    def read(reader: Reader) -> list[Any]:
         head = recovery.find(reader, key, target.kind)
-        return recovery.events(reader, head, *span) if head else []
+        return list(map(msgspec.structs.astuple, recovery.events(reader, head, *span))) if head else []
 
     async def look() -> list[Any]:
         return await place.engine.read(read) if await place.engine.has_store() else []
 
-    async def look_plain() -> list[Any]:
-        return [msgspec.structs.astuple(event) for event in await look()]
+    def present(rows: list[Any]) -> list[Event]:
+        schemas, found = place.app._schemas, [Event(*row) for row in rows]
+        return [schemas.present(key, each) for each in found] if schemas.versions and target.kind == "stream" else found
 
-    if workflow_calls():
-        rows = await recorded.read(place.engine, f"{target.kind}.events", [key.name, *span], look_plain)
-        found = [Event(*row) for row in rows]
-    else:
-        found = await look()
-    schemas = place.app._schemas
-    return [schemas.present(key, event) for event in found] if schemas.versions and target.kind == "stream" else found
+    return await recorded.read(place.engine, f"{target.kind}.events", [key.name, *span], look, present)
 
 
 async def delete(self: Named, *, expect: Expect = ANY) -> bool:
@@ -116,4 +111,4 @@ async def names(place: Place, prefix: str | None) -> list[str]:
     async def look() -> list[str]:
         return await place.engine.read(read) if await place.engine.has_store() else []
 
-    return await recorded.read(place.engine, "streams", prefix, look)
+    return await recorded.read(place.engine, "streams", prefix, look, list)

@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from surefoot.core import codec, events, failures, patch, shapes
 from surefoot.core.chain import Key
-from surefoot.core.errors import Invalid, StoreError
+from surefoot.core.errors import Blocked, Invalid, StoreError
 from surefoot.core.replay import Ticket
 from surefoot.core.streams import Snapshot
 from surefoot.runtime.calls import Calls
@@ -67,23 +67,24 @@ def _unless_stale(job: Job[T], writer: Writer) -> list[T]:
         return []
 
 
-async def read(engine: Engine, name: str, arguments: object, look: Callable[[], Flow[T]]) -> T:
-    """`look` gives plain data."""
-    if not workflow_calls():
-        return await look()
-
-    async def prepare() -> Job[T]:
-        found = await look()
-        return lambda writer: found
-
-    return await write(engine, name, arguments, prepare)
+async def read(
+    engine: Engine, name: str, arguments: object, look: Callable[[], Flow[Any]], present: Callable[[Any], T]
+) -> T:
+    """`look` gives plain data, which is what a run records. `present` shapes it for the caller, also on replay."""
+    if calls := workflow_calls():
+        return await calls.make(_Read(engine, name, arguments, look, present))  # type: ignore[no-any-return]
+    return present(await look())
 
 
 class _Prepared(Transaction):
+    """Damage is no outcome to record: it blocks the run, and a retry makes the call again."""
+
     def __init__(self, engine: Engine, name: str, arguments: object, prepare: Prepare[Any]) -> None:
-        super().__init__(engine, f"surefoot.{name}", arguments, _nothing)
+        super().__init__(engine, f"surefoot.{name}", arguments, self._do)
         self.number = 0
         self._prepare = prepare
+        self._job: Job[object]
+        self._damage: Blocked | None = None
 
     def identify(self, arguments: object, limit: int) -> None:
         super().identify(arguments, sys.maxsize)  # each value in them has been held to the limit already
@@ -93,15 +94,27 @@ class _Prepared(Transaction):
         await self._engine.open(create=True)
         while await execution.clear_to_start(ticket):
             try:
-                self._work = await self._prepare()
+                self._job = await self._prepare()
             except StoreError:
                 raise
+            except Blocked as damage:
+                self._damage = damage
             except Exception as error:
                 await execution.journal.write(
                     events.Failed(ticket.number, ticket.site, failure=failures.capture(error))
                 )
             else:
                 await execution.journal.write(joint=lambda writer: self._try(writer, execution, ticket))
+            if self._damage is not None:
+                execution.block(str(self._damage))
+
+    def _do(self, writer: Writer) -> object:
+        self._damage = None
+        try:
+            return self._job(writer)
+        except Blocked as damage:
+            self._damage = damage
+            raise Stale from None
 
     def _try(self, writer: Writer, execution: "Execution", ticket: Ticket) -> list[events.Event]:
         try:
@@ -110,8 +123,23 @@ class _Prepared(Transaction):
             return []
 
 
-def _nothing(writer: Writer) -> None:
-    pass
+class _Read(_Prepared):
+    def __init__(
+        self, engine: Engine, name: str, arguments: object, look: Callable[[], Flow[Any]], present: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(engine, name, arguments, self._record)
+        self._look = look
+        self._present = present
+
+    async def _record(self) -> Job[object]:
+        found = await self._look()
+        return lambda writer: found
+
+    def decode(self, value: Raw) -> Any:
+        try:
+            return self._present(super().decode(value))
+        except Blocked as misfit:
+            raise Invalid(str(misfit)) from None  # a result that cannot be read blocks its run
 
 
 class _Seen(NamedTuple):
