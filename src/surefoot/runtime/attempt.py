@@ -56,8 +56,8 @@ class Attempt:
         execution = self.execution
         if self.is_effect and not await self._write(self._intent()):
             return
-        if not execution.has_lease():
-            await execution.confirm_lease()
+        if execution.lease.has_lapsed():
+            await execution.lease.confirm()
         if self._enter():
             self.body.start(self.is_inline)
             await (await self._ended)

@@ -1,102 +1,66 @@
-"""The calls that a workflow makes: answered from the log or started, and their results handed over in order."""
+"""The calls that a workflow makes: each is matched with the history, and performed if that has no outcome for it."""
 
 import asyncio
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, failures, moves, replay
-from surefoot.core.errors import Invalid
+from surefoot.core import codec, events, replay
 from surefoot.core.events import Event, Site
 from surefoot.core.replay import Replay, Ticket
 from surefoot.core.run import Call
-from surefoot.runtime.courier import Courier, courier_for
-from surefoot.runtime.flow import Either, Flow, Promise, block, launch
+from surefoot.runtime.courier import courier_for
+from surefoot.runtime.flow import Either, Promise, block, launch
 from surefoot.runtime.halts import Unwind
+from surefoot.runtime.handover import Handover
 from surefoot.runtime.invocation import Invocation
-from surefoot.runtime.replay_timer import ReplayTimer
 from surefoot.runtime.scope import Scope
 
 if TYPE_CHECKING:
     from surefoot.runtime.execution import Execution
 
-_MOST_REFUSALS = 1000
-
 
 class Calls:
     def __init__(self, execution: "Execution", scope: Scope, owns_thread: bool) -> None:
         self.execution = execution
-        self.scope = scope
         self.replay = Replay(execution.ledger.run)
-        self.courier: Courier | None = None
-        self.causes: dict[int, tuple[BaseException, int]] = {}  # exceptions handed to the workflow, by identity
-        self.activity = 0
+        self.handover = Handover(execution, self.replay, scope, owns_thread, self._mismatch)
         self.is_blocking = False  # the workflow's thread is waiting in a call, so none of its tasks can run
         self._owns_thread = owns_thread
         self._held_back: list[Event] = []  # nothing is written until the history is matched
         self._last_note: Promise[bool] | None = None
-        self.timer = ReplayTimer(execution, self.replay, scope, lambda: self._mismatch(self._last_new))
         self._last_new: Site | str = "no further call"
-        self._refusals = 0
-        self._is_unwinding = False
 
     def make(self, invocation: Invocation) -> Either[Any]:
         """The call, for a flow to await."""
         return Either(lambda: self.blocking(invocation), lambda: self.awaited(invocation))
 
     def blocking(self, invocation: Invocation) -> Any:
-        execution = self.execution
+        execution, handover = self.execution, self.handover
         invocation.place(None, self._owns_thread)
         with execution.mutex:
             ticket, call = self._match(invocation)
-            is_clear = call is None and self._is_clear()
-            is_misplaced = not (is_clear or execution.halted or self._fits_here(ticket, call))
-        if is_clear and (opening := invocation.opening(execution, ticket)):
-            execution.flows[ticket.number] = ticket
-            block(self._guard(opening, ticket), execution.engine.seam)
-            call = execution.ledger.run.calls.get(ticket.number)
-            is_done = call is not None and call.outcome is not None and execution.is_synced(ticket.number)
-        else:
-            if is_misplaced:
-                self._mismatch(ticket.site)
-            self._after_match()
-            is_done = call is not None and call.outcome is not None and call.awaited and not ticket.nth
-        if not (is_done or execution.halted):
+            is_misplaced = not (execution.halted or self._fits_here(ticket, call))
+        if is_misplaced:
+            self._mismatch(ticket.site)
+        self._after_match()
+        is_replayed = call is not None and call.outcome is not None and call.awaited and not ticket.nth
+        if not (is_replayed or execution.halted):
             self.is_blocking = True
             block(self._perform_here(invocation, ticket), execution.engine.seam)
             self.is_blocking = False
         with execution.mutex:
-            call = execution.ledger.run.calls.get(ticket.number)
             self.replay.take(ticket)
-        if self.courier is not None:
-            self.deliver_soon()
-        return self._hand_over(invocation, call) if not execution.halted else self._refuse_blocking()
-
-    def _is_clear(self) -> bool:
-        """Whether a new call can start at once. Hold the mutex."""
-        execution = self.execution
-        is_synced = not self._held_back and (self._last_note is None or self._last_note.done)
-        is_live = execution.matched.done and not (execution.halted or execution.returned)
-        return is_synced and is_live and moves.may_start(execution.ledger.run)
-
-    async def _perform_here(self, invocation: Invocation, ticket: Ticket) -> None:
-        execution = self.execution
-        while ticket.number in execution.flows:  # an earlier await of it was cancelled, and it is running on
-            changed = execution.changed()
-            if ticket.number in execution.flows:
-                await changed
-        execution.flows[ticket.number] = ticket
-        await self._guard(self._perform(invocation, ticket), ticket)
-        if not execution.halted and not execution.is_synced(ticket.number):
-            await execution.journal.write()
+        if handover.courier is not None:
+            handover.deliver_soon()
+        return handover.refuse_blocking() if execution.halted else handover.result(invocation, ticket)
 
     async def awaited(self, invocation: Invocation) -> Any:
-        execution, loop = self.execution, asyncio.get_running_loop()
-        if self.courier is None and self._owns_thread:  # a `def` workflow has started a loop of its own
-            self.timer.start(courier_for(loop))
-        self.courier = courier_for(loop)
+        execution, handover, loop = self.execution, self.handover, asyncio.get_running_loop()
+        if handover.courier is None and self._owns_thread:  # a `def` workflow has started a loop of its own
+            handover.timer.start(courier_for(loop))
+        handover.courier = courier_for(loop)
         invocation.place(loop, False)
         with execution.mutex:
             ticket, call = self._match(invocation)
@@ -105,24 +69,21 @@ class Calls:
             is_needed = not execution.halted and ticket.number not in execution.flows and _needs_flow(ticket, call)
             if is_needed:
                 execution.flows[ticket.number] = ticket
-            opening = invocation.opening(execution, ticket) if is_needed and not call and self._is_clear() else None
-        if self._is_unwinding:
-            await self._refuse_awaited()
+        if handover.is_unwinding:
+            await handover.refuse_awaited()
         self._after_match()
         if is_needed:
-            launch(self._guard(opening or self._perform(invocation, ticket), ticket, invocation if opening else None))
+            launch(self._perform(invocation, ticket))
         if call is not None:
-            self.deliver_soon()
+            handover.deliver_soon()
         try:
             await future
         except asyncio.CancelledError as error:
-            self.causes[id(error)] = (error, ticket.number)  # a timeout that ends the run leads back to it
+            handover.blame(error, ticket)
             self._detach(ticket)
             raise
-        with execution.mutex:
-            call = execution.ledger.run.calls[ticket.number]
         try:
-            return self._hand_over(invocation, call)
+            return handover.result(invocation, ticket)
         except Unwind:
             raise asyncio.CancelledError from None
 
@@ -134,15 +95,15 @@ class Calls:
             call = execution.ledger.run.calls.get(ticket.number)
             is_early = call is None and bool(self.replay.unmatched)
         if call is not None and call.outcome is not None:
-            self.timer.advance()
+            self.handover.timer.advance()
             self._after_match()
-            self.deliver_soon()
+            self.handover.deliver_soon()
             return codec.decode(call.outcome.value)
         if is_early and replayed is not None:
             return replayed
-        if is_early and self._owns_thread and self.courier is None:
+        if is_early and self._owns_thread and self.handover.courier is None:
             self._mismatch(ticket.site)
-            self._refuse_blocking()
+            self.handover.refuse_blocking()
         value = fresh()
         with execution.mutex:
             self._held_back.append(events.Noted(ticket.number, ticket.site, value=Raw(codec.encode(value, name))))
@@ -152,13 +113,13 @@ class Calls:
     # Matching
 
     def _match(self, invocation: Invocation) -> tuple[Ticket, Call | None]:
-        self.activity += 1
+        self.handover.activity += 1
         ticket = self.replay.match(invocation.kind, invocation.name, invocation.fingerprint, invocation.preview)
         call = self.execution.ledger.run.calls.get(ticket.number)
         if call is None:
             self._last_new = ticket.site
         else:
-            self.timer.advance()
+            self.handover.timer.advance()
         detaches = call.detaches if call else 0
         if ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited):
             self._held_back.append(events.Attached(ticket.number))
@@ -170,7 +131,7 @@ class Calls:
             return False
         if call is None or call.outcome is None or not call.awaited:
             return not self.replay.unmatched
-        if self.courier is not None or not self._owns_thread:
+        if self.handover.courier is not None or not self._owns_thread:
             return True
         turn = self.replay.next_turn(self.execution.ledger.run, self.execution.journal.synced_turns)
         return turn is not None and turn.call == ticket.number
@@ -188,11 +149,11 @@ class Calls:
             execution.matched.settle()
             execution.review()
 
-    def _mismatch(self, found: Site | str) -> None:
+    def _mismatch(self, found: Site | None = None) -> None:
         execution = self.execution
         with execution.mutex:
             recorded = self.replay.expected(execution.ledger.run, execution.journal.synced_turns)
-        execution.block(replay.mismatch(recorded, found))
+        execution.block(replay.mismatch(recorded, found or self._last_new))
 
     def check_complete(self, ending: Event | None) -> None:
         """The workflow has returned or raised."""
@@ -203,19 +164,25 @@ class Calls:
 
     # Performing
 
-    async def _perform(self, invocation: Invocation, ticket: Ticket) -> None:
-        await self.execution.matched
-        if self._last_note is not None:  # a step may act on a noted value, so that is synced first
-            await self._last_note
-        await invocation.perform(self.execution, ticket)
+    async def _perform_here(self, invocation: Invocation, ticket: Ticket) -> None:
+        execution = self.execution
+        while ticket.number in execution.flows:  # an earlier await of it was cancelled, and it is running on
+            changed = execution.changed()
+            if ticket.number in execution.flows:
+                await changed
+        execution.flows[ticket.number] = ticket
+        await self._perform(invocation, ticket)
+        if not execution.halted and not execution.is_synced(ticket.number):
+            await execution.journal.write()
 
-    async def _guard(self, flow: Flow[None], ticket: Ticket, rest: Invocation | None = None) -> None:
-        """If the flow is only an opening, and leaves the call without an outcome, `rest` carries it on."""
+    async def _perform(self, invocation: Invocation, ticket: Ticket) -> None:
         execution = self.execution
         try:
-            await flow
-            if rest is not None and getattr(execution.ledger.run.calls.get(ticket.number), "outcome", None) is None:
-                await rest.perform(execution, ticket)
+            if not execution.matched.done:
+                await execution.matched
+            if self._last_note is not None:  # a step may act on a noted value, so that is synced first
+                await self._last_note
+            await invocation.perform(execution, ticket)
         except Exception as error:
             execution.fail(error)
         except GeneratorExit:
@@ -233,7 +200,7 @@ class Calls:
         if execution.halted or execution.returned:
             return
         with execution.mutex:
-            self.activity += 1
+            self.handover.activity += 1
             call, turn = execution.ledger.run.calls.get(ticket.number), None
             if call is None or ticket.nth >= call.detaches:
                 turn = self.replay.place_cancel(execution.ledger.run, execution.journal.synced_turns)
@@ -243,74 +210,13 @@ class Calls:
         if turn is not None and self._last_note is not None:
             self._last_note.then(self._cancel_synced)
         execution.drop_steps(ticket.number)
-        self.timer.advance()
-        self.deliver_soon()
+        self.handover.timer.advance()
+        self.handover.deliver_soon()
 
     def _cancel_synced(self) -> None:
         with self.execution.mutex:
             self.replay.cancel_synced()
-        self.deliver_soon()
-
-    # Handing over
-
-    def deliver_soon(self) -> None:
-        if self.courier is not None and self.replay.waiting:
-            self.courier.when_at_rest(self.scope, self._deliver)
-
-    def _deliver(self) -> bool:
-        execution = self.execution
-        with execution.mutex:
-            run, synced = execution.ledger.run, execution.journal.synced_turns
-            ticket = None if execution.halted else self.replay.due(run, synced)
-            if ticket is None or ticket.waiter.done():
-                return False
-            self.activity += 1
-            self.replay.take(ticket)
-            has_more = self.replay.due(run, synced) is not None
-        ticket.waiter.set_result(None)
-        self.timer.advance()
-        execution.consider_suspending()
-        return has_more
-
-    def is_at_rest(self) -> bool:
-        """Whether only a commit can move the workflow on. Call on its loop."""
-        execution = self.execution
-        with execution.mutex:
-            has_turn = self.replay.next_turn(execution.ledger.run, execution.journal.synced_turns) is not None
-        return not has_turn and not (self.courier and self.courier.has_timers(self.scope))
-
-    def _hand_over(self, invocation: Invocation, call: Call | None) -> Any:
-        if call is None or call.outcome is None:
-            self._refuse_blocking()
-        if call.outcome.failure is not None:
-            error = failures.revive(call.outcome.failure, invocation.listed)
-            self.causes[id(error)] = (error, call.number)
-            raise error
-        try:
-            return invocation.decode(call.outcome.value)
-        except Invalid as error:
-            subject = f"{call.site.kind} {call.site.name} (call {call.number})"
-            self.execution.block(f"the stored result of {subject} cannot be read: {error}", call.number)
-            raise Unwind from None
-
-    # After a halt
-
-    def unwind(self) -> None:
-        self._is_unwinding = True
-        self.timer.stop()
-        if self.courier is not None and self.replay.waiting:
-            self.courier.post(lambda: [ticket.waiter.cancel() for ticket in list(self.replay.waiting.values())])
-
-    def _refuse_blocking(self) -> NoReturn:
-        self._refusals += 1
-        if self._refusals > _MOST_REFUSALS and self._owns_thread:
-            threading.Event().wait()  # it swallows every refusal: better a parked thread than a spinning one
-        raise Unwind
-
-    async def _refuse_awaited(self) -> NoReturn:
-        self._refusals += 1
-        await (asyncio.Event().wait() if self._refusals > _MOST_REFUSALS else asyncio.sleep(0))
-        raise asyncio.CancelledError
+        self.handover.deliver_soon()
 
 
 def _needs_flow(ticket: Ticket, call: Call | None) -> bool:

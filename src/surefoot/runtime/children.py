@@ -12,6 +12,7 @@ from surefoot.core.failures import ExceptionTypes
 from surefoot.core.replay import Ticket
 from surefoot.core.run import Run
 from surefoot.core.status import STUCK, Status, status_of
+from surefoot.runtime import suspension
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.halts import Halt
 from surefoot.runtime.invocation import Invocation
@@ -119,7 +120,7 @@ class Join(Invocation):
             changed = execution.changed()
             if self._ref not in execution.ledger.run.awaiting or not execution.wants(ticket):
                 return
-            await execution.rest(changed, None)
+            await suspension.rest(execution, changed, None)
 
 
 class ChildRun(Join):

@@ -104,7 +104,7 @@ class Conductor:
         if execution.halted:
             return
         if request.loop is not None:
-            calls.timer.start(courier_for(request.loop))
+            calls.handover.timer.start(courier_for(request.loop))
         enter: Callable[[], Any] = functools.partial(self._enter, scope)
         self._body = Body(execution.engine, enter, request.context, scope, request.loop, self._on_end)
         self._body.start()
@@ -147,7 +147,8 @@ class Conductor:
         except Exception as problem:
             error = Invalid(f"Workflow {name} returned an unusable result: {problem}")
         assert error is not None
-        causes = {calls.causes[id(each)][1] for each in _chain(error, set()) if id(each) in calls.causes}
+        handed = calls.handover.causes
+        causes = {handed[id(each)][1] for each in _chain(error, set()) if id(each) in handed}
         return events.Finished(failure=failures.capture(error), causes=sorted(causes))
 
     # Closing
@@ -177,7 +178,7 @@ class Conductor:
         """Only now is the workflow's code unwound: it may close what the calls in flight were using."""
         execution, body = self._execution, self._body
         if execution.calls is not None:
-            execution.calls.unwind()
+            execution.calls.handover.unwind()
         if body is None or self._unwound.done or execution.has_lost_thread or body.has_lost_its_loop:
             return
         if self._request.loop is not None:

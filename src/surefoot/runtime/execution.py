@@ -1,9 +1,8 @@
 """One spell of ownership of a run: from the claim until it finishes, halts or is lost."""
 
 import asyncio
-import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from surefoot.core import events, moves
 from surefoot.core.errors import Error, StoreError
@@ -12,22 +11,19 @@ from surefoot.core.limits import storable_text
 from surefoot.core.moves import Move
 from surefoot.core.replay import Ticket
 from surefoot.core.run import outlives_await
+from surefoot.runtime import suspension
 from surefoot.runtime.feed import Feed
-from surefoot.runtime.flow import Promise, first
+from surefoot.runtime.flow import Promise
 from surefoot.runtime.halts import Halt
 from surefoot.runtime.journal import Journal
+from surefoot.runtime.lease import Lease
 from surefoot.runtime.ledger import Ledger
 from surefoot.runtime.supervisor import MAX_ABANDONED_THREADS
-from surefoot.store.contract import Writer
 
 if TYPE_CHECKING:
     from surefoot.runtime.attempt import Attempt
     from surefoot.runtime.calls import Calls
     from surefoot.runtime.request import Request
-
-_LONGEST_NAP = 0.1  # a worker sits through a sleep this short rather than replay the run
-_SETTLE_SECONDS = 0.02  # an async workflow must be still for this long to be suspended
-_CLOCK_CHECK_SECONDS = 60.0
 
 
 class Execution:
@@ -41,12 +37,13 @@ class Execution:
         self.mutex = ledger.mutex
         self.fence = ledger.run.fence
         self.max_value_bytes = self.engine.settings.max_value_bytes
-        self.lease_until = claimed_at + self.engine.settings.lease
         self.journal = Journal(ledger, self.fence, self.review, opening)
+        self.lease = Lease(self.engine, self.journal, (self.key, self.fence), claimed_at)
         self.feed = Feed(self)
         self.calls: Calls | None = None
         self.live: dict[Attempt, None] = {}
         self.flows: dict[int, Ticket | None] = {}  # what must end before the run does, by call
+        self.resting = 0  # how many of those only wait
         self.children: dict[Request, None] = {}
         self.halted: Halt | None = None
         self.returned = False  # the workflow function has ended
@@ -58,7 +55,6 @@ class Execution:
         self.interrupted: Promise[None] = Promise()
         self.done: Promise[None] = Promise()
         self._changed: Promise[None] | None = None
-        self._resting = 0
         self._is_ours = True
 
     # What flows wait for
@@ -104,7 +100,7 @@ class Execution:
 
     def hold(self) -> None:
         """A call must wait for an unknown effect. If it blocks the loop that settling needs, park and replay."""
-        if self.calls is not None and self.calls.is_blocking and self.calls.courier is not None:
+        if self.calls is not None and self.calls.is_blocking and self.calls.handover.courier is not None:
             self.halt(Halt.PARKED if self.ledger.run.cancelled_at is None else Halt.CANCELLED)
 
     def is_synced(self, number: int) -> bool:
@@ -117,8 +113,8 @@ class Execution:
         self.flows.pop(number, None)
         if self._changed is not None or self.stopping.done:
             self.wake()
-        if self._resting:
-            self.consider_suspending()
+        if self.resting:
+            suspension.consider(self)
 
     # Attempts
 
@@ -173,22 +169,6 @@ class Execution:
         if loop is not None and loop.is_closed() and not self.interrupted.done:
             self.interrupt(None)
 
-    # The lease
-
-    def has_lease(self) -> bool:
-        return self.engine.seam.monotonic() < self.lease_until
-
-    async def confirm_lease(self) -> None:
-        """After a lapse, go on only if nobody has taken over."""
-        engine, started = self.engine, self.engine.seam.monotonic()
-
-        def renew(writer: Writer) -> list[Event]:
-            writer.renew(engine.owner, [(self.key, self.fence)], engine.settings.lease)
-            return []
-
-        if await self.journal.write(joint=renew):
-            self.lease_until = started + engine.settings.lease
-
     # Halting
 
     def review(self) -> None:
@@ -206,7 +186,7 @@ class Execution:
         elif run.cancelled_at is not None:
             self._cancel()
         if self.calls is not None:
-            self.calls.deliver_soon()
+            self.calls.handover.deliver_soon()
         if self._changed is not None:
             self.wake()
 
@@ -265,41 +245,3 @@ class Execution:
         if self.request.has_caller:
             self.halt(Halt.DRAINED, error)
             self.done.settle(None, error)
-
-    # Suspending
-
-    async def rest(self, changed: Promise[Any], until: float | None) -> None:
-        """Wait for a change or a time. A worker suspends a run whose flows are all resting."""
-        seam = self.engine.seam
-        delay = None if until is None else max(until - seam.now(), 0.001)
-        is_long = delay is None or delay > _LONGEST_NAP
-        with self.mutex:
-            self._resting += is_long
-        try:
-            self.consider_suspending(changed)
-            # Timers ignore the wall clock, which may be set or may run on while the machine sleeps.
-            await first(changed, timeout=delay and min(delay, max(_CLOCK_CHECK_SECONDS, delay / 4)), clock=seam)
-        finally:
-            with self.mutex:
-                self._resting -= is_long
-
-    def _is_idle(self) -> bool:
-        return not (self.request.is_resident or self.halted or self.returned) and 0 < self._resting == len(self.flows)
-
-    def consider_suspending(self, changed: Promise[Any] | None = None) -> None:
-        calls = self.calls
-        if not self._resting or calls is None or not self._is_idle():
-            return
-        if calls.courier is not None and not calls.is_blocking:
-            check = functools.partial(self._suspend_if_still, calls, calls.activity)
-            self.engine.seam.later(_SETTLE_SECONDS, functools.partial(calls.courier.post, check))
-        elif changed is None or not changed.done:
-            self.halt(Halt.WAITING)
-
-    def _suspend_if_still(self, calls: "Calls", activity: int) -> None:
-        if activity != calls.activity or not self._is_idle():
-            return
-        if calls.is_at_rest():
-            self.halt(Halt.WAITING)
-        else:
-            self.engine.seam.later(_LONGEST_NAP, self.consider_suspending)

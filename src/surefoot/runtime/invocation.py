@@ -13,7 +13,6 @@ from surefoot.core.errors import Error, Invalid, StoreError
 from surefoot.core.events import CallKind, Event, RunRef
 from surefoot.core.failures import ExceptionTypes
 from surefoot.core.replay import Ticket
-from surefoot.runtime.flow import Flow
 from surefoot.store.contract import Writer
 
 if TYPE_CHECKING:
@@ -37,10 +36,6 @@ class Invocation(ABC):
 
     def place(self, loop: asyncio.AbstractEventLoop | None, may_inline: bool) -> None:  # noqa: B027
         """Learn where the caller is: on `loop`, or blocking, and then perhaps on a thread that we may abandon."""
-
-    def opening(self, execution: "Execution", ticket: Ticket) -> Flow[None] | None:
-        """A shortcut for a new call that nothing holds up: the first thing that `perform` would do."""
-        return None
 
     @abstractmethod
     async def perform(self, execution: "Execution", ticket: Ticket) -> None:

@@ -11,6 +11,7 @@ from surefoot.core.arguments import fingerprint
 from surefoot.core.chain import Key
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
+from surefoot.runtime import suspension
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import Promise
 from surefoot.runtime.halts import Halt
@@ -115,7 +116,7 @@ class Request:
         if why in (Halt.PARKED, Halt.BLOCKED):
             self.is_resident = False
             if self.execution is not None:
-                self.execution.consider_suspending()
+                suspension.consider(self.execution)
         elif why in (Halt.DRAINED, Halt.CANCELLED):
             self.drain()
         else:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from surefoot.core.chain import Key
 from surefoot.core.errors import StoreError
+from surefoot.runtime import lease
 from surefoot.runtime.flow import launch
 from surefoot.runtime.seam import Pacer, log
 
@@ -65,24 +66,19 @@ class Supervisor:
         executions = self.executions()
         for execution in executions:
             execution.tend()
-        now, lease = self._engine.seam.monotonic(), self._engine.settings.lease
-        if not self._is_renewing and any(each.lease_until - now <= lease * 2 / 3 for each in executions):
+        now, length = self._engine.seam.monotonic(), self._engine.settings.lease
+        if not self._is_renewing and any(each.lease.until - now <= length * 2 / 3 for each in executions):
             self._is_renewing = True
-            launch(self._renew([each for each in executions if each.lease_until - now <= lease * 5 / 6], now))
+            launch(self._renew([each for each in executions if each.lease.until - now <= length * 5 / 6], now))
         return bool(executions)
 
     async def _renew(self, executions: list["Execution"], started: float) -> None:
-        engine = self._engine
-        fences = [(execution.key, execution.fence) for execution in executions]
         try:
-            renewal = engine.submit(lambda writer: writer.renew(engine.owner, fences, engine.settings.lease))
+            renewal = lease.renew(self._engine, [execution.lease for execution in executions])
             for execution in executions:
                 execution.feed.heartbeat()
             await renewal
             for execution in executions:
-                if engine.seam.monotonic() < execution.lease_until:
-                    execution.lease_until = started + engine.settings.lease
-                else:  # it had lapsed, so this renewal may have come too late to count
-                    launch(execution.confirm_lease())
+                execution.lease.renewed(started)
         finally:
             self._is_renewing = False

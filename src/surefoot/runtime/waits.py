@@ -9,6 +9,7 @@ from surefoot.core.errors import Invalid
 from surefoot.core.events import ABSENT, Event
 from surefoot.core.replay import Ticket
 from surefoot.core.run import Signal
+from surefoot.runtime import suspension
 from surefoot.runtime.invocation import Invocation
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Wait(Invocation):
             elif waiting.until is not None and waiting.until <= seam.now():
                 await execution.journal.write(events.Woke(ticket.number))
             else:
-                await execution.rest(changed, waiting.until)
+                await suspension.rest(execution, changed, waiting.until)
 
     def _consume(self, ticket: Ticket, signal: Signal) -> Event:
         try:

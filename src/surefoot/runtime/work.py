@@ -19,7 +19,7 @@ from surefoot.core.replay import Ticket
 from surefoot.core.run import Call
 from surefoot.runtime.attempt import Attempt
 from surefoot.runtime.body import Body
-from surefoot.runtime.flow import Flow, Promise, first
+from surefoot.runtime.flow import Promise, first
 from surefoot.runtime.halts import Halt
 from surefoot.runtime.invocation import PREVIEW_LENGTH, Invocation
 from surefoot.runtime.scope import Scope
@@ -70,9 +70,6 @@ class Work(Invocation):
         self.loop = loop if self.definition.is_async else None
         # A body that only a cancel can interrupt runs on the workflow's own thread, which is then abandoned with it.
         self.is_inline = may_inline and not self.definition.is_async and not self.definition.policy.gives_up
-
-    def opening(self, execution: "Execution", ticket: Ticket) -> Flow[None] | None:
-        return Attempt(execution, self, ticket, 1, True).run()
 
     async def perform(self, execution: "Execution", ticket: Ticket) -> None:
         seam, number = execution.engine.seam, ticket.number

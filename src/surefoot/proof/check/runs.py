@@ -22,7 +22,6 @@ from surefoot.core.replay import Ticket
 from surefoot.core.status import ENDED, Status
 from surefoot.runtime import seam
 from surefoot.runtime.app import App
-from surefoot.runtime.attempt import Attempt
 from surefoot.runtime.conductor import Conductor
 from surefoot.runtime.courier import courier_for
 from surefoot.runtime.engine import Engine
@@ -143,22 +142,20 @@ class _DryExecution(Execution):
             self.halt(Halt.DRAINED)
         return False
 
-    def admit(self, attempt: Attempt) -> bool:
-        return self.wants(attempt.ticket)
-
     def is_played(self) -> bool:
         """Whether every recorded call is matched, and every recorded result has been handed to an await."""
         calls = self.calls
-        if calls is None or (calls.courier or self.request.loop) is None:
+        if calls is None or (calls.handover.courier or self.request.loop) is None:
             return False  # a plain `def` shows it by returning, or by making a call that has no result
         with self.mutex:
-            return not (calls.replay.unmatched or calls.replay.next_turn(self.ledger.run, calls.timer.recorded_turns))
+            turn = calls.replay.next_turn(self.ledger.run, calls.handover.timer.recorded_turns)
+            return not (calls.replay.unmatched or turn)
 
     def turn_taken(self) -> Promise[None]:
         """Settled once the workflow's loop has run the await that got the last result, which reads it."""
         assert self.calls is not None
         taken: Promise[None] = Promise()
-        courier = self.calls.courier or courier_for(asyncio.get_running_loop())
+        courier = self.calls.handover.courier or courier_for(asyncio.get_running_loop())
         courier.post(lambda: courier.post(taken.settle))
         return taken
 
