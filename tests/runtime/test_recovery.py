@@ -74,7 +74,7 @@ def test_a_badly_delivered_history_is_blocked_and_the_log_stays_whole(app, crash
             fold.validator.feed(records)
             fold.validator.finish(head.link)
         except Blocked as blocked:
-            return fold.position.value.get("n", 0), fold.validator.applied, blocked.fault
+            return fold.position.value.get("n", 0), fold.validator.applied, chain.fault_of(blocked)
         return fold.position.value["n"], fold.validator.applied, fold.validator.skipped
 
     assert deliver(log[1:]) == (0, 0, "expected revision 1, got 2")

@@ -251,7 +251,7 @@ def test_time_zones_change_no_instant_and_cause_no_conflict(app, programs):
         state = surefoot.App().state("s")
         before = time.time()
         state.set({"at": surefoot.now()}, expect=state.read().revision)
-        assert before <= state.events(last=1)[0].timestamp <= time.time()
+        assert before <= state.events(last=1)[0].time.timestamp() <= time.time()
         print(state.events()[0].time.isoformat(), state.read(at=1).value["at"])
     """)
     west = programs.run(program, TZ="MST+7", PGTZ="Asia/Kolkata")

@@ -129,7 +129,8 @@ def _stream_view(reader: Reader, head: Head, at: int | None, diff: tuple[int, in
 
 
 def _event(event: Event) -> dict[str, Any]:
-    return msgspec.structs.asdict(event) | {"data": _as_stored(event.data)}
+    about = {"revision": event.revision, "type": event.type, "id": event.id, "version": event.version}
+    return about | {"time": event._time, "data": _as_stored(event.data)}
 
 
 def _as_stored(value: object) -> Any:
@@ -146,6 +147,6 @@ def _lines(view: dict[str, Any]) -> Iterator[str]:
                 yield f"{sign} {path}: {json.dumps(change[side], ensure_ascii=False)}"
     for event in view.get("events", ()):
         data = json.dumps(event["data"], ensure_ascii=False)
-        yield f"{event['revision']:>6}  {words.moment(event['timestamp'])}  {event['type']}  {data}"
+        yield f"{event['revision']:>6}  {words.moment(event['time'])}  {event['type']}  {data}"
     if view.get("changes") == []:
         yield "No change."

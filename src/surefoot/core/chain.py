@@ -159,5 +159,10 @@ class Validator:
             f"The history of {self.key} is blocked: {fault}. Restore it from a backup or an export; "
             "`surefoot verify` lists all damage.",
             revision=revision,
-            fault=fault,
+            _fault=fault,
         )
+
+
+def fault_of(damage: Blocked) -> str:
+    """What is wrong, without the remedy, for a caller that has a better one."""
+    return getattr(damage, "_fault", str(damage))

@@ -30,7 +30,6 @@ class Blocked(Error):
     """A history is damaged, or does not fit today's code."""
 
     revision: int | None = None
-    fault: str = ""  # what is wrong with the history, without the remedy
 
 
 class Cancelled(Error):

@@ -6,8 +6,8 @@ from typing import Any
 from surefoot.core import codec, shapes
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Invalid
-from surefoot.core.limits import check_id, whole_number
-from surefoot.core.streams import Event
+from surefoot.core.limits import check_id
+from surefoot.core.streams import Event, check_version
 
 
 class Schemas:
@@ -51,7 +51,7 @@ class Schemas:
                 f"but it is a {type(event).__qualname__}."
             )
         current = self.versions.get(name)
-        version = (current or 1) if version is None else whole_number(version, "version", least=1)
+        version = (current or 1) if version is None else check_version(version)
         if current is not None and version > current:
             raise Invalid(f"The event {name!r} is declared at version {current}, so version {version} is unreadable.")
         stored = codec.encode(data, f"the data of the event {name!r}", limit)
@@ -78,7 +78,7 @@ class Schemas:
             data = shapes.shape(data, self._classes.get(event.type, Any))
         except Invalid as error:
             raise _unreadable(key, event, f"{error}. Raise the class's version, and add an upcaster") from None
-        return Event(event.type, data, event.revision, event.id, current, event.timestamp)
+        return Event(event.type, data, event.revision, event.id, current, event._time)
 
 
 def _unreadable(key: Key, event: Event, why: str) -> Blocked:

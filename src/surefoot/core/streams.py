@@ -11,7 +11,7 @@ import msgspec
 from surefoot.core import codec
 from surefoot.core.chain import Envelope, Inconsistent, Key
 from surefoot.core.errors import Conflict, Invalid, NotFound
-from surefoot.core.limits import shorten
+from surefoot.core.limits import shorten, whole_number
 from surefoot.core.listing import Head
 
 T = TypeVar("T", covariant=True)
@@ -36,12 +36,12 @@ class Event(msgspec.Struct, frozen=True):
     revision: int
     id: str | None = None
     version: int = 1
-    timestamp: float = 0.0
+    _time: float = 0.0  # in seconds: a datetime for every event would slow each replay
 
     @property
     def time(self) -> datetime:
         """When it was appended, in UTC. Only revisions decide order."""
-        return datetime.fromtimestamp(self.timestamp, UTC)
+        return datetime.fromtimestamp(self._time, UTC)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +62,13 @@ def data_of(envelope: Envelope) -> Any:
 def event_of(revision: int, envelope: Envelope) -> Event:
     """The event as it was stored."""
     return Event(envelope.type, data_of(envelope), revision, envelope.id, envelope.version, envelope.time)
+
+
+def check_version(version: object) -> int:
+    """Of an event or a projection. PostgreSQL and CloudEvents hold 32 bits."""
+    if (number := whole_number(version, "version", least=1)) >= 2**31:
+        raise Invalid(f"version must be under 2**31, but it is {number}.")
+    return number
 
 
 def parse_expect(expect: object) -> int | None:

@@ -104,7 +104,7 @@ def _sound_part(reader: Reader, head: Head, after: int, damage: Blocked) -> list
 
 
 def _revision(event: Event) -> Json:
-    about = {"revision": event.revision, "type": event.type, "time": event.timestamp, "id": event.id}
+    about = {"revision": event.revision, "type": event.type, "time": event._time, "id": event.id}
     return about | {"detail": codec.preview(_stored(event.data))}
 
 

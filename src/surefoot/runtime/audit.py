@@ -64,7 +64,7 @@ def examine(reader: Reader, head: Head, progress: Progress = lambda events: None
         else:
             _examine_stream(reader, verdict, progress)
     except Blocked as damage:
-        verdict.damage, verdict.revision = damage.fault or str(damage), damage.revision
+        verdict.damage, verdict.revision = chain.fault_of(damage), damage.revision
     return verdict
 
 

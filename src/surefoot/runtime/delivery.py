@@ -60,7 +60,7 @@ _decode = msgspec.msgpack.Decoder(Item).decode
 
 
 def blocked(label: str, line: int, key: Key, damage: Blocked, applied: int, remedy: str) -> Blocked:
-    fault = damage.fault or str(damage)
+    fault = chain.fault_of(damage)
     return Blocked(
         f"{label}, line {line}: The history of {key} is blocked after {applied:,} good events: {fault}. {remedy}",
         revision=damage.revision,

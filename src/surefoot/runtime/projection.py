@@ -34,9 +34,7 @@ class Projection(Generic[T]):
         functools.update_wrapper(self, fn)
         self.fn = fn
         self.name = check_id(getattr(fn, "__qualname__", None) if name is None else name, "name of the projection")
-        self.version = whole_number(version, "version", least=1)
-        if self.version >= 2**31:
-            raise Invalid(f"version must be under 2**31, but it is {version}.")
+        self.version = streams.check_version(version)
         self._initial = copy.deepcopy(initial)
         self._every = whole_number(checkpoint_every, "checkpoint_every", least=1)
         self._has_warned = False

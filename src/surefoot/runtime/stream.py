@@ -41,21 +41,13 @@ class Entry:
         return Envelope(self._type, time, stamp, Raw(self._data), self._id, self._version)
 
 
-class _Stream(Named):
-    def entry(
-        self,
-        type: object,
-        data: object = None,
-        *,
-        id: str | None = None,
-        expect: Expect | None = None,
-        version: int | None = None,
-    ) -> Entry:
-        """As `append`, but it stores nothing until it is given to `app.append`."""
-        place, key = self._target.locate()
-        encoded = place.app._schemas.encode(type, data, version, place.app._settings.max_value_bytes)
-        expected = streams.parse_expect(ANY if expect is None else expect)
-        return Entry(self._target, place, key, *encoded, named.optional_id(id), expected)
+def _entry(
+    target: Target, type: object, data: object, id: str | None, expect: Expect | None, version: int | None
+) -> Entry:
+    place, key = target.locate()
+    encoded = place.app._schemas.encode(type, data, version, place.app._settings.max_value_bytes)
+    expected = streams.parse_expect(ANY if expect is None else expect)
+    return Entry(target, place, key, *encoded, named.optional_id(id), expected)
 
 
 class _Tail:
@@ -128,7 +120,7 @@ async def append_all(entries: Sequence[Entry]) -> list[int]:
 
 
 async def _append(
-    self: _Stream,
+    self: Named,
     type: object,
     data: object = None,
     *,
@@ -137,7 +129,7 @@ async def _append(
     version: int | None = None,
 ) -> int:
     """Store one event and return its revision. The same `id` and content again stores nothing."""
-    entry = self.entry(type, data, id=id, expect=expect, version=version)
+    entry = _entry(self._target, type, data, id, expect, version)
     target, place = self._target, entry._place
     known: Link | None = target.recall(place)
     if known and id is None and entry._expected in (None, known.revision) and not workflow_calls():
@@ -150,7 +142,7 @@ async def _append(
     return (await append_all([entry]))[0]
 
 
-async def _project(self: _Stream, fold: Projection[T], at: int | None) -> Snapshot[T]:
+async def _project(self: Named, fold: Projection[T], at: int | None) -> Snapshot[T]:
     if not isinstance(fold, Projection):
         raise Invalid(f"project takes a function decorated with @app.projection(initial=...), but got {fold!r}.")
     (place, key), at = self._target.locate(), named.optional_count(at, "at")
@@ -184,7 +176,7 @@ async def _project(self: _Stream, fold: Projection[T], at: int | None) -> Snapsh
     return await look()
 
 
-class AsyncStream(_Stream):
+class AsyncStream(Named):
     """A stream's methods in awaitable form."""
 
     append = awaitable(_append)
@@ -195,12 +187,24 @@ class AsyncStream(_Stream):
         return drive(_project(self, projection, at))
 
 
-class Stream(_Stream):
+class Stream(Named):
     """An append-only list of events, with revisions 1, 2, 3…"""
 
     append = blocking(_append)
     events = blocking(named.events)
     delete = blocking(named.delete)
+
+    def entry(
+        self,
+        type: object,
+        data: object = None,
+        *,
+        id: str | None = None,
+        expect: Expect | None = None,
+        version: int | None = None,
+    ) -> Entry:
+        """As `append`, but it stores nothing until it is given to `app.append`."""
+        return _entry(self._target, type, data, id, expect, version)
 
     def project(self, projection: Projection[T], at: int | None = None) -> Snapshot[T]:
         """Fold the events, up to revision `at`. Raises `NotFound` if the tenant has no such stream."""
