@@ -5,7 +5,8 @@ import json
 import pytest
 
 from surefoot import Invalid
-from surefoot.runtime.event_files import plain_event, read_rows
+from surefoot.core.plain_events import plain_event
+from surefoot.runtime.event_files import read_rows
 
 CSV = 'stream,type,id,units,note\nstock,added,007,10,"café, 2 lines\nof it"\nstock,removed,e2,-3.5,\n'
 EVENTS = [

@@ -12,12 +12,12 @@ from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.cloudevents import Closing, KeptCheckpoint, KeptEvent, KeptHead, Opening
 from surefoot.core.errors import Blocked, Invalid
 from surefoot.core.listing import Summary
+from surefoot.core.plain_events import Row, plain_event
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, status_of, summarize
 from surefoot.core.streams import data_of
 from surefoot.runtime import event_files
 from surefoot.runtime.audit import Progress, RunFold
-from surefoot.runtime.event_files import Row
 from surefoot.store.history import PAGE
 from surefoot.store.sql import PAGE_BYTES
 
@@ -142,7 +142,7 @@ class Delivery:
         return key._replace(tenant=self._tenant or key.tenant)
 
     def _take_foreign(self, row: Row) -> None:
-        event = event_files.plain_event(row)
+        event = plain_event(row)
         name = self._stream or event.stream
         if name is None:
             raise row.fault("The event names no stream. Give it a field named stream, or pass --stream NAME.")

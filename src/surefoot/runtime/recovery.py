@@ -33,6 +33,11 @@ def require(reader: Reader, key: Key, kind: str | None = None) -> Head:
     return head
 
 
+def lock_if_there(writer: Writer, key: Key) -> Head | None:
+    """A new stream needs no lock, since creating it twice fails; and a database has only so many locks."""
+    return find(writer, key) and writer.lock(key)
+
+
 def missing(key: Key, is_elsewhere: bool = False) -> NotFound:
     hint = "It is not in this tenant; check the tenant." if is_elsewhere else "List them with `surefoot streams`."
     return NotFound(f"There is no stream {key.name!r} in tenant {key.tenant!r}. {hint}")
