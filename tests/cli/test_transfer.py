@@ -229,3 +229,66 @@ def test_a_wrong_file_is_named_with_its_remedy(cli, app):
     ):
         said = cli("import", name)
         assert said.code == 2 and words in said.err
+
+
+def test_a_refused_import_keeps_not_even_a_tombstone(cli, app):
+    source = surefoot.App("source.db")
+    source.workflow(name="work")(lambda: 1).run("old")
+    source.state("counter").add("n", 1)
+    source.close()
+    app.state("counter").add("n", 2)
+    assert cli("prune", "old", "--store", "source.db").code == 0
+    exported(cli, "--store", "source.db")
+    assert "Nothing was imported" in cli("import", "export.jsonl").err
+    assert app.workflow(name="work")(lambda: 2).run("old") == 2
+
+
+@sqlite_only
+def test_another_days_rows_are_not_taken_for_a_repeat(cli, app):
+    def load(day):
+        return cli("import", save(["type,cents,time", f"paid,100,2030-01-{day}"], "day.csv"), "--stream", "till")
+
+    assert [load("01").code for _ in range(2)] == [0, 0]
+    said = load("02")
+    assert said.code == 1 and "Give each an id" in said.err
+    assert [event.time.day for event in app.stream("till").events()] == [1]
+
+
+@sqlite_only
+def test_rows_whose_ids_were_pruned_are_not_imported_again(cli, app):
+    stock, count = app.stream("stock"), app.projection(initial=0, checkpoint_every=1)(lambda n, event: n + 1)
+    rows = save(["stream,type,id", "stock,added,e1", "stock,added,e2"], "rows.csv")
+    cli("import", rows)
+    stock.project(count)
+    assert cli("prune", "--history", "stock", "--older-than", "0").code == 0
+    said = cli("import", rows)
+    assert said.code == 2 and "line 2" in said.err and "Give it its revision" in said.err
+    for applied in (1, 0):
+        later = save(["stream,type,id,revision", "stock,added,e3,3"], "later.csv")
+        assert cli("import", later, "--json").json()["applied"] == applied
+    assert stock.project(count).value == 3
+
+
+@sqlite_only
+@pytest.mark.parametrize("selection", [["parent"], ["--tenant", "default"]], ids=["by name", "by tenant"])
+def test_an_unfinished_run_is_exported_with_its_children_so_that_none_runs_again(cli, app, selection):
+    sent = []
+
+    @app.effect
+    def send():
+        sent.append(1)
+        raise OSError
+
+    @app.workflow
+    def child():
+        with app.using(tenant="mail"):
+            send.once("letter")
+
+    parent = app.workflow(name="parent")(lambda: child.run("child"))
+    with pytest.raises(surefoot.OutcomeUnknown):
+        parent.run("parent")
+    exported(cli, *selection)
+    assert cli("import", "export.jsonl", "--store", "new.db", "--json").json()["streams"] == 3
+    with app.using(store="new.db"), pytest.raises(surefoot.OutcomeUnknown):
+        parent.run("parent")
+    assert sent == [1]

@@ -62,8 +62,11 @@ def test_files_as_people_save_them_read_like_clean_ones(content):
         ('type,note\na,"never closed\n', "line 2: Its quoting"),
         ("type;units\na;1.234\n", "line 2: .*fraction or thousands"),
         ('type,units\na,"1,234"\n', "line 2: .*local style"),
-        *((f"type,units\na,{cell}\n", "line 2: .*local style") for cell in ("(2)", "2-", "$12.5", "1.2E+11", "１２")),
-        ("type,time\na,01/02/2030\n", "line 2: .*unclear"),
+        *((f"type,units\na,{cell}\n", "line 2: .*local style") for cell in ("(2)", "2-", "$12.5", "１２")),
+        *((f"type,units\na,{cell}\n", "line 2: .*local style") for cell in ("+5", ".5", "1 200")),
+        ("type,units\na,1.2E+11\n", "line 2: .*rounded"),
+        *((f"type,time\na,{cell}\n", "line 2: .*unclear") for cell in ("01/02/2030", "203001310900")),
+        *((f"type,time\na,{cell}\n", "line 2: .*no time") for cell in ("0001-01-01", "9999-12-31T23:59:59.9999999Z")),
         ('type,data\na,"{oops"\n', "line 2: .*not valid JSON"),
         ("type,units\n,1\n", "line 2: The event has no type"),
         ('{"type": "a"}\n{"type": ', "line 2: It is not one whole JSON object"),
@@ -83,6 +86,10 @@ def test_what_is_unclear_is_refused_with_its_line(content, words):
 def test_codes_that_look_like_numbers_stay_text():
     cells = ["007", "+4412345", "192.168.100.200", "1.2.3", "2030-01-31", "1e5"]
     assert [event.data["code"] for event in read("type,code\n" + "".join(f"a,{cell}\n" for cell in cells))] == cells
+
+
+def test_small_exponents_are_numbers():
+    assert [event.data["n"] for event in read("type,n\na,1e-05\na,-1.25E+01\n")] == [0.00001, -12.5]
 
 
 def test_a_cloudevent_from_elsewhere_keeps_its_subject_id_and_time():

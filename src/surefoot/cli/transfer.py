@@ -45,7 +45,9 @@ def export(
     except OSError as error:
         raise Invalid(f"The export is incomplete, because it could not be written: {error.strerror}.") from None
     for verdict in done.damaged:
-        warn(f"Left out {verdict.head.key} of tenant {verdict.head.key.tenant!r}, which is damaged: {verdict.damage}.")
+        key = verdict.head.key
+        risk = " A store that lacks it would run its id again, effects and all." if key.space == "run" else ""
+        warn(f"Left out {key} of tenant {key.tenant!r}, which is damaged: {verdict.damage}.{risk}")
     if not done.streams and not done.damaged:
         warn("There was nothing to export." + (" Check --tenant." if tenant else ""))
     if done.damaged:
@@ -55,9 +57,9 @@ def export(
 @contextlib.contextmanager
 def opened(path: str | None) -> Iterator[tuple[IO[bytes], str]]:
     """A file and its name in messages. `-` is standard input."""
-    if path is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise Invalid("Name a file to import, or pipe one in.")
     if path is None or path == "-":
+        if sys.stdin is None or (path is None and sys.stdin.isatty()):
+            raise Invalid("Name a file, or pipe one in.")
         yield sys.stdin.buffer, "Standard input"
         return
     with contextlib.ExitStack() as stack:
@@ -103,4 +105,4 @@ def _import(path: str | None, stream: str | None, store: str | None, tenant: str
             delivery.read(file)
         engine = open_place(store, tenant or "default", create=True).engine
         with Meter("Stored") as meter:
-            return block(engine.commit(lambda writer: importing.store(writer, delivery, engine.seam.now(), meter)))
+            return block(importing.commit(engine, delivery, meter))

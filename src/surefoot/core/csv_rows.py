@@ -13,8 +13,10 @@ from surefoot.core.plain_events import Row, fault_at, field_named
 
 _NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _LOCAL_NUMBER = re.compile(
-    r"[-+−(]?[$€£¥]? ?(\d{1,3}([.,'’\xa0\u202f]\d{3})+|\d+)([.,．]\d+)?(E[+-]\d+)?( ?[$€£¥])?[-)]?"
+    r"[-+−(]?[$€£¥]? ?(\d{1,3}([.,'’ \xa0\u202f]\d{3})+|\d+|(?=[.,]\d))([.,．]\d+)?(E[+-]\d+)?( ?[$€£¥])?[-)]?"
 )
+_SCIENTIFIC = re.compile(r"-?[0-9](?:\.[0-9]+)?[eE]([+-][0-9]{1,3})")
+_CODE = re.compile(r"[0-9]+|\+[0-9][0-9 ]{6,}|[0-9]+(\.[0-9]+){3}")  # such as 007, a phone number or an address
 _GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
@@ -87,7 +89,10 @@ def _value(name: str, cell: str, delimiter: str) -> Any:
         )
     if _NUMBER.fullmatch(cell) and len(cell) < 100 and not cell.startswith("+"):
         return float(cell) if "." in cell else int(cell)
-    is_code = re.fullmatch(r"\+?[0-9]+|[0-9]+(\.[0-9]+){3}", cell)  # such as 007, a phone number or an address
-    if _LOCAL_NUMBER.fullmatch(cell) and not is_code:
+    if scientific := _SCIENTIFIC.fullmatch(cell):
+        if int(scientific[1]) > 10:
+            raise ValueError("may be a long number that a spreadsheet has rounded. Write all its digits")
+        return float(cell)
+    if _LOCAL_NUMBER.fullmatch(cell) and not _CODE.fullmatch(cell):
         raise ValueError("is a number in a local style. Write it like -1234.5, or put it in a JSON data column")
     return {"true": True, "false": False}.get(cell.lower(), cell)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import Invalid
@@ -118,11 +118,13 @@ def _instant(value: object) -> float | None:
         return None
     text = str(value)
     try:
-        if re.fullmatch(r"[0-9]{9,10}(\.[0-9]+)?|[0-9]{12,13}", text):
+        if re.fullmatch(r"[0-9]{9,10}(\.[0-9]+)?|[0-9]{13}", text):
             return float(text) / (1000 if float(text) > 1e11 else 1)
         moment = datetime.fromisoformat(re.sub(r"\s*(UTC|GMT|z)$", "Z", text))
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC).timestamp()
     except (ValueError, OverflowError):
         raise Invalid(
             f"The time {shorten(repr(value), 60)} is unclear. Write it like 2030-01-31T09:00:00Z, or as Unix seconds."
         ) from None
+    if moment.year in (MINYEAR, MAXYEAR):  # these also leave the calendar in some time zones
+        raise Invalid(f"The time {value!r} is how some programs write no time at all. Leave it empty.")
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

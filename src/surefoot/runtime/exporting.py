@@ -1,11 +1,14 @@
 """Export: one consistent view of the store, so that a run and the state that it wrote agree."""
 
+import itertools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from surefoot.core import cloudevents
+from surefoot.core.chain import Key
 from surefoot.core.listing import Head
+from surefoot.core.run import Run
 from surefoot.runtime import audit, recovery
 from surefoot.runtime.audit import Progress, Verdict
 from surefoot.store import history
@@ -30,7 +33,9 @@ def export(
     chosen = [head for name in dict.fromkeys(names) for head in audit.named(reader, tenant or "default", name)]
     done, export_id = Exported(), uuid.uuid4().hex
     write(cloudevents.opening(export_id, heads_only))
-    for head in chosen or _oldest_first(reader, Query(tenant, deleted=True)):
+    taken = {head.key for head in chosen}
+    children: list[Head] = []  # it grows as it is read
+    for head in itertools.chain(chosen or _oldest_first(reader, Query(tenant, deleted=True)), children):
         if heads_only:
             write(cloudevents.head_line(head))
         elif (verdict := audit.examine(reader, head)).damage:
@@ -38,9 +43,19 @@ def export(
             continue
         else:
             _write_stream(reader, verdict, write, progress)
+            needed = {key for key in _awaited(verdict.run) if names or tenant not in (None, key.tenant)} - taken
+            children += reader.heads(list(needed)).values()
+            taken |= needed
         done.streams += 1
     write(cloudevents.closing(export_id, done.streams))
     return done
+
+
+def _awaited(run: Run | None) -> Iterator[Key]:
+    """The runs that it would start again, on resuming or a retry, in a store that lacks them."""
+    for call in run.calls.values() if run else ():
+        if call.child is not None and (call.outcome is None or call.outcome.failure is not None):
+            yield Key(call.child.tenant, "run", call.child.id)
 
 
 def _oldest_first(reader: Reader, query: Query) -> Iterator[Head]:

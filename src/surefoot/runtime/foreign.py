@@ -76,17 +76,21 @@ class ForeignStreams:
     def _record_for(self, stream: _Stream, event: Foreign, envelope: Envelope) -> Record:
         """The stored record if the event repeats it, and otherwise a new one, for the validator to judge."""
         position, key = stream.validator.position, event.key
-        earlier = None
         if event.id is not None:
             earlier = self._waiting_ids.get((key, event.id)) or self._writer.event_by_id(key, event.id)
             if earlier and not (_repeats(earlier, envelope) and event.revision in (None, earlier[0])):
                 raise streams.id_reused(key, event.id, earlier[0])
-        revision = event.revision or (stream.rows if event.id is None else position.revision + 1)
-        if stream.head and not earlier and revision <= recovery.floor_of(stream.head).revision:
-            raise Conflict(f"Revision {revision} of {key.name!r} was pruned, so this event cannot be compared with it.")
-        if not earlier and revision <= position.revision:
-            earlier = stream.record_at(revision)
-        if earlier and _repeats(earlier, envelope):
+            if earlier:
+                return earlier
+        placed = event.revision or (stream.rows if event.id is None else None)
+        if stream.head and stream.head.floor and (placed or 0) <= stream.head.floor.revision:
+            raise Conflict(
+                f"The events of {key.name!r} up to revision {stream.head.floor.revision} were pruned, and this may be "
+                "one of them. Give it its revision if it is a later one, and otherwise leave it out."
+            )
+        revision = placed or position.revision + 1
+        earlier = stream.record_at(revision) if revision <= position.revision else None
+        if earlier and _repeats(earlier, envelope, event.time):
             return earlier
         return chain.seal(Link(revision - 1, position.hash), [envelope])[0]
 
@@ -119,9 +123,11 @@ class ForeignStreams:
 _GIVE_IDS = "Events without ids or revisions are taken as the stream from its start. Give each an id to append them."
 
 
-def _repeats(record: Record, envelope: Envelope) -> bool:
+def _repeats(record: Record, envelope: Envelope, time: float | None = None) -> bool:
+    """`time` is given where only its place marks the event as a repeat: another day's file may begin alike."""
     try:
         stored = streams.event_of(record[0], chain.decode_envelope(record[1]))
     except (ValueError, chain.Inconsistent):
         return False
-    return envelope.id in (None, stored.id) and streams.is_repeat(stored, streams.event_of(0, envelope))
+    is_same_event = envelope.id in (None, stored.id) and time in (None, stored._time)
+    return is_same_event and streams.is_repeat(stored, streams.event_of(0, envelope))
