@@ -33,8 +33,9 @@ class Soak:
         self.random.shuffle(self.plan)
         self.marks = sorted(self.random.sample(range(1, int(runs * len(fleet.EFFECTS) * 0.8)), faults))
         self.server = stack.enter_context(Cluster())
-        self.keyed = stack.enter_context(MockProvider("dedupe", intercept=self._intercept))
-        self.plain = stack.enter_context(MockProvider("plain", intercept=self._intercept))
+        self.keyed = stack.enter_context(MockProvider("dedupe"))
+        self.plain = stack.enter_context(MockProvider("plain"))
+        self.keyed.intercept = self.plain.intercept = self._intercept
         environment = {
             "SUREFOOT_STORE": self.server.url(),
             "SUREFOOT_PROVIDER_URL": self.plain.url,

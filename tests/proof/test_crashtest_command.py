@@ -110,7 +110,7 @@ def test_reaching_no_point_is_an_error_in_junit_too(run, tmp_path):
         ("--points commits -- true", "--points takes some of commit, effect, provider, sync"),
         ("--at 'after lunch #1' -- true", "is not a crash point"),
         ("--at 'after commit' -- true", "is not a crash point"),
-        ("--then 'after commit #1' -- true", "Give the first with --at"),
+        ("--at 'after commit #1, then lunch' -- true", "'lunch' is not a crash point"),
         ("--html missing/report.html -- true", "Cannot write a report to missing/report.html"),
         ("-- sh -c 'echo no key >&2; exit 3'", "The clean run exited with status 3, so nothing was crashed.\nno key"),
         ("-- sh -c 'kill -9 $$'", "The clean run was ended by signal 9"),

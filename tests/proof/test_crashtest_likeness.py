@@ -1,13 +1,13 @@
 import time
 import uuid
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surefoot.proof.crashtest.evidence import world_lines
-from surefoot.proof.crashtest.likeness import Difference, Expected, among_effects, among_facts, without_the_present
+from surefoot.proof.crashtest.evidence import is_json, world_lines
+from surefoot.proof.crashtest.likeness import Difference, Expected, among_effects, among_facts, neutral
 from surefoot.proof.crashtest.points import Point, while_recovering
 
 lines = st.lists(st.text("ab1 /.<>*(\n", max_size=8), max_size=5)
@@ -44,12 +44,32 @@ def test_free_text_may_vary_in_length():
     assert expected.compare(["/email to bob: We are sorry."]).strange
 
 
+@pytest.mark.parametrize("form", ['/pay {{"id": "{}", "cents": {}, "sign": "{}"}}', "/pay id={}&cents={}&sign={}"])
+def test_a_field_between_two_that_vary_freely_is_still_compared(form):
+    expected = Expected([form.format("a/b", 1200, "c")], [form.format("d", 1200, "e/f=")])
+    assert expected.compare([form.format("/g/", 1200, "h==")]) == Difference()
+    assert expected.compare([form.format("/g/", 2400, "h==")]).strange
+
+
+@pytest.mark.parametrize("write", [datetime.isoformat, datetime.timestamp, "{:%H:%M:%S}".format, "{:%F %R}".format])
+def test_a_time_may_move_as_far_as_the_clock_has_and_no_further(write):
+    midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0)
+
+    def at(minutes):
+        return [f"/book {write(midnight + timedelta(minutes=minutes))}"]
+
+    expected = Expected(at(-1), at(-1))
+    assert expected.compare(at(-1), 600) == expected.compare(at(9), 600) == Difference()
+    assert expected.compare(at(30), 600).strange == at(30)
+    assert expected.compare(at(-30), 600).strange
+
+
 def test_the_present_is_masked_and_other_times_are_kept():
     now = datetime.now(UTC)
     for written in (now.isoformat(), str(now), f"{time.time()}", f"{time.time_ns()}", f"{time.time() * 1000:.0f}"):
-        assert without_the_present(f"at {written}").startswith("at <time>")
+        assert neutral(f"at {written}").startswith("at <time>")
     for kept in ("2001-02-03T04:05:06", "1000000000", "9999-99-99 00:00:00", "order-1200"):
-        assert without_the_present(kept) == kept
+        assert neutral(kept) == kept
 
 
 @pytest.mark.parametrize(
@@ -74,12 +94,16 @@ def test_a_second_effect_on_a_path_is_a_repeat_whatever_its_body(found, repeated
         ("", "paid order-7", "paid order-8", {"missing", "strange"}),
         ("[]", '["a", "b"]', '["a", "a", "b"]', {"repeated"}),
         ("{}", '{"sent": ["a"], "n": 1}', '{"n": 1, "sent": []}', {"missing"}),
+        ("", '{"cents": 12}', '{"cents": 12}\n{"cents": 12}', {"repeated"}),
+        ("queued", "paid", "queued", {"missing"}),
+        ("queued", "paid", "queued\npaid", {"strange"}),
+        ("queued", "paid", "queued\nqueued", {"missing", "strange"}),
         ("", "a\r\nb\r\n", "\nb\na", set()),
     ],
 )
 def test_observed_counts_balances_and_json(start, clean, found, kinds):
-    expected = Expected(world_lines(clean), world_lines(clean))
-    difference = among_facts(expected.compare(world_lines(found)), world_lines(start), [])
+    start, clean, found = (world_lines(each, as_json=is_json(clean)) for each in (start, clean, found))
+    difference = among_facts(Expected(clean, clean).compare(found), start, [start])
     assert {kind for kind, lines in vars(difference).items() if lines} == kinds
 
 

@@ -43,7 +43,7 @@ def test_receipts_in_memory_duplicate(victims):
     """)
     assert verdicts(report) == {"before apply #1": "once", "after apply #1": "duplicated"}
     assert report.failures[0].effects == ["/refund order-7"] * 2
-    assert (report.passed, report.exit_code) == (False, 1)
+    assert not report.passed
 
 
 def test_durable_receipts_without_an_intent_duplicate(victims):
@@ -92,12 +92,12 @@ def test_another_framework_can_park_by_an_exit_status(victims):
 
 def test_a_point_that_does_not_come_is_not_reached_and_is_no_pass(victims):
     report = victims.sweep("post('/refund')", at="after apply #2")
-    assert (report.counts, report.exit_code) == ({"not reached": 1}, 2)
+    assert (report.counts, report.passed) == ({"not reached": 1}, False)
 
 
 def test_a_program_without_points_does_not_pass(victims):
     report = victims.sweep("pass")
-    assert (report.trials, report.exit_code) == ([], 2)
+    assert (report.trials, report.passed) == ([], False)
     assert "no crash point" in report.notes[0]
 
 
@@ -160,7 +160,8 @@ def test_double_finds_what_one_crash_cannot(victims):
         "after apply #1, then before apply #1",
         "after apply #1, then after apply #1",
     ]
-    assert "--at 'before apply #1' --then 'after apply #1'" in report.failures[0].repeat
+    assert "--at 'before apply #1, then after apply #1'" in report.failures[0].repeat
+    assert victims.sweep(program, provider="dedupe", at=report.failures[0].point).counts == {"duplicated": 1}
 
 
 def test_a_sample_follows_its_seed_and_says_that_it_is_one(victims):
@@ -214,9 +215,6 @@ class TestSyncs:
         report = victims.sweep(self.LEDGER, points=["sync"], observe=observe)
         assert verdicts(report) == {"fsync #1": "duplicated", "fsync #2": "once"}
         assert [trial.detail for trial in report.trials] == ["ledger", "done"]
-
-    def test_with_nothing_to_count_it_says_so(self, victims):
-        assert "No effect was counted" in victims.sweep(self.LEDGER, points=["sync"], sample=1).notes[0]
 
     def test_those_that_strace_cannot_single_out_are_owned_up_to(self, victims):
         program = """

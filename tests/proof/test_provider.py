@@ -82,3 +82,10 @@ def test_a_request_that_is_cut_short_is_no_effect(provider, rest):
 def test_an_unknown_mode_is_refused():
     with pytest.raises(surefoot.Invalid, match="plain, dedupe, expiring"):
         MockProvider("stripe")
+    with MockProvider() as provider, pytest.raises(surefoot.Invalid, match="plain, dedupe, expiring"):
+        provider.mode = "dedup"
+
+
+def test_a_lookup_finds_an_effect_that_was_sent_with_a_query(provider):
+    receipt = send(provider, "POST", "/refund?order=7", key="k")[1]
+    assert send(provider, "GET", "/refund?key=k") == (200, receipt)

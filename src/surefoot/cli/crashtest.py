@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, cast
 
+import msgspec
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
@@ -17,7 +18,7 @@ from surefoot.core.errors import Invalid
 from surefoot.proof.crashtest import documents
 from surefoot.proof.crashtest.options import DEFAULT_TIMEOUT, Options
 from surefoot.proof.crashtest.points import KINDS
-from surefoot.proof.crashtest.results import FAILING, Report
+from surefoot.proof.crashtest.results import FAILING, Report, title
 from surefoot.proof.crashtest.sweep import sweep
 from surefoot.proof.provider import Mode
 
@@ -39,7 +40,6 @@ def crashtest(
     seed: Annotated[int, _option("S", "Chooses the sample.")] = 0,
     points: Annotated[str, _option("KINDS", "The kinds of point to crash at.")] = ",".join(KINDS),
     at: Annotated[str | None, _option("POINT", "Run one trial, such as 'after apply #1'.")] = None,
-    then: Annotated[str | None, _option("POINT", "With --at: where to crash the recovery.")] = None,
     timeout: Annotated[float, _option("SECONDS", "How long one run may take before it is stuck.")] = DEFAULT_TIMEOUT,
     jobs: Annotated[
         int | None, _option("N", "Trials at once. Default: one a core, or 1 if they share a world.")
@@ -61,7 +61,6 @@ def crashtest(
         seed=seed,
         points=[kind.strip() for kind in points.split(",")],
         at=at,
-        then=then,
         timeout=timeout,
         jobs=jobs,
         parked_exit=parked_exit,
@@ -75,7 +74,7 @@ def crashtest(
     warn(f"This runs `{shlex.join(options.command)}` many times, and its effects will really happen. {network}.")
     report = _sweep_with_progress(options)
     if json:
-        print_json(report.as_json())
+        print_json({"passed": report.passed, "counts": report.counts} | msgspec.to_builtins(report))
     else:
         _show(report)
     for path, render in files:
@@ -83,7 +82,7 @@ def crashtest(
             path.write_text(render(report), "utf-8")
         except OSError as error:
             raise Invalid(f"Cannot write a report to {path}: {error.strerror}.") from None
-    raise typer.Exit(report.exit_code)
+    raise typer.Exit(0 if report.passed else 1 if report.failures else 2)
 
 
 def _sweep_with_progress(options: Options) -> Report:
@@ -120,9 +119,10 @@ def _show(report: Report) -> None:
     screen = console()
     rows = report.trials if len(report.trials) <= _MOST_ROWS else report.failures
     for trial in rows:
-        reason = plain(trial.reason and f"  {trial.reason}", "" if trial.failed else "dim")
-        screen.print(Text.assemble((f"{trial.verdict:<12}", _COLOURS[trial.verdict]), plain(trial.title), reason))
-        if trial.failed:
+        has_failed = trial.verdict in FAILING
+        reason = plain(trial.reason and f"  {trial.reason}", "" if has_failed else "dim")
+        screen.print(Text.assemble((f"{trial.verdict:<12}", _COLOURS[trial.verdict]), plain(title(trial)), reason))
+        if has_failed:
             screen.print(Text.assemble(" " * 12, plain(trial.repeat, "cyan")))
     if len(rows) == 1 and rows[0].output.strip():
         screen.print("\nThe last run's output ended:")
@@ -131,7 +131,7 @@ def _show(report: Report) -> None:
     if rows:
         screen.print()
     if report.counted_by:
-        screen.print(f"Effects were counted by {' and '.join(report.counted_by)}.")
+        screen.print(f"Counted by {' and '.join(report.counted_by)}.")
     for note in report.notes:
         screen.print(plain(note))
     screen.print(plain(report.summary, "bold green" if report.passed else "bold red"))

@@ -22,9 +22,9 @@ _STUCK_SECONDS = 5.0  # real time after which a thread is taken to be blocked on
 class VirtualClock(Seam):
     """Deadlines, leases, sleeps and waits follow this clock. Tools wait on it with `sleep` or `aio.sleep`."""
 
-    def __init__(self, start: float = 1_800_000_000.0) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._start = start
+        self._start = 1_800_000_000.0
         self._elapsed = 0.0
         self._due: list[tuple[float, bool, int, float, Timer]] = []
         self._order = itertools.count()

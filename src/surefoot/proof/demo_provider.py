@@ -19,7 +19,8 @@ def main(honours_keys: bool) -> None:
         print("committed", flush=True)
         return closing.wait()
 
-    with MockProvider("dedupe" if honours_keys else "plain", intercept=hold_first_reply) as provider:
+    with MockProvider("dedupe" if honours_keys else "plain") as provider:
+        provider.intercept = hold_first_reply
         print(provider.url, flush=True)
         sys.stdin.read()
         closing.set()

@@ -37,20 +37,13 @@ class MockProvider:
     - "plain" ignores keys. "dedupe" answers a repeated `Idempotency-Key` with the first receipt, or with 422 if the
       request differs. "expiring" does so for `window` seconds, or until `expire_keys`.
     - `GET PATH?key=KEY` returns the receipt of the effect sent with that key, or 404. `GET PATH` lists the receipts.
-    - `intercept(moment, call)` runs before an effect is applied and again before the reply. If it returns True the
-      connection is dropped there. This is the place to kill the caller.
+    - `intercept(moment, call)`, if set, runs before an effect is applied and again before the reply.
+      If it returns True the connection is dropped there. This is the place to kill the caller.
     """
 
-    def __init__(
-        self,
-        mode: Mode = "plain",
-        *,
-        window: float = 60.0,
-        intercept: Callable[[Moment, ProviderCall], object] | None = None,
-    ) -> None:
-        check_mode(mode)
+    def __init__(self, mode: Mode = "plain", *, window: float = 60.0) -> None:
         self.mode = mode
-        self.intercept = intercept
+        self.intercept: Callable[[Moment, ProviderCall], object] | None = None
         self.calls: list[ProviderCall] = []
         self.effects: list[ProviderCall] = []
         self._window = window
@@ -60,6 +53,15 @@ class MockProvider:
         self._server.provider = self
         self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    @property
+    def mode(self) -> Mode:
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: Mode) -> None:
+        check_mode(mode)
+        self._mode = mode
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +96,11 @@ class MockProvider:
         return 200, self._receipt(index)
 
     def _get(self, path: str, key: str | None) -> tuple[int, Any]:
-        matches = [i for i, each in enumerate(self.effects) if path in ("/", each.path) and key in (None, each.key)]
+        matches = [
+            index
+            for index, each in enumerate(self.effects)
+            if path in ("/", each.path.partition("?")[0]) and key in (None, each.key)
+        ]
         if key is None:
             return 200, [self._receipt(index) for index in matches]
         return (200, self._receipt(matches[0])) if matches else (404, {"error": "No effect has this key."})
@@ -135,7 +141,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         key = self.headers.get("Idempotency-Key")
-        body = self._body().decode("utf-8", "replace")
+        body = self._body().decode("utf-8", "backslashreplace")
         if reply := self.server.provider._post(ProviderCall(self.path, body, key and key.strip('"'))):
             self._reply(*reply)
 

@@ -4,7 +4,7 @@ import html
 import re
 from xml.etree import ElementTree
 
-from surefoot.proof.crashtest.results import FAILING, MEANINGS, Report, Trial, Verdict
+from surefoot.proof.crashtest.results import FAILING, MEANINGS, Report, Trial, Verdict, title
 
 _NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _STYLE = """
@@ -39,9 +39,10 @@ def _block(heading: str, text: str) -> str:
 
 
 def _trial(trial: Trial) -> str:
+    state = " open" if trial.verdict in FAILING else ""
     return (
-        f'<details{" open" * trial.failed}><summary><b class="{_tone(trial.verdict)}">{trial.verdict}</b> '
-        f"{_html(trial.title)}</summary><div><p>{_html(trial.reason or MEANINGS[trial.verdict])}</p>"
+        f'<details{state}><summary><b class="{_tone(trial.verdict)}">{trial.verdict}</b> '
+        f"{_html(title(trial))}</summary><div><p>{_html(trial.reason or MEANINGS[trial.verdict])}</p>"
         + _block("Effects", "\n".join(trial.effects) or "none")
         + _block("Repeat this trial", trial.repeat)
         + _block("End of the last run's output", trial.output)
@@ -56,7 +57,7 @@ def as_html(report: Report) -> str:
     )
     sections = {
         "Failed trials": report.failures,
-        "Trials that did not fail": [t for t in report.trials if not t.failed],
+        "Trials that did not fail": [t for t in report.trials if t.verdict not in FAILING],
     }
     return "\n".join(
         [
@@ -70,7 +71,7 @@ def as_html(report: Report) -> str:
             f"<p>Provider: {report.provider}. Effects counted by: {' and '.join(report.counted_by) or 'nothing'}.</p>",
             *(f"<p>{_html(note)}</p>" for note in report.notes),
             _block("Effects of the clean run", "\n".join(report.effects)),
-            *(f"<h2>{title}</h2>{''.join(map(_trial, trials))}" for title, trials in sections.items() if trials),
+            *(f"<h2>{name}</h2>{''.join(map(_trial, trials))}" for name, trials in sections.items() if trials),
             "</main></html>\n",
         ]
     )
@@ -78,7 +79,7 @@ def as_html(report: Report) -> str:
 
 def as_junit(report: Report) -> str:
     root = ElementTree.Element("testsuites")
-    is_empty = report.exit_code == 2  # which a CI server must not show as green
+    is_empty = not (report.passed or report.failures)  # which a CI server must not show as green
     totals = {
         "tests": len(report.trials) + is_empty,
         "failures": len(report.failures),
@@ -93,7 +94,7 @@ def as_junit(report: Report) -> str:
             suite, "testcase", classname=name, name=_text(trial.point), time=str(trial.seconds)
         )
         said = _text(f"{trial.verdict}: {trial.reason or MEANINGS[trial.verdict]}")
-        if trial.failed:
+        if trial.verdict in FAILING:
             failure = ElementTree.SubElement(case, "failure", type=trial.verdict, message=said)
             failure.text = _text(f"Repeat: {trial.repeat}\n\n{trial.output}")
         elif trial.verdict == "not reached":
@@ -101,7 +102,9 @@ def as_junit(report: Report) -> str:
         else:
             ElementTree.SubElement(case, "system-out").text = said
     if is_empty:
-        case = ElementTree.SubElement(suite, "testcase", classname=name, name="a crash point is reached")
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=name, name="a crash is tried and its effects are counted"
+        )
         ElementTree.SubElement(case, "error", message=report.summary)
     ElementTree.SubElement(suite, "system-out").text = _text("\n".join(report.notes))
     ElementTree.indent(root)

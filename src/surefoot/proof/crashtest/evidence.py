@@ -1,20 +1,27 @@
 """What a trial left behind, as lists of lines that can be set beside the clean run's."""
 
 import json
+import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from surefoot.core import codec
 from surefoot.core.errors import Error, StoreError
+from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, Status
 from surefoot.proof.crashtest.crasher import Entry
-from surefoot.runtime import sight
+from surefoot.runtime import recovery, sight
 from surefoot.runtime.app import App
 from surefoot.runtime.flow import block
 from surefoot.store import history
-from surefoot.store.contract import Query
+from surefoot.store.contract import Query, Reader
+
+_FRAMEWORKS_OWN = ("adk/", "tool-calls/")  # the integrations' records of turns, to which a restart rightly adds
+_SPACE = re.compile(r"\s*")
 
 
 @dataclass
@@ -22,6 +29,7 @@ class Stores:
     """What the trial's Surefoot stores hold."""
 
     outcomes: list[str] = field(default_factory=list)  # of the runs that ended
+    data: list[str] = field(default_factory=list)  # each field of a state, and each event of a stream
     unknown: list[str] = field(default_factory=list)  # effects that are shown to a person as unknown
     blocked: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
@@ -32,15 +40,23 @@ class Stores:
         return max((call.intent.window or 0.0 for call in calls if call.intent), default=0.0)
 
 
+class Observed(NamedTuple):
+    """What `--observe` printed, and how it failed, if it did."""
+
+    printed: str = ""
+    problem: str = ""
+
+
 @dataclass
 class Evidence:
     status: int | None  # of the last run; None if it hung
     output: str
     requests: list[str]  # those that the provider applied
-    world: list[str]  # what `--observe` printed
-    entries: list[str]
+    world: Observed
+    entries: list[tuple[str, str]]  # into effect bodies: the name and the arguments
     stores: Stores
-    observe_problem: str = ""
+    began: float
+    ended: float  # by the program's clock, which an outage moves on
 
 
 def read_stores(folder: Path) -> Stores:
@@ -48,7 +64,9 @@ def read_stores(folder: Path) -> Stores:
     for path in sorted(folder.glob("*.db")):
         app = App(path)
         try:
-            for seen in _runs(app):
+            runs, data = _read(app)
+            stores.data += data
+            for seen in runs:
                 _note(stores, seen)
         except Error as error:
             if not (isinstance(error, StoreError) and error.missing):
@@ -58,15 +76,29 @@ def read_stores(folder: Path) -> Stores:
     return stores
 
 
-def _runs(app: App) -> list[sight.Sight]:
+def _read(app: App) -> tuple[list[sight.Sight], list[str]]:
     engine = app._place().engine
-    return block(
-        engine.read(
-            lambda reader: [
-                sight.look(reader, engine, head.key) for head in history.all_heads(reader.search, Query(space="run"))
-            ]
-        )
-    )
+
+    def read(reader: Reader) -> tuple[list[sight.Sight], list[str]]:
+        runs, streams = (list(history.all_heads(reader.search, Query(space=each))) for each in ("run", "stream"))
+        data = [
+            line for head in streams if not head.key.name.startswith(_FRAMEWORKS_OWN) for line in _data(reader, head)
+        ]
+        return [sight.look(reader, engine, head.key) for head in runs], data
+
+    return block(engine.read(read))
+
+
+def _data(reader: Reader, head: Head) -> Iterator[str]:
+    def plain(value: object) -> Any:
+        return json.loads(codec.encode(value, "a stored value", sys.maxsize))
+
+    named = f"{head.kind} {head.key.name}" + ("" if head.key.tenant == "default" else f" of {head.key.tenant}")
+    if head.kind == "state":
+        yield from _facts(plain(recovery.state_at(reader, head).value), f"{named}: ")
+    else:
+        for event in recovery.events(reader, head, recovery.floor_of(head).revision):
+            yield f"{named}: {event.type} {_canonical(plain(event.data))}"
 
 
 def _note(stores: Stores, seen: sight.Sight) -> None:
@@ -91,7 +123,7 @@ def _text(stored: Any) -> str:
     return bytes(stored).decode("utf-8", "replace")
 
 
-def counted_entries(entries: list[Entry], stores: Stores) -> list[str]:
+def counted_entries(entries: list[Entry], stores: Stores) -> list[tuple[str, str]]:
     """An entry counts as an effect, unless it came to nothing or repeats a key that the provider is said to honour."""
     lines, sent = [], set()
     for entry in entries:
@@ -101,16 +133,37 @@ def counted_entries(entries: list[Entry], stores: Stores) -> list[str]:
             if states in (["not_applied"], ["cleared"]) or (call.intent.window and entry.key in sent):
                 continue
         sent.add(entry.key)
-        lines.append(f"{entry.name} {arguments}".strip())
+        lines.append((entry.name, arguments))
     return lines
 
 
-def world_lines(printed: str) -> list[str]:
-    """One fact a line. JSON is taken apart, so that a list which grows is seen to gain an item."""
+def is_json(printed: str) -> bool:
+    return len(_documents(printed)) == 1
+
+
+def world_lines(printed: str, *, as_json: bool) -> list[str]:
+    """One fact a line. JSON is taken apart, so that a list which grows is seen to gain an item.
+
+    The clean run decides `as_json`, because a ledger of JSON Lines is one document only until it gains a line.
+    """
+    if as_json and (documents := _documents(printed)):
+        return [fact for document in documents for fact in _facts(document, "")]
+    return [line.strip() for line in printed.splitlines() if line.strip()]
+
+
+def _documents(printed: str) -> list[Any]:
+    found, at, decode = [], 0, json.JSONDecoder().raw_decode
     try:
-        return list(_facts(json.loads(printed), ""))
+        while (at := _SPACE.match(printed, at).end()) < len(printed):  # type: ignore[union-attr]
+            document, at = decode(printed, at)
+            found.append(document)
     except (ValueError, RecursionError):
-        return [line.strip() for line in printed.splitlines() if line.strip()]
+        return []
+    return found
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def _facts(value: Any, path: str) -> Iterator[str]:
@@ -119,4 +172,4 @@ def _facts(value: Any, path: str) -> Iterator[str]:
             yield from _facts(each, f"{path}{name}: ")
     else:
         for each in value if isinstance(value, list) else [value]:
-            yield path + json.dumps(each, sort_keys=True, ensure_ascii=False)
+            yield path + _canonical(each)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import seconds, whole_number
-from surefoot.proof.crashtest.points import KINDS, Point
+from surefoot.proof.crashtest.points import KINDS, Crashes, crashes_named, name_of
 from surefoot.proof.provider import Mode, check_mode
 
 DEFAULT_TIMEOUT = 60.0
@@ -25,7 +25,6 @@ class Options:
     seed: int = 0
     points: Collection[str] = KINDS
     at: str | None = None
-    then: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     jobs: int | None = None
     parked_exit: int | None = None
@@ -44,8 +43,6 @@ class Options:
                 whole_number(value, flag, least=1)
         if isinstance(self.points, str) or not self.points or not set(self.points) <= set(KINDS):
             raise Invalid(f"--points takes some of {', '.join(KINDS)}, but it is {self.points!r}.")
-        if self.then is not None and self.at is None:
-            raise Invalid("--then names the second crash of a trial. Give the first with --at.")
         self.chosen()
 
     def _check_command(self) -> None:
@@ -61,9 +58,9 @@ class Options:
                 "words, as in: surefoot crashtest -- python agent.py"
             )
 
-    def chosen(self) -> tuple[Point, ...]:
+    def chosen(self) -> Crashes:
         """The crashes of the one trial that was asked for, if any."""
-        return tuple(Point.parse(text) for text in (self.at, self.then) if text is not None)
+        return () if self.at is None else crashes_named(self.at)
 
     def trials_at_once(self) -> int:
         """Trials that share a world must take turns."""
@@ -71,7 +68,7 @@ class Options:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return self.jobs or (1 if shares_a_world else cores or 1)
 
-    def to_repeat(self, crashes: Sequence[Point]) -> str:
+    def to_repeat(self, crashes: Crashes) -> str:
         """The shell command that runs just this trial."""
         flags = {
             "--reset": self.reset,
@@ -79,7 +76,7 @@ class Options:
             "--provider": self.provider if self.provider != "plain" else None,
             "--timeout": f"{self.timeout:g}" if self.timeout != DEFAULT_TIMEOUT else None,
             "--parked-exit": self.parked_exit,
-            **dict(zip(("--at", "--then"), crashes, strict=False)),
+            "--at": name_of(crashes),
         }
         words = ["env", *(f"{name}={value}" for name, value in self.env.items())] if self.env else []
         words += ["surefoot", "crashtest", *["--allow-network"] * self.allow_network]

@@ -43,9 +43,20 @@ class Point:
         if not (kind_of(place) and re.fullmatch("[1-9][0-9]{0,8}", nth)):
             raise Invalid(
                 f"{text!r} is not a crash point. Write one as a report does, in quotes: 'before commit #2', "
-                "'after effect refund #1', 'after apply #1' or 'fsync #3'."
+                "'after effect refund #1', 'after apply #1' or 'fsync #3'. Join two with ', then '."
             )
         return cls(place, int(nth))
+
+
+Crashes = tuple[Point, ...]  # of one trial: the first, and with `double` one in the recovery
+
+
+def name_of(crashes: Crashes) -> str:
+    return ", then ".join(map(str, crashes))
+
+
+def crashes_named(name: str) -> Crashes:
+    return tuple(map(Point.parse, re.split(r"(?<=\d), then ", name)))
 
 
 def while_recovering(points: list[Point]) -> list[Point]:

@@ -1,8 +1,9 @@
 """What a crash test found."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
+
+import msgspec
 
 Verdict = Literal["once", "parked", "duplicated", "lost", "diverged", "stuck", "not reached"]
 
@@ -13,14 +14,13 @@ MEANINGS: dict[Verdict, str] = {
     "parked": "safe: nothing was repeated, and an unknown outcome was reported",
     "duplicated": "an effect happened more often than in the clean run",
     "lost": "an effect is missing, and nothing says so",
-    "diverged": "an effect or a run's result differs from the clean run's",
+    "diverged": "an effect, a state or a run's result differs from the clean run's",
     "stuck": "the rerun hung or failed",
     "not reached": "the program did not come to this point, so it was not crashed there",
 }
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(msgspec.Struct, frozen=True, kw_only=True):
     point: str  # with --double: "after apply #1, then before commit #2"
     verdict: Verdict
     reason: str
@@ -30,17 +30,14 @@ class Trial:
     output: str  # the end of what the last run printed
     seconds: float
 
-    @property
-    def failed(self) -> bool:
-        return self.verdict in FAILING
 
-    @property
-    def title(self) -> str:
-        return f"{self.point} ({self.detail})" if self.detail else self.point
+def title(trial: Trial) -> str:
+    return f"{trial.point} ({trial.detail})" if trial.detail else trial.point
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """Made by the crash test alone."""
+
     command: str
     provider: str
     counted_by: list[str]
@@ -57,29 +54,28 @@ class Report:
 
     @property
     def failures(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.failed]
-
-    @property
-    def exit_code(self) -> int:
-        return 1 if self.failures else 0 if set(self.counts) - {"not reached"} else 2
+        return [trial for trial in self.trials if trial.verdict in FAILING]
 
     @property
     def passed(self) -> bool:
-        return self.exit_code == 0
+        return self._outcome() == "Passed"
 
     @property
     def summary(self) -> str:
-        outcome = ("Passed", "Failed", "No crash point was reached")[self.exit_code]
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
         trials = f"{len(self.trials)} trial{'s' * (len(self.trials) != 1)} in {self.seconds:.1f} s"
-        return f"{outcome}: {counts} ({trials})." if counts else f"{outcome}."
+        return f"{self._outcome()}: {counts} ({trials})." if counts else f"{self._outcome()}."
 
-    def as_json(self) -> dict[str, Any]:
-        return {"passed": self.passed, "counts": self.counts} | asdict(self)
+    def _outcome(self) -> str:
+        if self.failures:
+            return "Failed"
+        if not set(self.counts) - {"not reached"}:
+            return "No crash point was reached"
+        return "Passed" if self.counted_by else "Nothing was counted, so nothing is shown"
 
     def __repr__(self) -> str:
         return f"<crash test of {self.command}. {self.summary}>"
 
     def __str__(self) -> str:
-        failures = [f"{each.verdict} at {each.title}: {each.reason}\n  {each.repeat}" for each in self.failures]
+        failures = [f"{each.verdict} at {title(each)}: {each.reason}\n  {each.repeat}" for each in self.failures]
         return "\n".join([self.summary, *failures, *self.notes])

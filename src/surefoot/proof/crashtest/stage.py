@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,11 @@ import msgspec
 from surefoot.core.errors import Invalid
 from surefoot.proof.crashtest import evidence, guard, syncs
 from surefoot.proof.crashtest.crasher import Crasher, Entry
-from surefoot.proof.crashtest.evidence import Evidence
+from surefoot.proof.crashtest.evidence import Evidence, Observed
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.points import Point
 from surefoot.proof.crashtest.processes import Process, Processes
-from surefoot.proof.crashtest.verdicts import ending
+from surefoot.proof.crashtest.wording import ending
 from surefoot.proof.provider import MockProvider, Moment, ProviderCall
 from surefoot.runtime.trial import Orders, harness_folder, stand_in
 from surefoot.store import is_url
@@ -81,10 +82,12 @@ class Stage:
         self._crasher: Crasher | None = None
         self._entries: list[Entry] = []
         self._skip = 0.0
+        self._began = time.time()
         for each in (folder, self._own):
             each.mkdir()
             cleanup.callback(shutil.rmtree, each, ignore_errors=True)
-        self._provider = cleanup.enter_context(MockProvider(options.provider, window=math.inf, intercept=self._hear))
+        self._provider = cleanup.enter_context(MockProvider(options.provider, window=math.inf))
+        self._provider.intercept = self._hear
         self._environment = theatre.environment | {
             "SUREFOOT_TRIAL_DIR": str(folder),
             "SUREFOOT_STORE": stand_in(theatre.default_store(), folder),
@@ -129,10 +132,9 @@ class Stage:
             self._provider.expire_keys()
             self._skip += evidence.read_stores(self._own).longest_open_window()
 
-    def observe(self) -> tuple[list[str], str]:
-        """The state of the world, and what went wrong in asking for it."""
+    def observe(self) -> Observed:
         if not self._options.observe:
-            return [], ""
+            return Observed()
         printed = self._file("observed")
         process = self._start(["/bin/sh", "-c", self._options.observe], printed, self._file("complaints"))
         try:
@@ -140,15 +142,17 @@ class Stage:
         finally:
             self._theatre.processes.end(process)
         problem = f"--observe {ending(status, self._options.timeout)}. {process.tail()}".strip() if status != 0 else ""
-        return evidence.world_lines(self._neutral(printed.read_text("utf-8", "replace"))), problem
+        return Observed(self._neutral(printed.read_text("utf-8-sig", "backslashreplace")), self._neutral(problem))
 
     def evidence(self, last: Launch) -> Evidence:
-        world, problem = self.observe()
+        world = self.observe()
         stores = evidence.read_stores(self._own)
-        stores.outcomes = list(map(self._neutral, stores.outcomes))
+        stores.outcomes, stores.data = (list(map(self._neutral, each)) for each in (stores.outcomes, stores.data))
         requests = [self._neutral(f"{call.path} {call.body}".strip()) for call in self._provider.effects]
-        entries = list(map(self._neutral, evidence.counted_entries(self._entries, stores)))
-        return Evidence(last.status, last.output, requests, world, entries, stores, problem)
+        entries = [(name, self._neutral(text)) for name, text in evidence.counted_entries(self._entries, stores)]
+        return Evidence(
+            last.status, last.output, requests, world, entries, stores, self._began, time.time() + self._skip
+        )
 
     def _neutral(self, text: str) -> str:
         return text.replace(str(self._folder), "$SUREFOOT_TRIAL_DIR").replace(

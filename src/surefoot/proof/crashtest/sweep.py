@@ -7,28 +7,20 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from surefoot.core.errors import Invalid
 from surefoot.proof.crashtest import syncs
-from surefoot.proof.crashtest.evidence import Evidence
-from surefoot.proof.crashtest.likeness import without_the_present
+from surefoot.proof.crashtest.baseline import DATA, ENTRIES, OUTCOMES, Baseline, Clean
 from surefoot.proof.crashtest.options import Options
-from surefoot.proof.crashtest.points import Point, while_recovering
+from surefoot.proof.crashtest.points import Crashes, Point, name_of, while_recovering
 from surefoot.proof.crashtest.results import Report, Trial
-from surefoot.proof.crashtest.stage import Launch, Theatre
-from surefoot.proof.crashtest.verdicts import START_AFRESH, Judge, ending, listed
+from surefoot.proof.crashtest.stage import Theatre
+from surefoot.proof.crashtest.verdicts import judge
+from surefoot.proof.crashtest.wording import ending, listed
 
 T = TypeVar("T")
-Crashes = tuple[Point, ...]
 Progress = Callable[[int, int], object]  # trials done, trials planned so far
-
-
-class Clean(NamedTuple):
-    launch: Launch
-    evidence: Evidence
-    at_start: list[str]
-    on_the_way: list[str]
 
 
 def sweep(options: Options, progress: Progress = lambda done, planned: None) -> Report:
@@ -67,25 +59,22 @@ class Sweep:
         started, options = time.monotonic(), self._options
         clean = self._pool.submit(self._clean_run, is_first=True).result()
         again = self._pool.submit(self._clean_run, is_first=False).result()
-        if _same(again.at_start, clean.evidence.world) and not _same(clean.at_start, clean.evidence.world):
-            raise Invalid(
-                f"--observe still shows what the first clean run did ({listed(again.at_start)}) as the second begins. "
-                + START_AFRESH
-            )
-        self._judge = Judge(options, clean.evidence, again.evidence, clean.at_start, again.on_the_way)
-        points = self._wanted(clean.launch.points)
-        self._take_notes(clean, points)
+        self._baseline = Baseline(clean, again, is_observed=bool(options.observe))
+        points = self._wanted(clean.points)
+        self._take_notes(points)
         if any(point.kind == "commit" for point in points):
             self._lists_syncs = False  # a recovery's commits stand for its syncs
-        firsts = [options.chosen()] if options.at else self._sampled([(point,) for point in points], "points")
+        firsts = (
+            [options.chosen()] if options.at is not None else self._sampled([(point,) for point in points], "points")
+        )
         results = self._trials(firsts)
         pairs = [(*first, second) for first, (_, seconds) in zip(firsts, results, strict=True) for second in seconds]
         results += self._trials(self._sampled(pairs, "pairs of points"))
         return Report(
             command=shlex.join(options.command),
             provider=options.provider,
-            counted_by=self._judge.counted_by,
-            effects=self._judge.effects(clean.evidence),
+            counted_by=self._baseline.counted_by,
+            effects=self._baseline.effects(clean.evidence),
             points=len(points),
             notes=self._notes,
             trials=[trial for trial, _ in results],
@@ -94,10 +83,9 @@ class Sweep:
 
     def _clean_run(self, *, is_first: bool) -> Clean:
         """The first finds the points. The second shows what varies by itself, and the states on the way."""
-        on_the_way: list[str] = []
         with self._theatre.stage() as stage:
-            at_start, _ = stage.observe()  # it may well fail, with nothing to look at yet
-            look = None if is_first else lambda: on_the_way.extend(stage.observe()[0])
+            earlier = [stage.observe()]  # it may well fail, with nothing to look at yet
+            look = None if is_first else lambda: earlier.append(stage.observe())
             launch = stage.launch(list_syncs=is_first and self._lists_syncs, after_effect=look)
             if launch.status != 0:
                 which = "The clean run" if is_first else "The first clean run passed, but the second"
@@ -105,9 +93,13 @@ class Sweep:
                 how = ending(launch.status, self._options.timeout)
                 raise Invalid(f"{which} {how}, so nothing was crashed.{advice}\n{launch.output}".strip())
             evidence = stage.evidence(launch)
-        if evidence.observe_problem:
-            raise Invalid(f"After the clean run, {evidence.observe_problem}")
-        return Clean(launch, evidence, at_start, on_the_way)
+        if evidence.world.problem:
+            raise Invalid(f"After the clean run, {evidence.world.problem}")
+        if shadowed := launch.shadowed_syncs:
+            self._notes.append(
+                f"Syncs that were not crash points: {shadowed}. strace counts by thread, and another got there first."
+            )
+        return Clean(launch.points, evidence, earlier)
 
     def _trials(self, plans: Sequence[Crashes]) -> list[tuple[Trial, list[Point]]]:
         planned = self._done + len(plans)
@@ -133,7 +125,7 @@ class Sweep:
             else:
                 launch = stage.launch(list_syncs=explores and self._lists_syncs)
             evidence = stage.evidence(launch)
-        verdict, reason = self._judge.judge(evidence)
+        verdict, reason = judge(evidence, self._baseline, self._options)
         if len(details) < len(crashes):
             explores = False
             if verdict in ("once", "parked"):  # what went wrong on the way there is a finding all the same
@@ -141,11 +133,11 @@ class Sweep:
             else:
                 reason += f" ({crashes[len(details)]} was not reached)"
         trial = Trial(
-            point=", then ".join(map(str, crashes)),
+            point=name_of(crashes),
             verdict=verdict,
             reason=reason,
             detail=", ".join(filter(None, details)),
-            effects=self._judge.effects(evidence),
+            effects=self._baseline.effects(evidence),
             repeat=self._options.to_repeat(crashes),
             output=launch.output,
             seconds=round(time.monotonic() - started, 3),
@@ -162,33 +154,29 @@ class Sweep:
         self._notes.append(f"Only {size} of {len(plans)} {what} were tried, chosen by seed {self._options.seed}.")
         return [plans[index] for index in sorted(self._random.sample(range(len(plans)), size))]
 
-    def _take_notes(self, clean: Clean, points: list[Point]) -> None:
+    def _take_notes(self, points: list[Point]) -> None:
         """Say whatever makes a pass mean less than it seems to."""
-        note = self._notes.append
+        note, baseline = self._notes.append, self._baseline
         if not points and not self._options.at:
             note(
                 "The clean run came to no crash point of the chosen kinds. A program has them if it uses Surefoot, "
                 "posts to $SUREFOOT_PROVIDER_URL, or calls fsync."
             )
-        elif self._judge.counts_entries:
+        elif ENTRIES in baseline.counted_by:
             note(
-                "With neither the mock provider nor --observe, entries into effect bodies were counted in place of "
-                "effects. A dedupe_window, a NotApplied and a lookup's answer were taken on trust."
+                "For effects that neither the mock provider nor --observe saw, entries into effect bodies were counted "
+                "instead. A dedupe_window, a NotApplied and a lookup's answer were taken on trust."
             )
-        elif not self._judge.counted_by:
+        elif set(baseline.counted_by) <= {OUTCOMES, DATA}:
             note(
                 "No effect was counted, so none could be found duplicated or lost. "
                 "Post effects to $SUREFOOT_PROVIDER_URL, or give --observe."
             )
-        elif not self._options.observe and len(clean.evidence.entries) > len(clean.evidence.requests):
-            note("Some effects did not go to the mock provider, and were not counted. --observe can count them.")
-        if self._options.observe and _same(clean.at_start, clean.evidence.world):
+        if baseline.is_world_unchanged:
             note("--observe printed the same before and after the clean run, so it could not show a lost effect.")
-        if varying := self._judge.varying():
+        if baseline.is_data_unsteady:
+            note("States and streams were not compared, because their sizes differ between two clean runs.")
+        if varying := baseline.varying():
             note(f"Parts that differ between two clean runs were not compared: {listed(varying)}")
-        if shadowed := clean.launch.shadowed_syncs:
-            note(f"Syncs that were not crash points: {shadowed}. strace counts by thread, and another got there first.")
-
-
-def _same(world: list[str], other: list[str]) -> bool:
-    return sorted(map(without_the_present, world)) == sorted(map(without_the_present, other))
+        if self._options.parked_exit == 1:
+            note("With --parked-exit 1, a rerun that dies of any error counts as parked. Prefer a status of its own.")
