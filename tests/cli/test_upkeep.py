@@ -196,7 +196,7 @@ def test_naming_a_run_that_must_stay_prunes_none(cli, app, order):
 @sqlite_only
 def test_history_goes_only_behind_a_verified_checkpoint(cli, app, filled, raw):
     def prune(name):
-        return cli("prune", "--history", name, "--tenant", "shop")
+        return cli("prune", "--history", name, "--tenant", "shop", "--older-than", "0")
 
     assert "no verified checkpoint" in prune("log").out
     raw.sql("UPDATE checkpoints SET value = ? WHERE revision = 4", b"{}")
@@ -257,3 +257,51 @@ def test_a_long_job_shows_progress_apart_from_its_output(cli, filled, monkeypatc
     monkeypatch.setattr(meter, "_SECONDS_A_LINE", 0)
     said = cli("verify", "--json")
     assert said.err.splitlines()[-1] == f"Verified {said.json()['events']} events…"
+
+
+@sqlite_only
+def test_ids_are_kept_for_a_month_unless_an_age_is_given_and_their_loss_is_reported(cli, app, clock):
+    total = app.state("total", checkpoint_every=2)
+    for id in (None, None, "a", "b", None, None):
+        total.add("n", 1, id=id)
+    assert "up to revision 2" in cli("prune", "--history", "total").out
+    assert total.add("n", 1, id="a") == 3
+    assert "would forget 2 ids" in cli("prune", "--history", "total", "--older-than", "0", "--dry-run").out
+    clock.shift(31 * 86400)
+    assert cli("prune", "--history", "total", "--json").json()["ids"] == 2
+    app.state("fresh", checkpoint_every=1).add("n", 1, id="c")
+    said = cli("prune", "--history", "fresh")
+    assert said.code == 1 and "revision 1 has an id" in said.out and "--older-than" in said.out
+
+
+@sqlite_only
+def test_pruning_and_moving_keep_a_checkpoint_of_each_projections_newest_version(cli, app):
+    def counter(name, version):
+        return app.projection(initial=0, name=name, version=version, checkpoint_every=1)(lambda n, event: n + version)
+
+    log, old, new, other = app.stream("log"), counter("count", 1), counter("count", 2), counter("other", 1)
+    for readers in ([old, other], [new], [old]):  # as while old and new code overlap
+        log.append("x", "y")
+        for each in readers:
+            log.project(each)
+    assert "up to revision 1" in cli("prune", "--history", "log").out
+    Path("moved.jsonl").write_text(cli("export").out)
+    assert cli("import", "moved.jsonl", "--store", "new.db").code == 0
+    with app.using(store="new.db"):
+        assert [log.project(each, at=2).value for each in (old, new, other)] == [2, 4, 2]
+    log.project(other)
+    assert "up to revision 2" in cli("prune", "--history", "log").out
+    assert log.project(new).value == 6
+
+
+@sqlite_only
+def test_a_wrong_argument_is_never_taken_for_something_else(cli, filled):
+    Path("cut.jsonl").write_text("\n".join(cli("export", "--heads").out.splitlines()[:-1]))
+    for arguments, words in (
+        (["prune", "--older-than", "6m"], "min"),  # months, as likely as minutes
+        (["verify", "--tenant", "shpo"], "no runs or streams"),
+        (["verify", "order-9", "--head", "4:abc"], "32 hexadecimal digits"),
+        (["verify", "--head", "cut.jsonl"], "cut short"),
+    ):
+        said = cli(*arguments)
+        assert said.code == 2 and words in said.err

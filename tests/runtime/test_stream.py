@@ -6,6 +6,8 @@ import pytest
 
 import surefoot
 from surefoot import Blocked, Conflict, Invalid, NotFound, Snapshot
+from surefoot.core import chain, checkpoint
+from surefoot.runtime import recovery
 from surefoot.store.sqlite import _Session
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -208,3 +210,15 @@ def test_opening_a_long_stream_reads_as_few_rows_as_a_short_one(app, monkeypatch
             assert session.project(merged) == Snapshot({"first": 1, "n": 9}, length)
             assert [event.data["n"] for event in session.events(last=10)] == list(range(10))
     assert rows["100"] == rows["10000"] < 25
+
+
+@sqlite_only
+def test_every_checkpoint_is_found_in_few_queries(app, monkeypatch):
+    app.stream("log").append("x")
+    key, store, queries = chain.Key("default", "stream", "log"), app._place().engine.store, []
+    saved = [checkpoint.make(key, f"p{n % 20}", 1, chain.Link(1 + n // 20, b""), b"0") for n in range(2000)]
+    store.write(lambda writer: [writer.save_checkpoint(key, each) for each in saved])
+    query = _Session.checkpoints
+    monkeypatch.setattr(_Session, "checkpoints", lambda *arguments: queries.append(1) or query(*arguments))
+    assert sorted(store.read(lambda reader: list(recovery.checkpoints(reader, key, None)))) == sorted(saved)
+    assert len(queries) < 15  # each sorts all the rows that are left

@@ -14,15 +14,14 @@ from surefoot.cli.transfer import AnyTenantOption, NamesArgument, opened
 from surefoot.cli.words import counted
 from surefoot.core.chain import Key, Link
 from surefoot.core.cloudevents import KeptHead
-from surefoot.core.errors import Invalid, StoreError
+from surefoot.core.errors import Blocked, Invalid, NotFound, StoreError
 from surefoot.runtime import delivery, event_files
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import block
-from surefoot.runtime.pruning import Decision, Pruner
+from surefoot.runtime.pruning import USUAL_DAYS, Decision, Pruner
 from surefoot.runtime.verifying import Finding, Verification
 
-_DEFAULT_AGE = "30d"
-_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_LISTED = 20
 
 
@@ -49,6 +48,8 @@ def verify(
             if error.transient or "damaged" not in str(error):
                 raise
             checked.findings.append(Finding("damage", str(error)))
+    if tenant is not None and not (checked.runs or checked.streams or checked.findings):
+        raise NotFound(f"Tenant {tenant!r} has no runs or streams to verify. Check --tenant.")
     if as_json:
         counts = {"runs": checked.runs, "streams": checked.streams, "events": checked.events, "heads": checked.heads}
         print_json({"ok": checked.is_sound, **counts, "findings": [_finding(each) for each in checked.findings]})
@@ -66,16 +67,26 @@ def _kept_heads(engine: Engine, given: str, tenant: str | None, names: list[str]
         found = block(engine.read(lambda reader: reader.heads(keys)))
         yield next((key for key in keys if key in found), keys[0]), Link(int(spelled[1]), bytes.fromhex(spelled[2]))
         return
+    if re.fullmatch(r"[0-9]+:\w*", given):
+        raise Invalid("--head REVISION:HASH takes all 32 hexadecimal digits of the hash. See `surefoot streams`.")
     unseen, count, only = set(names), 0, tenant or ("default" if names else None)
-    with opened(given) as (file, label):
-        for _, line in delivery.framed(event_files.read_rows(file, label)):
-            if isinstance(line, KeptHead) and (not names or line.key.name in names) and only in (None, line.key.tenant):
-                unseen.discard(line.key.name)
-                count += 1
-                yield line.key, line.link
+    for kept in _heads_in(given):
+        if (not names or kept.key.name in names) and only in (None, kept.key.tenant):
+            unseen.discard(kept.key.name)
+            count += 1
+            yield kept.key, kept.link
     if unseen or not count:
         subject = f" for {min(unseen)!r}" if unseen else " for this tenant" if tenant else ""
-        raise Invalid(f"{label} holds no head{subject}. Write heads with `surefoot export --heads`.")
+        raise Invalid(f"The file given to --head holds no head{subject}. Write heads with `surefoot export --heads`.")
+
+
+def _heads_in(path: str) -> Iterator[KeptHead]:
+    with opened(path) as (file, label):
+        try:
+            lines = (line for _, line in delivery.framed(event_files.read_rows(file, label)))
+            yield from (line for line in lines if isinstance(line, KeptHead))
+        except Blocked as incomplete:  # exit 1 would say that the store is damaged
+            raise Invalid(str(incomplete)) from None
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -114,7 +125,8 @@ def _print_verification(checked: Verification) -> None:
 
 
 def parse_age(text: str) -> float:
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(min|[smhdw])(?:(?:ay|our|eek|econd|ute)s?)?|0", text)
+    """A bare `m` is refused: someone who meant months would lose all but the last minutes."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(min|[shdw])(?:(?:ay|our|eek|econd|ute)s?)?|0", text)
     if found is None:
         raise Invalid(f"--older-than takes a number and a unit (s, min, h, d or w), such as 30d, but it is {text!r}.")
     return float(found[1]) * _UNITS[found[2]] if found[1] else 0.0
@@ -123,10 +135,16 @@ def parse_age(text: str) -> float:
 def prune(
     names: NamesArgument = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help=f"Such as 12h or 90d. Default: {_DEFAULT_AGE}, or with a NAME, 0.")
+        str | None,
+        typer.Option(
+            metavar="AGE", help=f"Such as 12h or 90d. Default: {USUAL_DAYS}d; with a NAME, only for events with ids."
+        ),
     ] = None,
     history: Annotated[
-        bool, typer.Option("--history", help="Prune not runs, but events behind a verified checkpoint.")
+        bool,
+        typer.Option(
+            "--history", help="Prune not runs, but events behind a verified checkpoint. Their ids are forgotten."
+        ),
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     store: StoreOption = None,
@@ -135,12 +153,12 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Delete the events of finished runs. Each id is kept, so that it is never run again."""
-    age = parse_age(("0" if names else _DEFAULT_AGE) if older_than is None else older_than)
+    age = None if older_than is None else parse_age(older_than)
     if names and all_tenants:
         raise Invalid("A NAME belongs to one tenant. Use --tenant instead of --all-tenants.")
     engine = open_place(store, tenant).engine
     with Meter("Checked") as meter:
-        pruner = Pruner(engine, age, history=history, dry_run=dry_run, progress=meter)
+        pruner = Pruner(engine, age, by_name=bool(names), history=history, dry_run=dry_run, progress=meter)
         report = _tally(pruner.these(tenant, names) if names else pruner.everything(None if all_tenants else tenant))
     if report["events"] and not dry_run:
         with contextlib.suppress(StoreError):  # the pruning stands, and later writes reuse the space
@@ -155,13 +173,14 @@ def prune(
 
 def _tally(decisions: Iterable[Decision]) -> dict[str, Any]:
     """Counts, with the first few names, so that memory stays bounded."""
-    report: dict[str, Any] = {"pruned": 0, "events": 0, "kept": 0, "damaged": 0, "examples": []}
+    report: dict[str, Any] = {"pruned": 0, "events": 0, "ids": 0, "kept": 0, "damaged": 0, "examples": []}
     for each in decisions:
         if each.action == "prune" and not each.events:
             continue
         outcome = {"prune": "pruned", "keep": "kept", "damaged": "damaged"}[each.action]
         report[outcome] += 1
         report["events"] += each.events
+        report["ids"] += each.ids
         if report[outcome] <= _MOST_LISTED:
             behind = f"up to revision {each.floor.revision}" if each.floor else ""
             report["examples"].append({"outcome": outcome, **each.head.key._asdict(), "reason": each.reason or behind})
@@ -182,3 +201,6 @@ def _print_pruning(report: dict[str, Any], noun: str, dry_run: bool) -> None:
     out.print(
         f"{verbs['pruned']} {counted(report['events'], 'event')} of {counted(report['pruned'], noun)}; kept {kept:,}."
     )
+    if report["ids"]:
+        forgot = f"{'would forget' if dry_run else 'forgot'} {counted(report['ids'], 'id')}"
+        out.print(f"That {forgot}: a write that repeats one is applied again.")

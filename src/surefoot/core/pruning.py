@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from surefoot.core.chain import Link
+from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, status_of
 
@@ -16,8 +17,9 @@ def why_keep(run: Run) -> str:
     return "its owner is still stopping it" if run.owner is not None and run.cancelled_at is None else ""
 
 
-def floor_behind(checkpoints: Iterable[tuple[str, Link]], projections: Iterable[str]) -> Link | None:
-    """The furthest point that leaves every projection one of these verified checkpoints, given oldest first."""
-    newest = dict(checkpoints)
-    needed = [newest.get(projection) for projection in projections]
+def floor_behind(usable: Iterable[Checkpoint], stored: Iterable[Checkpoint]) -> Link | None:
+    """The furthest point that leaves the latest version of every projection a usable checkpoint, given oldest first."""
+    newest = {(each.projection, each.version): each.link for each in usable}
+    latest_versions = dict(sorted((each.projection, each.version) for each in stored))
+    needed = [newest.get(each) for each in latest_versions.items()]
     return min(filter(None, needed)) if needed and all(needed) else None

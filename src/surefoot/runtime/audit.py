@@ -36,8 +36,8 @@ class Verdict:
     repairs: list[str] = field(default_factory=list)  # faults in derived data
     run: Run | None = None
     position: state.Position | None = None
-    sound: list[tuple[str, Link]] = field(default_factory=list)  # checkpoints, oldest first
-    unsound: list[tuple[str, int]] = field(default_factory=list)
+    sound: list[Checkpoint] = field(default_factory=list)  # oldest first, and without their values
+    unsound: list[Checkpoint] = field(default_factory=list)
     misfiled: list[tuple[int, str | None]] = field(default_factory=list)
 
 
@@ -140,9 +140,9 @@ def _examine_stream(reader: Reader, verdict: Verdict, progress: Progress) -> Non
 
 def _note_checkpoint(verdict: Verdict, found: Checkpoint, is_sound: bool) -> None:
     if is_sound:
-        verdict.sound.append((found.projection, found.link))
+        verdict.sound.append(found)
     else:
-        verdict.unsound.append((found.projection, found.link.revision))
+        verdict.unsound.append(found)
         owner = f" of {found.projection}" if found.projection else ""
         verdict.repairs.append(f"the checkpoint{owner} at revision {found.link.revision} is damaged or stale")
 
@@ -165,7 +165,7 @@ def needs_rebuilding(verdict: Verdict) -> bool:
 
 
 def _lacks_checkpoint(verdict: Verdict) -> bool:
-    newest = verdict.sound[-1][1].revision if verdict.sound else 0
+    newest = verdict.sound[-1].link.revision if verdict.sound else 0
     is_behind = verdict.head.link.revision - newest >= (1 if verdict.unsound else _UNCHECKPOINTED)
     return verdict.position is not None and is_behind
 
@@ -188,8 +188,8 @@ def _rebuild(writer: Writer, verdict: Verdict) -> None:
         head.floor == verdict.head.floor
         and recovery.link_at(writer, head, verdict.head.link.revision) == verdict.head.link
     ):
-        for projection, revision in verdict.unsound:
-            writer.drop_checkpoints(key, projection, [revision])
+        for each in verdict.unsound:
+            writer.drop_checkpoints(key, each.projection, [each.link.revision])
         for ids in ([(at, None) for at, _ in verdict.misfiled], [each for each in verdict.misfiled if each[1]]):
             if ids:
                 writer.reindex(key, ids)

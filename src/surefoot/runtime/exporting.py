@@ -71,8 +71,9 @@ def _write_stream(reader: Reader, verdict: Verdict, write: Callable[[bytes], obj
     head, key = verdict.head, verdict.head.key
     write(cloudevents.head_line(head))
     if head.floor:  # these stand in for the pruned events; other checkpoints are only a cache
-        for projection, link in dict(reversed(verdict.sound)).items():
-            write(cloudevents.checkpoint_line(key, next(recovery.checkpoints(reader, key, projection, link.revision))))
+        for oldest in {(each.projection, each.version): each for each in reversed(verdict.sound)}.values():
+            [whole] = reader.checkpoints(key, oldest.projection, oldest.link.revision, 1)
+            write(cloudevents.checkpoint_line(key, whole))
     source = cloudevents.source_of(key)
     for record in history.records(reader, key, recovery.floor_of(head).revision, head.link.revision):
         write(cloudevents.event_line(key, source, record))

@@ -1,5 +1,8 @@
 """Pruning: a finished run becomes a tombstone, and a stream loses its events behind a verified checkpoint."""
 
+import array
+import bisect
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -16,6 +19,9 @@ from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import block
 from surefoot.runtime.ledger import run_key
 from surefoot.store.contract import Query, Reader, Writer
+from surefoot.store.history import records
+
+USUAL_DAYS = 30
 
 
 class Decision(NamedTuple):
@@ -23,14 +29,28 @@ class Decision(NamedTuple):
     action: Literal["prune", "keep", "damaged"]
     reason: str = ""
     events: int = 0
+    ids: int = 0  # forgotten with those events
     floor: Link | None = None
     base: Checkpoint | None = None  # a state's checkpoint at the floor
 
 
 class Pruner:
-    def __init__(self, engine: Engine, older_than: float, *, history: bool, dry_run: bool, progress: Progress) -> None:
+    """Without an age, what is named goes at any age, except an event with an id: a repeat of it would apply again."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        older_than: float | None,
+        *,
+        by_name: bool,
+        history: bool,
+        dry_run: bool,
+        progress: Progress,
+    ) -> None:
         self._engine = engine
-        self._cutoff = engine.seam.now() - older_than if older_than else float("inf")
+        age = USUAL_DAYS * 86400 if older_than is None else older_than
+        self._id_cutoff = engine.seam.now() - age if age else math.inf
+        self._cutoff = math.inf if by_name and older_than is None else self._id_cutoff
         self._space: Literal["run", "stream"] = "stream" if history else "run"
         self._dry_run = dry_run
         self._progress = progress
@@ -81,14 +101,31 @@ class Pruner:
 
     def _decide_history(self, reader: Reader, verdict: Verdict) -> Decision:
         head, done = verdict.head, recovery.floor_of(verdict.head)
-        projections = {name for name, _ in (*verdict.sound, *verdict.unsound)}
-        old_enough = (each for each in verdict.sound if each[1] == done or self._is_old(reader, head, each[1]))
-        floor = pruning.floor_behind(old_enough, projections)
+        stored = [*verdict.sound, *verdict.unsound]
+        if pruning.floor_behind(verdict.sound, stored) is None:
+            return Decision(head, "keep", "it has no verified checkpoint to prune behind")
+        with_ids, recent = self._ids(reader, head)
+        before_recent = (each for each in verdict.sound if recent is None or each.link.revision < recent)
+        old_enough = (each for each in before_recent if each.link == done or self._is_old(reader, head, each.link))
+        floor = pruning.floor_behind(old_enough, stored)
+        if floor is None and recent is not None and self._id_cutoff < self._cutoff:
+            reason = f"revision {recent} has an id that may still be repeated. Give --older-than to forget it"
+            return Decision(head, "keep", reason)
         if floor is None:
-            lacking = "that is old enough" if verdict.sound else "to prune behind"
-            return Decision(head, "keep", f"it has no verified checkpoint {lacking}")
+            return Decision(head, "keep", "it has no verified checkpoint that is old enough")
         base = next(recovery.checkpoints(reader, head.key, "", floor.revision)) if head.kind == "state" else None
-        return Decision(head, "prune", events=floor.revision - done.revision, floor=floor, base=base)
+        ids = bisect.bisect(with_ids, floor.revision)
+        return Decision(head, "prune", events=floor.revision - done.revision, ids=ids, floor=floor, base=base)
+
+    def _ids(self, reader: Reader, head: Head) -> tuple[Sequence[int], int | None]:
+        """The revisions whose ids may be forgotten, and the first whose id may not."""
+        revisions = array.array("L")
+        for revision, body, _ in records(reader, head.key, recovery.floor_of(head).revision):
+            if (envelope := decode_envelope(body)).id is not None:
+                if envelope.time > self._id_cutoff:
+                    return revisions, revision
+                revisions.append(revision)
+        return revisions, None
 
     def _is_old(self, reader: Reader, head: Head, link: Link) -> bool:
         [(_, body, _)] = reader.events(head.key, link.revision - 1, 1)

@@ -13,9 +13,11 @@ from surefoot.core.state import Change, Position
 from surefoot.core.streams import Event
 from surefoot.store import history
 from surefoot.store.contract import Query, Reader, Writer
+from surefoot.store.sql import PAGE_BYTES
 
 T = TypeVar("T")
 
+_FEW = 8
 _NEAR = 200  # up to this many events are read rather than look for a checkpoint
 
 
@@ -58,7 +60,7 @@ def link_at(reader: Reader, head: Head, revision: int) -> Link | None:
 
 def checkpoints(reader: Reader, key: Key, projection: str | None, upto: int | None = None) -> Iterator[Checkpoint]:
     """Newest first, a few at a time, since each may be large. None stands for every projection."""
-    limit = 1 if projection is not None else 8
+    limit = 1 if projection is not None else _FEW
     while page := reader.checkpoints(key, projection, upto, limit):
         lowest = page[-1].link.revision
         if projection is not None or len(page) < limit:
@@ -69,6 +71,8 @@ def checkpoints(reader: Reader, key: Key, projection: str | None, upto: int | No
         else:
             yield from (each for each in page if each.link.revision > lowest)
             upto = lowest
+            # No index spans the projections, so each page sorts all that is left: take as few pages as memory allows.
+            limit = max(_FEW, min(2 * limit, PAGE_BYTES // max(len(each.value) + 100 for each in page)))
 
 
 def _check_readable(head: Head, at: int) -> None:
@@ -158,8 +162,12 @@ def events(
 
 
 def save_checkpoint(writer: Writer, key: Key, new: Checkpoint | None, floor: Link | None) -> None:
-    if new is not None:
-        earlier = writer.checkpoints(key, new.projection, new.link.revision - 1, 2)
-        if needless := checkpoint.superseded(earlier, floor):
-            writer.drop_checkpoints(key, new.projection, needless)
-        writer.save_checkpoint(key, new)
+    if new is None:
+        return
+    nearest = writer.checkpoints(key, new.projection, new.link.revision, 1) if floor and new.projection else []
+    if nearest and nearest[0].version > new.version:
+        return  # old code must not displace what may be all that the new version can start from
+    earlier = writer.checkpoints(key, new.projection, new.link.revision - 1, 2)
+    if needless := checkpoint.superseded(earlier, floor):
+        writer.drop_checkpoints(key, new.projection, needless)
+    writer.save_checkpoint(key, new)
