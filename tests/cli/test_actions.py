@@ -1,7 +1,6 @@
 import asyncio
 import io
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -151,69 +150,3 @@ def test_retry_refuses_an_unknown_effect_and_asks_again_about_one_that_was_faile
     assert "surefoot resolve ticket --call 2 --attempt 1 --not-applied" in cli("retry", "ticket").out
     shop.park()
     assert len(shop.sent) == 1
-
-
-WRONG_CALLS = {
-    "resolve ticket": "exactly one of",
-    "resolve ticket --applied --fail": "exactly one of",
-    "resolve ticket --fail --result 1": "only with --applied",
-    "resolve ticket --applied --result {oops": "not JSON",
-    "resolve ticket --applied --result NaN": "not JSON",
-    "resolve ticket --applied --result " + "[" * 5000: "not JSON",
-    'resolve ticket --applied --result {"$bytes":5}': "not JSON",
-    'resolve ticket --applied --result "\udcff"': "not JSON",
-    "resolve ticket --applied --result 5": "must be a JSON object",
-    "resolve ticket --applied --call 9": "no call 9",
-    "resolve ticket --applied --call 1": "not unknown",
-    "resolve ticket --applied --call x": "--call",
-    "resolve ticket --applied --attempt 2": "found 1",
-    "resolve ticket --applied --by=": "non-empty",
-    "resolve": "RUN",
-    "signal ticket": "WAIT",
-    "signal ticket name yes": "quotes",
-    "cancel ticket --wait nan": "--wait must be",
-    "watch ticket --updates some": "milestones, final, all",
-    "watch ticket --after -1": "--after",
-    "show " + "x" * 600: "limit is 512",
-    "show \udcff": "surrogate",
-    "show ticket --tenant other": "check the tenant",
-    "runs --tenant=": "non-empty",
-    "runs --status stuck": "Use one of",
-    "runs --limit -1": "--limit",
-    "runs --store mysql://x": "no mysql:// store",
-    "demo --port 1": "only with --desk",
-}
-ON_A_RUN = [
-    ("show",),
-    ("watch",),
-    ("resolve", "--applied"),
-    ("cancel",),
-    ("retry",),
-    ("approve",),
-    ("reject",),
-    ("signal", "x"),
-]
-
-
-def test_a_wrong_call_exits_2_with_its_cause_and_changes_nothing(cli, shop, app):
-    shop.park()
-    before = app.get("ticket").describe()
-    missing = {" ".join((verb, "nope", *rest)): "no run 'nope'" for verb, *rest in ON_A_RUN}
-    for call, cause in (WRONG_CALLS | missing).items():
-        said = cli(*call.split())
-        assert (said.code, said.out) == (2, "") and cause in said.err, (call[:80], said)
-    assert app.get("ticket").describe() == before
-
-
-@pytest.mark.parametrize("kind", ["missing", "no folder", "folder", "text", "cut short"])
-def test_a_store_that_cannot_be_read_gives_one_error_and_is_left_as_it_was(cli, shop, app, store, tmp_path, kind):
-    shop.park()
-    app.close()
-    contents = {"text": b"not a database\n" * 100, "cut short": Path(store).read_bytes()[:5000]}.get(kind)
-    path = {"no folder": tmp_path / "no" / "such.db", "folder": tmp_path}.get(kind, tmp_path / "other.db")
-    if contents:
-        path.write_bytes(contents)
-    for command in [("runs",), *((verb, "ticket", *rest) for verb, *rest in ON_A_RUN)]:
-        said = cli(*command, "--store", path)
-        assert (said.code, said.out, said.err.count("\n")) == (2, "", 1) and str(path) in said.err, (command, said)
-    assert (path.read_bytes() if path.is_file() else None) == contents

@@ -19,7 +19,7 @@ from surefoot.core.status import Status, has_stopped
 
 ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who to record. Default: user@host.")]
 WaitArgument = Annotated[
-    str | None, typer.Argument(metavar="[WAIT]", help="The wait's name or id. Not needed when only one is open.")
+    str | None, typer.Argument(metavar="WAIT", help="The wait's name or id. Not needed when only one is open.")
 ]
 _POLL_SECONDS = 0.05
 
@@ -99,7 +99,7 @@ def retry(
 def signal(
     run: RunArgument,
     name: Annotated[str, typer.Argument(metavar="WAIT", help="The wait's name or id.", show_default=False)],
-    value: Annotated[str, typer.Argument(metavar="[JSON]", help="The value that the wait returns.")] = "null",
+    value: Annotated[str, typer.Argument(metavar="JSON", help="The value that the wait returns.")] = "null",
     by: ByOption = None,
     store: StoreOption = None,
     tenant: TenantOption = "default",

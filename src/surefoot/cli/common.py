@@ -15,9 +15,11 @@ from surefoot.runtime.place import Place
 
 StoreOption = Annotated[
     str | None,
-    typer.Option("--store", help="A file or a postgresql:// URL. Default: SUREFOOT_STORE, or else ./surefoot.db."),
+    typer.Option(
+        "--store", metavar="ADDRESS", help="A file or a postgresql:// URL. Default: SUREFOOT_STORE, or ./surefoot.db."
+    ),
 ]
-TenantOption = Annotated[str, typer.Option("--tenant", help="The tenant to look in.")]
+TenantOption = Annotated[str, typer.Option("--tenant", metavar="NAME", help="The tenant to look in.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -29,7 +31,9 @@ def _print_version(wanted: bool) -> None:
 
 
 def root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Durable runs and guarded side effects for AI agents."""
 

@@ -14,16 +14,25 @@ from surefoot.runtime.loading import load_app
 
 def desk(
     target: Annotated[
-        str | None, typer.Argument(metavar="[MODULE:APP]", help="Your app, to check results against its types.")
+        str | None, typer.Argument(metavar="MODULE:APP", help="Your app, to check results against its types.")
     ] = None,
     store: StoreOption = None,
-    tenant: Annotated[str | None, typer.Option("--tenant", help="Show this tenant alone. Default: all.")] = None,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 7433, or else a free one.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a token.")] = "127.0.0.1",
-    token: Annotated[
-        str | None, typer.Option(envvar="SUREFOOT_DESK_TOKEN", help="A secret that every caller must give.")
+    tenant: Annotated[
+        str | None, typer.Option("--tenant", metavar="NAME", help="Show this tenant alone. Default: all.")
     ] = None,
-    allow_host: Annotated[list[str] | None, typer.Option(help="A further host name to answer to.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="Default: 7433, or else a free one.")
+    ] = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    token: Annotated[
+        str | None,
+        typer.Option(envvar="SUREFOOT_DESK_TOKEN", metavar="SECRET", help="A secret that every caller must give."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A further host name to answer to.")
+    ] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Disable every action.")] = False,
     worker: Annotated[bool, typer.Option("--worker", help="Also run a worker for MODULE:APP.")] = False,
 ) -> None:

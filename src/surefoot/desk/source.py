@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from surefoot.core.errors import NotFound
-from surefoot.core.limits import check_id
+from surefoot.core.limits import check_tenant
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import drive
 from surefoot.runtime.place import Place
@@ -40,7 +40,7 @@ class Source:
             return self.only_tenant
         if self.only_tenant not in (None, ask.tenant):
             raise NotFound(f"This desk shows only the tenant {self.only_tenant!r}, not {ask.tenant!r}.")
-        return check_id(ask.tenant, "tenant")
+        return check_tenant(ask.tenant)
 
     def place(self, ask: Ask) -> Place:
         return self.home._replace(tenant=self.tenant_filter(ask) or self.home.tenant)

@@ -13,7 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.core.errors import Error, Invalid, NotFound, StoreError
-from surefoot.core.limits import check_id
+from surefoot.core.limits import check_tenant
 from surefoot.desk import actions, lab, listing, pages, runs, streams
 from surefoot.desk.door import Door, Identify
 from surefoot.desk.feeds import Feeds, UpdatesAsk
@@ -48,7 +48,7 @@ class Desk:
     ) -> None:
         if not isinstance(app, App):
             raise Invalid(f"Desk takes a surefoot.App, but it was given a {type(app).__name__}. Try App(address).")
-        self._source = Source(app._place(), None if tenant is None else check_id(tenant, "tenant"))
+        self._source = Source(app._place(), None if tenant is None else check_tenant(tenant))
         self._door = Door(token, identify, hosts)
         self._read_only = read_only
         self._feeds = Feeds()
