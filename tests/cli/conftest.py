@@ -7,7 +7,7 @@ import pytest
 
 import surefoot
 from surefoot.cli import main
-from tests.support.programs import PATIENCE, eventually
+from tests.support.programs import PATIENCE, eventually, is_suspended
 
 
 class Said(NamedTuple):
@@ -80,7 +80,7 @@ def shop(app):
 
     def carry(handle, until="waiting"):
         with app.worker():
-            eventually(lambda: handle.status() == until)
+            eventually(lambda: is_suspended(handle) if until == "waiting" else handle.status() == until)
         return handle
 
     vars(shop).update(draft=draft, refund=refund, support=support, ask=ask, park=park, carry=carry)

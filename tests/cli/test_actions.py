@@ -128,7 +128,8 @@ def test_retry_warns_of_effects_applied_after_the_failed_call(cli, undone):
 
 
 @pytest.mark.parametrize(
-    ("typed", "options", "status"), [("n\n", (), "failed"), ("y\n", (), "queued"), ("", ("--yes",), "queued")]
+    ("typed", "options", "status"),
+    [("n\n", (), "failed"), ("", (), "failed"), ("y\n", (), "queued"), ("", ("--yes",), "queued")],
 )
 def test_on_a_terminal_retry_asks_after_a_warning(cli, undone, monkeypatch, typed, options, status):
     class Terminal(io.StringIO):
@@ -136,7 +137,7 @@ def test_on_a_terminal_retry_asks_after_a_warning(cli, undone, monkeypatch, type
             return True
 
     monkeypatch.setattr("sys.stdin", Terminal(typed))
-    cli("retry", "r", *options)
+    assert cli("retry", "r", *options).code == (0 if status == "queued" else 2)
     assert undone.status() == status
 
 

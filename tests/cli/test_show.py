@@ -1,3 +1,4 @@
+import asyncio
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -5,6 +6,7 @@ import pytest
 
 import surefoot
 from surefoot.cli.target import without_password
+from tests.support.programs import eventually, is_suspended
 
 
 @pytest.fixture
@@ -186,3 +188,30 @@ def test_markup_and_escapes_stay_text(cli, shop, app):
         assert "[bold]a[/nope]:smile:{0}%s" in text
         assert text.replace("\n", "").isprintable()
         assert not re.search(r"^\s*forged", text, re.MULTILINE)
+
+
+def test_runs_that_wait_on_each_other_are_each_told_once(cli, app):
+    @app.workflow
+    async def meet(others: list[str]):
+        await asyncio.gather(*(app.get(id).aio.result() for id in others))
+
+    for id in "abc":
+        asyncio.run(meet.start(id, sorted(set("abc") - {id})))
+    with app.worker():
+        eventually(lambda: all(map(is_suspended, app.runs())))
+    said = cli("show", "a").out
+    assert [said.count(f"It waits on another run. {id} is") for id in "abc"] == [0, 1, 1]
+
+
+def test_awaited_runs_that_are_left_out_are_counted(cli, shop, app):
+    others = [shop.ask.start(f"ask-{number}", "go").id for number in range(22)]
+
+    @app.workflow
+    async def gather_all():
+        await asyncio.gather(*(app.get(id).aio.result() for id in others))
+
+    top = asyncio.run(gather_all.start("top"))
+    with app.worker():
+        eventually(lambda: all(map(is_suspended, app.runs())))
+    assert "It waits on 2 more runs" in cli("show", top.id).out
+    assert cli("show", top.id, "--all").out.count("surefoot approve") == 22

@@ -2,11 +2,13 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import surefoot
-from tests.support.programs import PATIENCE, eventually
+from surefoot.runtime.engine import Engine
+from tests.support.programs import PATIENCE, eventually, is_suspended
 from tests.support.raw import Raw
 
 
@@ -72,7 +74,7 @@ class TestEachStore:
         counting.run("fine", 1)
         with app.worker():
             for run in [asking.start(f"ask-{number}") for number in range(4)]:
-                eventually(run.pending)
+                eventually(lambda run=run: is_suspended(run))
         for limit in (1, 2, 5):
             ids, page = [], {}
             while page is not None:
@@ -147,7 +149,7 @@ def test_a_retry_of_a_step_names_no_effect(app, desk):
     flow = app.workflow(name="flow")(lambda: greet() or divide())
     with pytest.raises(ZeroDivisionError):
         flow.run("flow")
-    assert get(desk, "run/resends", id="flow") == {"effects": []}
+    assert get(desk, "run/resends", id="flow") == {"effects": [], "left_applied": []}
     assert desk.post("api/run/retry", json={"id": "flow"}).status_code == 200
     assert flow.run("flow") == 1
 
@@ -245,3 +247,58 @@ def test_bad_requests_get_a_reason(desk, counting):
         reply = desk.post("api/run/signal", content=body, headers={"content-type": "application/json"})
         assert (reply.status_code, reply.json()["error"]) == (400, "Invalid"), body[:60]
     assert get(desk, "run", id="one")["revision"] == 1
+
+
+@pytest.fixture
+def declining(app):
+    """A run whose two effects each fail once, so that each retry would send another."""
+
+    def decline_once():
+        if surefoot.current().attempt == 1:
+            raise surefoot.NotApplied("declined")
+
+    first, second = (app.effect(name=name)(decline_once) for name in ("first", "second"))
+    flow = app.workflow(name="flow")(lambda: first() or second())
+    with pytest.raises(surefoot.NotApplied):
+        flow.run("flow")
+    return flow
+
+
+def test_a_retry_is_checked_against_the_run_as_it_is_when_the_retry_is_stored(app, desk, declining, monkeypatch):
+    [shown] = get(desk, "run/resends", id="flow")["effects"]
+    commit = Engine.commit
+
+    async def commit_after_someone_elses_retry(*arguments, **options):
+        def meddle():
+            app.get("flow").retry()
+            with pytest.raises(surefoot.NotApplied):
+                declining.run("flow")
+
+        monkeypatch.undo()
+        with ThreadPoolExecutor() as elsewhere:
+            elsewhere.submit(meddle).result()
+        return await commit(*arguments, **options)
+
+    monkeypatch.setattr(Engine, "commit", commit_after_someone_elses_retry)
+    reply = desk.post("api/run/retry", json={"id": "flow", "resend": [shown["key"]]})
+    assert reply.status_code == 409 and "second" in reply.json()["message"]
+    assert app.get("flow").status() == "failed"
+
+
+def test_a_retry_names_the_undo_that_it_would_leave_applied(app, desk):
+    charge, give_back = (app.effect(name=name)(lambda: None) for name in ("charge", "give_back"))
+    ship = app.step(name="ship")(lambda: 1 / 0)
+
+    @app.workflow
+    def order():
+        charge()
+        try:
+            ship()
+        except ZeroDivisionError:
+            give_back()
+            raise
+
+    with pytest.raises(ZeroDivisionError):
+        app.workflow(name="top")(lambda: order.run("order")).run("top")
+    left = {"id": "order", "tenant": "default", "call": 3, "name": "give_back"}
+    assert get(desk, "run/resends", id="top") == {"effects": [], "left_applied": [left]}

@@ -71,3 +71,9 @@ class Programs:
 
     def surefoot(self, *arguments, **environment):
         return self.run("-m", "surefoot", *arguments, **environment)
+
+
+def is_suspended(handle):
+    """Waiting, and let go. A worker that stops any sooner hands the run back as queued."""
+    seen = handle.describe()
+    return seen["status"] == "waiting" and seen["owner"] is None

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from surefoot.cli import advice, words
 from surefoot.cli.common import JsonOption, RunArgument, StoreOption, TenantOption, console, plain, print_json, warn
-from surefoot.cli.target import Target, open_target, whole
+from surefoot.cli.target import Target, open_target
 from surefoot.core import codec, commands
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import seconds, shorten
@@ -87,13 +87,19 @@ def retry(
 ) -> None:
     """Go on from a failed run's failed call, or replay a blocked run again."""
     target = open_target(run, store, tenant)
-    if cautions := list(advice.retry_cautions(target, target.run())):
-        for caution in cautions:
-            console(stderr=True).print(plain(caution, "yellow"))
-        if not yes and sys.stdin and sys.stdin.isatty() and not typer.confirm("Retry?", err=True):
+    if cautions := advice.retry_cautions(target):
+        console(stderr=True).print(Text("\n").join(cautions))
+        if not yes and sys.stdin.isatty() and not _agrees("Retry?"):
             raise Invalid("Nothing was retried.")
     target.handle.retry(by=by)
     _report(target, json, [Text("Retried. Finished calls will not be made again.")])
+
+
+def _agrees(question: str) -> bool:
+    try:
+        return typer.confirm(question, err=True)
+    except typer.Abort:  # which would exit 1, as if it were a finding
+        return False
 
 
 def signal(
@@ -149,7 +155,7 @@ def _send(target: Target, name: str | None, value: object, verb: str, by: str | 
 def _only_wait(target: Target) -> str:
     """Its id rather than its name, so that the answer cannot be kept for a later wait if this one ends meanwhile."""
     seen = target.look()
-    ids = [wait_id(call) for call in commands.unanswered_waits(whole(seen))]
+    ids = [wait_id(call) for call in commands.unanswered_waits(seen.verified())]
     if len(ids) == 1:
         return ids[0]
     found = f"{len(ids)} open waits. Name one: {', '.join(map(repr, ids[:10]))}" if ids else "no open wait"
@@ -160,10 +166,9 @@ def _parse(text: str, what: str) -> Any:
     """Values are typed as `show` prints them, so `{"$bytes": ...}` is bytes."""
     try:
         return codec.decode(text.encode())
-    except (ValueError, TypeError, RecursionError) as error:
-        raise Invalid(
-            f"{what} is not JSON: {shorten(text, 60)!r} ({error}). Text needs quotes of its own, as in '\"yes\"'."
-        ) from None
+    except ValueError:
+        remedy = "Text needs quotes of its own, as in '\"yes\"'."
+        raise Invalid(f"{what} is not JSON that can be stored: {shorten(text, 60)!r}. {remedy}") from None
 
 
 def _report(target: Target, json: bool, lines: Iterable[Text]) -> None:

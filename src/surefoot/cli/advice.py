@@ -1,5 +1,6 @@
 """What a run needs from a person, with the commands that supply it."""
 
+import contextlib
 from collections.abc import Iterator
 
 from msgspec import Raw
@@ -8,16 +9,48 @@ from rich.text import Text
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
-from surefoot.core import codec, commands, report
+from surefoot.core import codec, commands
+from surefoot.core.errors import Conflict, NotFound
+from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, wait_id
-from surefoot.core.status import Status, has_stopped, status_of
+from surefoot.core.status import STUCK, Status, has_stopped, status_of
+from surefoot.runtime.flow import block
+from surefoot.runtime.retry_preview import preview_retry
 
 _ARGUMENTS_SHOWN = 4000
-_MOST_GENERATIONS = 20
+_MOST_OTHER_RUNS = 20
+_WITH_RESULT = ("--applied", "--result", "JSON")
 
 
-def needs(target: Target, run: Run, *, whole: bool = False, depth: int = 0) -> Iterator[Text]:
+def needs(target: Target, run: Run, *, whole: bool = False) -> Iterator[Text]:
     """Paragraphs, each after a blank line. They cover the runs that this one is held up by, too."""
+    yield from _own_needs(target, run, whole)
+    told, untold = {run.ref}, _held_up_by(run)
+    while untold and (whole or len(told) <= _MOST_OTHER_RUNS):
+        other = target.other(untold.pop())
+        if other.ref in told:  # runs may wait on each other
+            continue
+        try:
+            seen = other.look()
+        except NotFound:
+            continue
+        told.add(other.ref)
+        yield Text()
+        yield Text.assemble("It waits on another run. ", words.headline(other.id, seen.summary))
+        if seen.run:
+            yield from _own_needs(other, seen.run, whole)
+            untold += _held_up_by(seen.run)
+    if rest := set(untold) - told:
+        yield Text()
+        yield Text(f"It waits on {words.counted(len(rest), 'more run')}; `show --all` tells of them.", "dim")
+
+
+def _held_up_by(run: Run) -> list[RunRef]:
+    """As a stack, with those that are stuck on top."""
+    return [] if run.end else sorted(run.awaiting, key=lambda ref: run.awaiting[ref] not in STUCK)[::-1]
+
+
+def _own_needs(target: Target, run: Run, whole: bool) -> Iterator[Text]:
     for call in commands.calls_to_resolve(run):
         yield from _effect(target, run, call, whole)
     for call in commands.unanswered_waits(run):
@@ -25,7 +58,8 @@ def needs(target: Target, run: Run, *, whole: bool = False, depth: int = 0) -> I
     status = status_of(run)
     if status is Status.FAILED:
         yield Text()
-        yield from (plain(caution, "yellow") for caution in retry_cautions(target, run))
+        with contextlib.suppress(Conflict):  # it cannot be retried just yet, and `retry` will say so
+            yield from retry_cautions(target)
         yield from _offer("To go on from the failed call:", target.command("retry"))
     elif status is Status.BLOCKED and run.blocked:
         yield Text()
@@ -33,14 +67,6 @@ def needs(target: Target, run: Run, *, whole: bool = False, depth: int = 0) -> I
         cause = run.calls.get(run.blocked.call or 0)
         if cause and cause.intent and cause.outcome:
             yield from _offer(f"Or replace the result of {words.named(cause)}:", _resolve(target, cause, *_WITH_RESULT))
-    if run.end is None and depth < _MOST_GENERATIONS:
-        for child, seen in target.relatives(list(run.awaiting)):
-            yield Text()
-            yield Text.assemble("It waits on another run. ", words.headline(child.id, seen.summary))
-            yield from needs(child, seen.run, whole=whole, depth=depth + 1) if seen.run else ()
-
-
-_WITH_RESULT = ("--applied", "--result", "JSON")
 
 
 def _resolve(target: Target, call: Call, *outcome: str) -> str:
@@ -108,18 +134,15 @@ def _wait(target: Target, call: Call, whole: bool) -> Iterator[Text]:
         yield from _offer(f"Answer with {_kinds(call.waiting.expects)}:", command)
 
 
-def retry_cautions(target: Target, run: Run, depth: int = 0) -> Iterator[str]:
-    if run.end is None or run.end.failure is None:
-        return
-    where = f" of run {run.ref.id!r}" if depth else ""
-    for call in report.applied_after_failure(run):
-        yield (
-            f"Warning: {words.named(call)}{where} was applied after the failed call. A retry does not undo it, and "
-            "goes on as if that call had never failed."
+def retry_cautions(target: Target) -> list[Text]:
+    engine, cautions = target.place.engine, []
+    for run, call in block(engine.read(lambda reader: preview_retry(reader, engine, target.ref))).left_applied:
+        where = "" if run.ref == target.ref else f" of run {run.ref.id!r}"
+        warning = f"Warning: {words.named(call)}{where} was applied after the failed call."
+        cautions.append(
+            plain(f"{warning} A retry does not undo it, and goes on as if that call had never failed.", "yellow")
         )
-    children = [call.child for call in run.calls.values() if call.child and call.number in run.causes]
-    for child, seen in target.relatives(children if depth < _MOST_GENERATIONS else []):
-        yield from retry_cautions(child, seen.run, depth + 1) if seen.run else ()
+    return cautions
 
 
 def after_cancel(run: Run) -> Iterator[Text]:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from surefoot.cli import advice, story, words
 from surefoot.cli.common import console, plain
-from surefoot.cli.target import Target, whole
+from surefoot.cli.target import Target
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status
 from surefoot.core.updates import Update
@@ -45,7 +45,7 @@ def follow(target: Target, after: int, policy: str) -> Iterator[Tick]:
     while True:
         updates, began = block(engine.read(follower.poll)), time.monotonic()
         seen, pause = target.look(ledger), _POLL_SECONDS
-        if whole(seen).revision != seen.head.link.revision:  # it holds a lost owner that the log does not
+        if seen.verified().revision != seen.head.link.revision:  # it holds a lost owner that the log does not
             ledger, pause = target.ledger(), max(pause, 4 * (time.monotonic() - began))
         after = updates[-1].cursor if updates else after
         if news != (news := _unlogged(seen)):
@@ -95,7 +95,7 @@ def as_text(target: Target, ticks: Iterator[Tick]) -> None:
     revision = 0
     with Live(console=screen, auto_refresh=False, transient=True) as panel:
         for updates, seen in ticks:
-            run, lines = whole(seen), []
+            run, lines = seen.verified(), []
             for update in updates:
                 if update.kind == "emit" and is_live:
                     piece = (

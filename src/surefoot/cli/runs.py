@@ -18,7 +18,7 @@ from surefoot.cli.common import (
     warn,
 )
 from surefoot.cli.story import Story
-from surefoot.cli.target import Target, open_target, whole
+from surefoot.cli.target import Target, open_target
 from surefoot.core import report
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
@@ -94,7 +94,7 @@ def show(
     seen = target.look(target.ledger(None if json else story.hear))
     if json:
         print_json(seen.describe())
-    verified = whole(seen)
+    verified = seen.verified()
     if not json:
         console().print(Text("\n").join(story.tell(seen, verified)))
 

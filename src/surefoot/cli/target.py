@@ -1,12 +1,11 @@
 """The run that a command is about, and commands for it that can be pasted into the same shell."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from surefoot.cli.common import open_place
 from surefoot.core import commands
-from surefoot.core.errors import Blocked, NotFound
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
 from surefoot.runtime import sight
@@ -16,13 +15,15 @@ from surefoot.runtime.ledger import Ledger, Listener
 from surefoot.runtime.place import Place
 from surefoot.store import is_url
 
-_MOST_RELATIVES = 20
-
 
 class Target(NamedTuple):
     place: Place
     id: str
     names_store: bool  # the store came from --store, so the next command will not find it by itself
+
+    @property
+    def ref(self) -> RunRef:
+        return RunRef(self.place.tenant, self.id)
 
     @property
     def handle(self) -> Handle[Any]:
@@ -35,33 +36,18 @@ class Target(NamedTuple):
         return block(self.place.engine.read(lambda reader: sight.look_through(reader, ledger or self.ledger())))
 
     def run(self) -> Run:
-        return whole(self.look())
-
-    def relatives(self, refs: list[RunRef]) -> Iterator[tuple["Target", sight.Sight]]:
-        """The first few of these runs, less any that were pruned."""
-        for ref in refs[:_MOST_RELATIVES]:
-            other = self.other(ref)
-            try:
-                yield other, other.look()
-            except NotFound:
-                continue
+        return self.look().verified()
 
     def other(self, ref: RunRef) -> "Target":
         return self._replace(place=self.place._replace(tenant=ref.tenant), id=ref.id)
 
     def command(self, verb: str, *options: str, operands: Sequence[str] = ()) -> str:
         store = without_password(self.place.address) if self.names_store else None
-        return commands.command(verb, RunRef(self.place.tenant, self.id), *options, operands=operands, store=store)
+        return commands.command(verb, self.ref, *options, operands=operands, store=store)
 
 
 def open_target(id: str, store: str | None, tenant: str) -> Target:
     return Target(open_place(store, tenant), id, store is not None)
-
-
-def whole(seen: sight.Sight) -> Run:
-    if seen.run is None:
-        raise Blocked(seen.summary.reason)
-    return seen.run
 
 
 def without_password(address: str) -> str:

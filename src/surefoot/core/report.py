@@ -86,14 +86,6 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
     }
 
 
-def applied_after_failure(run: Run) -> list[Call]:
-    """Effects and child runs that the workflow made on seeing the failure, such as an undo. A retry leaves them."""
-    failures = (turn.revision for turn in run.turns if turn.call in run.causes and not turn.is_cancel)
-    cut = min(failures, default=run.revision)
-    later = [call for call in _by_number(run) if call.revision > cut and call.outlives_await]
-    return [call for call in later if call.outcome is not None and call.outcome.failure is None]
-
-
 def _by_number(run: Run) -> list[Call]:
     return sorted(run.calls.values(), key=lambda call: call.number)
 

@@ -4,18 +4,19 @@ from typing import Any, Literal
 
 import msgspec
 
-from surefoot.core import codec, commands, fold
-from surefoot.core.chain import Key
-from surefoot.core.errors import Blocked, Conflict, Invalid
+from surefoot.core import codec
+from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.events import RunRef
-from surefoot.core.run import Run
-from surefoot.core.status import Status, status_of
+from surefoot.core.limits import check_id
+from surefoot.core.run import Call, Run
 from surefoot.desk.runs import RunRequest
 from surefoot.desk.source import Count, Json, Source
-from surefoot.runtime import sight
+from surefoot.runtime import operator
+from surefoot.runtime.flow import drive
 from surefoot.runtime.handle import AsyncHandle
-from surefoot.runtime.ledger import run_key
-from surefoot.store.contract import Reader
+from surefoot.runtime.ledger import Ledger
+from surefoot.runtime.retry_preview import preview_retry
+from surefoot.store.contract import Reader, Writer
 
 
 class Resolve(RunRequest, kw_only=True):
@@ -43,8 +44,8 @@ def _value(given: msgspec.Raw) -> Any:
     """Values arrive in the form in which the desk shows them, so `{"$bytes": ...}` is bytes."""
     try:
         return codec.decode(given)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise Invalid(f"That value cannot be read: {error}. Give plain JSON.") from None
+    except Invalid:
+        raise Invalid("That value cannot be stored. Give plain JSON, with no key that begins with $.") from None
 
 
 async def resolve(source: Source, ask: Resolve, by: str) -> None:
@@ -61,39 +62,32 @@ async def cancel(source: Source, ask: RunRequest, by: str) -> None:
 
 
 async def retry(source: Source, ask: Retry, by: str) -> None:
-    effects = (await source.read(lambda reader: resends(reader, source, ask)))["effects"]
-    if unseen := [each for each in effects if each["key"] not in ask.resend]:
-        named = ", ".join(f"{each['name']} in run {each['id']!r} (key {each['key']})" for each in unseen)
-        raise Conflict(f"A retry could send again: {named}. To allow that, list each key in `resend`.")
-    await _handle(source, ask).retry(by=by)
+    """Checked and stored in one transaction, so that it sends nothing that the person was not shown."""
+    ledger, who = Ledger(source.engine, source.place(ask).key("run", ask.id)), check_id(by, "person's name")
+
+    def job(writer: Writer) -> None:
+        writer.lock(ledger.key)
+        if unseen := [each for each in resends(writer, source, ask)["effects"] if each["key"] not in ask.resend]:
+            named = ", ".join(f"{each['name']} in run {each['id']!r} (key {each['key']})" for each in unseen)
+            raise Conflict(f"A retry could send again: {named}. To allow that, list each key in `resend`.")
+        operator.retry(writer, ledger, who)
+
+    await source.read(ledger.load)
+    await drive(source.engine.commit(job))
+    ledger.committed()
 
 
 def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:
-    """The effects that a retry would reopen, here and in child runs. Found by folding a retry that is not stored."""
-    effects: list[Json] = []
-    visited: set[RunRef] = set()
+    key = source.place(ask).key("run", ask.id)
+    preview = preview_retry(reader, source.engine, RunRef(key.tenant, key.name))
+    effects = [
+        _about(run, call)
+        | {"key": call.intent.key, "arguments": codec.preview(run.arguments_of(call), 2000), "unknown": call.is_unknown}
+        for run, call in preview.resent
+        if call.intent
+    ]
+    return {"effects": effects, "left_applied": [_about(*each) for each in preview.left_applied]}
 
-    def load(key: Key) -> Run:
-        seen = sight.look(reader, source.engine, key)
-        if seen.run is None:
-            raise Blocked(seen.summary.reason)
-        return seen.run
 
-    def visit(run: Run, is_retried: bool) -> None:
-        visited.add(run.ref)
-        children = {call.number: call.child for call in run.calls.values() if call.child}
-        if is_retried and (run.blocked or not run.awaited_children(Status.BLOCKED)):
-            for event in commands.retry(run, "a preview"):
-                fold.apply(run, event, run.latest)
-        for call in run.calls.values():
-            if call.outcome is None and call.intent and not call.problem:
-                about = {"id": run.ref.id, "tenant": run.ref.tenant, "call": call.number, "name": call.site.name}
-                arguments = codec.preview(run.arguments_of(call), 2000)
-                effects.append(about | {"key": call.intent.key, "arguments": arguments, "unknown": call.is_unknown})
-            ref = children.get(call.number)
-            if call.outcome is None and ref and ref not in visited and reader.heads([run_key(ref)]):
-                child = load(run_key(ref))
-                visit(child, status_of(child) in (Status.FAILED, Status.BLOCKED) and child.owner is None)
-
-    visit(load(source.place(ask).key("run", ask.id)), True)
-    return {"effects": effects}
+def _about(run: Run, call: Call) -> Json:
+    return {"id": run.ref.id, "tenant": run.ref.tenant, "call": call.number, "name": call.site.name}

@@ -32,6 +32,11 @@ class Sight(NamedTuple):
     now: float
     store_now: float
 
+    def verified(self) -> Run:
+        if self.run is None:
+            raise Blocked(self.summary.reason)
+        return self.run
+
     def describe(self) -> dict[str, Any]:
         if self.run is None:
             return report.listed(self.head, self.summary) | {"damaged": True, "pending": [], "calls": []}

@@ -13,11 +13,13 @@ const OUTCOMES = [
 
 const target = ({ id, tenant }) => ({ id, tenant });
 
+const Effect = ({ effect }) => html`<p><b><bdi>${effect.name}</bdi></b>, call ${effect.call} of run <bdi>${effect.id}</bdi></p>`;
+
 const Resends = ({ effects }) => html`
   <${Notice} tone="warn">
     <b>This can send again:</b>
     ${effects.map((effect) => html`
-      <p><b><bdi>${effect.name}</bdi></b>, call ${effect.call} of run <bdi>${effect.id}</bdi></p>
+      <${Effect} effect=${effect} />
       <pre class="value">${effect.arguments}</pre>
       ${effect.unknown && html`<p>An earlier attempt may have been applied.</p>`}`)}
   <//>`;
@@ -77,13 +79,20 @@ export const Cancel = ({ run, onClose }) => html`
 export function Retry({ run, onClose }) {
   const { data, error } = useDocument("run/resends", target(run));
   const effects = data?.effects ?? [];
+  const leftApplied = data?.left_applied ?? [];
   const send = () => post("run/retry", { ...target(run), resend: effects.map((effect) => effect.key) });
   return html`
-    <${Confirm} title="Retry this run" verb=${effects.length ? "Retry and allow a resend" : "Retry"} isRisky=${effects.length > 0}
+    <${Confirm} title="Retry this run" verb=${effects.length ? "Retry and allow a resend" : "Retry"} isRisky=${effects.length + leftApplied.length > 0}
       isReady=${Boolean(data)} onConfirm=${send} onClose=${onClose}>
       <p>The run goes on from where it stopped. Finished calls are answered from its history.</p>
       ${!data ? html`<${Pending} error=${error} />`
         : effects.length ? html`<${Resends} effects=${effects} />`
-        : html`<${Notice} tone="good">No effect will be sent again.<//>`}
+        : html`<${Notice} tone=${leftApplied.length ? "plain" : "good"}>No effect will be sent again.<//>`}
+      ${leftApplied.length > 0 && html`
+        <${Notice} tone="warn">
+          <b>Applied after the failed call, and not undone:</b>
+          ${leftApplied.map((effect) => html`<${Effect} effect=${effect} />`)}
+          <p>The run goes on as if that call had never failed.</p>
+        <//>`}
     <//>`;
 }
