@@ -9,8 +9,9 @@ import pytest
 
 import surefoot
 from surefoot import StoreError
-from surefoot.store import open_store, sqlite, sqlite_file
-from surefoot.store.contract import Query
+from surefoot.core.chain import Key, origin
+from surefoot.store import open_store, sqlite_file
+from surefoot.store.contract import Append, Query
 from surefoot.store.sqlite import SqliteStore
 
 
@@ -194,9 +195,16 @@ def test_a_migration_survives_a_kill_and_the_older_release_then_refuses(programs
         app.runs()
 
 
-@pytest.mark.parametrize("rows", [4, 100, 1000])
-def test_a_shared_commit_never_scans_the_streams(store, rows):
-    for statement in (sqlite._ADVANCE_ALL.split("; ")[1], sqlite._INSERT_ALL.split("; ")[0]):
-        sql = "EXPLAIN QUERY PLAN " + statement.format(", ".join([sqlite._ROW] * rows))
-        plan = [row[3] for row in open_store(store).read(lambda reader, sql=sql: reader.rows(sql, [1] * 7 * rows))]
-        assert any("SEARCH streams" in step for step in plan) and not any("SCAN streams" in step for step in plan), plan
+@pytest.mark.parametrize("appends", [1, 100, 1000])
+def test_an_append_costs_the_same_among_many_streams(store, appends):
+    def instructions(prefix):
+        keys, counted = [Key("default", "run", f"{prefix}{number}") for number in range(appends)], []
+        opened._file._writer.set_progress_handler(lambda: bool(counted.append(1)), 10)
+        assert all(opened.append([Append(key, "run", origin(key), [(1, b"body", b"hash")]) for key in keys]))
+        return len(counted)
+
+    opened = open_store(store)
+    few = instructions("few")
+    others = [Key("default", "run", f"other{number}") for number in range(2000)]
+    opened.append([Append(key, "run", origin(key), [(1, b"body", b"hash")]) for key in others])
+    assert 0 < instructions("many") <= few + 2

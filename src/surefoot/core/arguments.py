@@ -38,7 +38,7 @@ class Parameters:
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The given arguments by name, with `**kwargs` spread among them."""
         if self._is_simple and not kwargs and len(args) == len(self._names):
-            return dict(zip(self._names, args, strict=True))
+            return dict(zip(self._names, args, strict=False))
         try:
             named = dict(self.signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
@@ -100,6 +100,8 @@ class Parameters:
 
     def spread(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The inverse of `bind`."""
+        if self._is_simple and tuple(named) == self._names:
+            return tuple(named.values()), {}
         named = self.with_defaults(named)
         if missing := [each.name for each in self.signature.parameters.values() if _lacks(each, named)]:
             raise Invalid(f"{self.name} needs the argument {missing[0]!r}, which the run does not have")

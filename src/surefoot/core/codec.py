@@ -56,12 +56,17 @@ def _is_flat_json(value: Any, limit: int) -> bool:
     """The commonest values need no walk: a short text or a small number, or a few of them under plain names."""
     if type(value) is not dict:
         return type(value) is str and len(value) < limit and value.isascii()
+    if len(value) > 100:
+        return False
     for key, item in value.items():
-        kind = type(item)
-        is_plain = -(2**63) <= item < 2**63 if kind is int else kind is str and len(item) < 4096 and item.isascii()
-        if not (is_plain and type(key) is str and key.isidentifier()):
+        if type(item) is str:
+            if len(item) > 4096 or not item.isascii():
+                return False
+        elif type(item) is not int or item.bit_length() > 63:
             return False
-    return len(value) < 100
+        if type(key) is not str or not key.isidentifier():
+            return False
+    return True
 
 
 def decode(data: bytes | msgspec.Raw, *, for_models: bool = False) -> Any:

@@ -17,6 +17,7 @@ from surefoot.core.limits import shorten
 
 _SEQUENCES = {list: list, abc.Sequence: list, abc.Iterable: list, abc.Collection: list, set: set, frozenset: frozenset}
 _PLAIN = (str, int, float, bool, bytes, dict, list, type(None))
+_MODEL_FREE = (*_PLAIN, Any, object, tuple)
 _JSON_KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -31,8 +32,10 @@ def revive_result(data: bytes | msgspec.Raw, annotation: Any) -> Any:
 
 
 def may_hold_models(annotation: Any) -> bool:
+    if annotation in _MODEL_FREE:
+        return False
     parts = typing.get_args(annotation)
-    return any(map(may_hold_models, parts)) if parts else annotation not in (Any, object, tuple, *_PLAIN)
+    return not parts or any(map(may_hold_models, parts))
 
 
 def check_faithful(value: Any, revived: Any, what: str) -> None:

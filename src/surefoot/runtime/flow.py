@@ -29,29 +29,28 @@ class Promise(Generic[T]):
     `start`, if set, is called by whoever first waits. Its argument says that the waiter's thread may do the work.
     """
 
-    __slots__ = ("_callbacks", "_outcomes", "start")
+    __slots__ = ("_callbacks", "_outcomes", "done", "start")
 
     def __init__(self, start: Callable[[bool], object] | None = None) -> None:
         self.start = start
+        self.done = False
         self._outcomes: list[tuple[Any, BaseException | None]] = []
         self._callbacks: list[Callable[[], object]] = []
-
-    @property
-    def done(self) -> bool:
-        return bool(self._outcomes)
 
     @property
     def error(self) -> BaseException | None:
         return self._outcomes[0][1]
 
     def settle(self, value: Any = None, error: BaseException | None = None) -> None:
-        if not self._outcomes:
-            self._outcomes.append((value, error))
-            self._notify()
+        if not self.done:
+            self._outcomes.append((value, error))  # of two racing threads, the first to append wins
+            self.done = True
+            if self._callbacks:
+                self._notify()
 
     def then(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
-        if self._outcomes:
+        if self.done:
             self._notify()
 
     def forget(self, callback: Callable[[], object]) -> None:
@@ -79,7 +78,7 @@ class Promise(Generic[T]):
         return self
 
     def __await__(self) -> Generator[Any, Any, T]:
-        if not self._outcomes:
+        if not self.done:
             yield self
         return self.result()
 

@@ -59,7 +59,7 @@ class Journal:
     def was_silent(self) -> bool:
         """Whether nothing was committed since the last call. A commit proves the head as well as a poll does."""
         had_committed, self._has_committed = self._has_committed, False
-        return not had_committed
+        return not (had_committed or self._is_flushing)
 
     def write_here(self, event: Event) -> Promise[bool]:
         """As `write`, for a thread that would only wait. If nothing is ahead of a quiet event, it is synced at once."""

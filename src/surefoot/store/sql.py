@@ -132,8 +132,7 @@ class SqlSession(ABC):
         self.set_columns(key, columns)
 
     def set_columns(self, key: Key, columns: dict[str, Any]) -> None:
-        assignments = ", ".join(f"{column} = ?" for column in columns)
-        self.rows(f"UPDATE streams SET {assignments} WHERE {IS_KEY}", (*columns.values(), *key))
+        self.rows(f"UPDATE streams SET {' = ?, '.join(columns)} = ? WHERE {IS_KEY}", (*columns.values(), *key))
 
     def renew(self, owner: str, fences: Sequence[tuple[Key, int]], lease: float) -> None:
         now = self.now()

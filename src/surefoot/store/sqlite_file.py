@@ -5,16 +5,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import apsw
 
 from surefoot.core.errors import StoreError
-from surefoot.store import formats
+from surefoot.store import formats, sqlite_appends
 from surefoot.store.sqlite_guard import Guard
 from surefoot.store.sqlite_schema import APPLICATION_ID, MIGRATIONS
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 BUSY_SECONDS = 2.0
 _IDLE_READERS = 8
@@ -61,7 +62,7 @@ class SqliteFile:
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
             raise _fault(self.path, error) from None
 
-    def transact(self, work: Callable[[apsw.Connection], T], *, write: bool, is_whole: bool = False) -> T:
+    def transact(self, work: Callable[[apsw.Connection, *Ts], T], *args: *Ts, write: bool, is_whole: bool = False) -> T:
         """Work that `is_whole` begins and commits its own transaction."""
         try:
             guard, connection = self._borrow(write)
@@ -70,10 +71,10 @@ class SqliteFile:
                     guard.begin_write(BUSY_SECONDS)
                 try:
                     if is_whole:
-                        result = work(connection)
+                        result = work(connection, *args)
                     else:
                         connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                        result = work(connection)
+                        result = work(connection, *args)
                         connection.execute("COMMIT")
                 except BaseException:
                     with contextlib.suppress(apsw.Error):
@@ -82,7 +83,7 @@ class SqliteFile:
                 finally:
                     if write:
                         guard.end_write()
-                if not guard.intact() or (not is_whole and guard.is_deleted()):
+                if not guard.intact() or guard.is_deleted():
                     self._stale = True
                     raise StoreError(f"The store {self.path} was deleted or replaced while in use.", transient=True)
                 return result
@@ -193,6 +194,7 @@ class SqliteFile:
         if not store_id or self.store_id not in ("", store_id):
             raise StoreError(f"The store {self.path} was replaced or damaged while in use. Restart the program.")
         self.store_id = store_id
+        connection.execute(sqlite_appends.SET_UP).fetchall()
         connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
 
 
