@@ -15,7 +15,8 @@ import pytest
 import surefoot
 from surefoot import Invalid, StoreError
 from surefoot.core.listing import Summary
-from surefoot.store import open_store, postgres, postgres_address, postgres_pool
+from surefoot.store import open_store, postgres, postgres_address, postgres_pool, postgres_wire
+from surefoot.store.postgres_session import Batch
 from tests.store.test_contract import A, B, add_run, bodies, chained, end_of, head, patiently
 from tests.support.postgres import PASSWORD, Bouncer, url_at
 from tests.support.programs import eventually
@@ -177,10 +178,12 @@ def test_every_commit_is_synchronous_whatever_the_role_prefers(cluster, role, is
                 "EXECUTE FUNCTION note()",
                 user=role,
             )
-            for number in range(6):  # often enough that the driver would prepare them
-                db.append([chained(A._replace(name=str(number)), b"x")])
+            for number in range(6):  # often enough that the server settles on its plans
+                first = chained(A._replace(name=str(number)), b"x")
+                db.append([first])
+                db.append([chained(first.key, b"alone", after=end_of(first))])
                 db.write(lambda writer, number=number: writer.save_worker(str(number), b""))
-        assert server.sql("SELECT setting FROM seen", user=role) == [("on",)] * 12
+        assert server.sql("SELECT setting FROM seen", user=role) == [("on",)] * 18
 
 
 def test_leases_go_by_the_servers_clock_in_any_time_zone(store, monkeypatch):
@@ -225,6 +228,17 @@ def test_a_bare_append_waits_for_whoever_locked_the_missing_stream(db, cluster):
         assert append.result() == [True]
 
 
+def test_a_lone_append_gives_up_on_a_lock_in_the_end(db, raw):
+    raw.sql(
+        "CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "RAISE 'waits for %', current_setting('lock_timeout'); END $$"
+    )
+    add_run(db, A)
+    raw.sql("CREATE TRIGGER a BEFORE UPDATE ON streams EXECUTE FUNCTION note()")
+    with pytest.raises(StoreError, match="waits for 5s"):
+        db.append([chained(A, b"x", after=head(db, A).link)])
+
+
 def test_a_writer_that_falls_silent_loses_its_locks_and_its_write(store, monkeypatch):
     monkeypatch.setattr(postgres, "SILENCE_SECONDS", 0.2)
     with contextlib.closing(open_store(store)) as db:
@@ -234,7 +248,8 @@ def test_a_writer_that_falls_silent_loses_its_locks_and_its_write(store, monkeyp
             assert db.append([chained(A, b"two", after=end_of(first))]) == [True]
         assert frozen.exception().transient
         assert bodies(db, A) == [b"one", b"two"]
-        patiently(lambda: db.write(lambda writer: (time.sleep(0.5), writer.append([chained(B, b"merely slow")]))))
+        slow = chained(B, b"merely slow")
+        patiently(lambda: db.write(lambda writer: (writer.lock(B), time.sleep(0.5), writer.append([slow]))))
         assert bodies(db, B) == [b"merely slow"]
 
 
@@ -264,11 +279,21 @@ def test_a_deadlock_is_transient_and_those_who_met_one_take_turns(store, cluster
         db.close()
 
 
-def test_a_batch_of_new_runs_takes_as_many_statements_as_one(db, monkeypatch):
-    sent, execute = [], psycopg.Cursor.execute
-    monkeypatch.setattr(psycopg.Cursor, "execute", lambda *each, **options: sent.append(1) or execute(*each, **options))
+@pytest.fixture
+def trips(monkeypatch):
+    """The statements of each round trip."""
+    sent, exchange = [], postgres_wire.Wire._exchange
 
-    def statements(keys):
+    def noting(wire, bundle, may_prepare):
+        sent.append(bundle)
+        return exchange(wire, bundle, may_prepare)
+
+    monkeypatch.setattr(postgres_wire.Wire, "_exchange", noting)
+    return sent
+
+
+def test_a_step_takes_one_round_trip_and_a_read_or_a_batch_of_new_runs_two(db, trips):
+    def start(keys):
         def work(writer):
             writer.expect(keys)
             for key in keys:
@@ -276,12 +301,76 @@ def test_a_batch_of_new_runs_takes_as_many_statements_as_one(db, monkeypatch):
                 writer.append([chained(key, b"start")])
                 writer.summarize(key, Summary("flow", "running", "", False, None, "me", 1, 1.0, 1.0), 10)
 
-        sent.clear()
+        trips.clear()
         db.write(work)
-        return len(sent)
+        return [len(bundle) for bundle in trips]
 
-    assert statements([A]) == statements([A._replace(name=str(number)) for number in range(50)]) == 5
-    assert len(db.read(lambda reader: reader.due(["flow"], ["me"], 100))) == 51
+    assert start([A]) == start([A._replace(name=str(number)) for number in range(15)]) == [4, 2]
+    trips.clear()
+    link = head(db, A).link
+    assert len(trips) == 2
+    assert db.append([chained(A, b"step", after=link)]) == [True] and len(trips) == 3
+    assert len(db.read(lambda reader: reader.due(["flow"], ["me"], 100))) == 16
+
+
+def test_what_is_too_long_for_one_packet_is_never_pipelined(db, trips):
+    """The server does not time out a client that freezes between the statements of a pipeline."""
+    keys = [A._replace(name=str(number)) for number in range(200)]
+    db.write(lambda writer: (writer.lock(A), writer.append([chained(A, bytes(20_000))])))
+    assert db.append([chained(A, bytes(20_000), after=head(db, A).link)]) == [True]
+    db.write(lambda writer: writer.renew("me", [(key, 1) for key in keys], 10))
+    pipelines = [bundle for bundle in trips if len(bundle) > 1]
+    assert max(map(len, pipelines)) > 10
+    assert max(sum(each.size for each in bundle) for bundle in pipelines) < 8192
+
+
+def test_a_held_append_whose_stream_has_changed_stores_nothing(db):
+    first = chained(A, b"one")
+    db.append([first])
+
+    def work(writer):
+        writer.save_worker("me", b"")
+        writer.lock(A)
+        writer.rows("SELECT append_events(current_setting('search_path'), false, " + Batch.MARKS + ")", behind)
+        writer.append([chained(A, b"two", after=end_of(first))])
+
+    behind = Batch([chained(A, b"behind its back", after=end_of(first))]).parameters
+    with pytest.raises(StoreError, match="changed while it was locked") as caught:
+        db.write(work)
+    assert caught.value.transient
+    assert (bodies(db, A), db.read(lambda reader: reader.workers())) == ([b"one"], [])
+
+
+def test_prepared_statements_are_bounded_and_survive_errors(db):
+    def ask(sql, *parameters):
+        return db.read(lambda reader: reader.rows(sql, parameters))
+
+    for _ in range(2):
+        with pytest.raises(StoreError, match="division by zero"):
+            ask("SELECT 6 / ?", 0)
+        with pytest.raises(StoreError, match="0x00"):
+            ask("SELECT ?::text", "cut\0here")
+        assert ask("SELECT 6 / ?", 2) == [(3,)]
+    assert [ask(f"SELECT {number}") for number in range(250)] == [[(number,)] for number in range(250)]
+    assert 0 < ask("SELECT count(*) FROM pg_prepared_statements")[0][0] < 100
+
+
+def test_plans_made_while_the_store_was_tiny_use_its_indexes(db, raw):
+    add_run(db, A)
+    raw.sql("ANALYZE")
+
+    def scans(writer):
+        [(count,)] = writer.rows("SELECT sum(seq_scan)::int FROM pg_stat_xact_user_tables")
+        return count
+
+    def work(writer):
+        before = scans(writer)
+        writer.append([chained(A, b"more", after=writer.lock(A).link)])
+        writer.summarize(A, Summary("flow", "queued", "", False, 0.0, None, 1, 1.0, 1.0))
+        assert writer.heads(writer.reserve(["flow"], writer.owners(), 5, 0)) and writer.events(A, 0, 5)
+        return scans(writer) - before
+
+    assert [db.write(work) for _ in range(8)] == [0] * 8
 
 
 def sessions(cluster, name):

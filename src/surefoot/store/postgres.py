@@ -12,9 +12,11 @@ import psycopg
 from surefoot.core.errors import StoreError
 from surefoot.store import postgres_address
 from surefoot.store.contract import Append, Reader, Writer
+from surefoot.store.postgres_faults import DEADLOCK
 from surefoot.store.postgres_pool import Pool
-from surefoot.store.postgres_schema import SYNCED, Connection, turn
-from surefoot.store.postgres_session import Session, send_appends
+from surefoot.store.postgres_schema import SYNCED, turn
+from surefoot.store.postgres_session import Batch, Session
+from surefoot.store.postgres_wire import Statement, Wire, fits_one_trip, statement
 
 T = TypeVar("T")
 
@@ -23,7 +25,24 @@ SILENCE_SECONDS = 2.0
 _LONGEST_SILENCE = 120.0
 # Jobs lock streams in any order, and each deadlock costs a second. Processes that have met one write in turns.
 _TURN_TAKING_SECONDS = 60.0
-_NOW = "extract(epoch FROM clock_timestamp())::float8"
+
+# A prepared statement keeps its plan while the tables grow, so none may be planned as a scan of a small table.
+_PLANS = "set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+_LOCK_TIMEOUT = "set_config('lock_timeout', '5s', true)"
+_READ_SETTINGS = f"SELECT set_config('search_path', $1, true), {_PLANS}"
+_WRITE_SETTINGS = (
+    f"{_READ_SETTINGS}, {_LOCK_TIMEOUT}, set_config('idle_in_transaction_session_timeout', $2, true), {SYNCED}"
+)
+_BEGIN_READING = statement("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+_BEGIN_WRITING = statement("BEGIN ISOLATION LEVEL READ COMMITTED")
+
+# A lone run's step, at half the server's time for `append_events`. One round trip's statements share a transaction.
+_LONE_SETTINGS = statement(f"SELECT {_PLANS}, {_LOCK_TIMEOUT}")
+_LONE_APPEND = (
+    'WITH moved AS (UPDATE "{0}".streams SET revision = $6, hash = $8 WHERE tenant = $1 AND space = $2 AND name = $3 '
+    "AND revision = $4 AND hash = $5 AND deleted = 0 RETURNING serial) "
+    'INSERT INTO "{0}".events (stream, revision, body, hash) SELECT serial, $6, $7, $8 FROM moved RETURNING ' + SYNCED
+)
 
 
 class PostgresStore:
@@ -35,10 +54,10 @@ class PostgresStore:
         self._clock = clock
         self._silence = SILENCE_SECONDS
         self._takes_turns_until = 0.0
-        self._take_turn = f"SELECT {turn(address, 'write')};"
-        path = f'"{address.schema}", pg_temp'
-        self._enter = f"SET LOCAL search_path = {path}; SET LOCAL jit = off"
-        self._append = f"SELECT \"{address.schema}\".append_events('{path}', $1, $2, $3), {SYNCED}"
+        self._take_turn = statement(f"SELECT {turn(address, 'write')}")
+        self._path = f'"{address.schema}", pg_temp'
+        self._append = f"SELECT \"{address.schema}\".append_events('{self._path}', false, {Batch.MARKS}), {SYNCED}"
+        self._lone_append = _LONE_APPEND.format(address.schema)
         self._pool = Pool(address, create=create)
         self.id = self._pool.store_id
 
@@ -47,20 +66,17 @@ class PostgresStore:
 
     def write(self, work: Callable[[Writer], T]) -> T:
         started = time.monotonic()
-        begin = (
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._enter}; SET LOCAL lock_timeout = '5s'; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {int(self._silence * 1000)}; "
-            f"{self._take_turn if started < self._takes_turns_until else ''} SELECT {_NOW}, {SYNCED}"
-        )
+        opening = [_BEGIN_WRITING, statement(_WRITE_SETTINGS, (self._path, int(self._silence * 1000)))]
+        if started < self._takes_turns_until:
+            opening.append(self._take_turn)
 
-        def transact(connection: Connection) -> T:
+        def transact(wire: Wire) -> T:
             try:
-                result = self._transact(connection, begin, work)
-            except psycopg.errors.DeadlockDetected:
-                self._takes_turns_until = time.monotonic() + _TURN_TAKING_SECONDS
-                raise
-            except psycopg.Error:
-                if connection.closed and time.monotonic() - started > self._silence:
+                result = self._transact(wire, opening, work)
+            except psycopg.Error as error:
+                if error.sqlstate == DEADLOCK:
+                    self._takes_turns_until = time.monotonic() + _TURN_TAKING_SECONDS
+                elif wire.is_closed and time.monotonic() - started > self._silence:
                     self._silence = min(2 * self._silence, _LONGEST_SILENCE)  # so that slow work gets through later
                 raise
             self._silence = SILENCE_SECONDS
@@ -69,7 +85,15 @@ class PostgresStore:
         return self._pool.lend(transact)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        return self._pool.lend(lambda connection: send_appends(connection.cursor(binary=True), self._append, appends))
+        if len(appends) == 1:
+            key, _, after, records, ids = appends[0]
+            if after.revision and len(records) == 1 and not ids:
+                lone = statement(self._lone_append, (*key, *after, *records[0]))
+                if fits_one_trip(_LONE_SETTINGS, lone):
+                    return [self._pool.lend(lambda wire: wire.send(_LONE_SETTINGS, lone)[1].ntuples == 1)]
+        batch = Batch(appends)
+        call = statement(self._append, batch.parameters)
+        return batch.outcomes(self._pool.lend(lambda wire: wire.rows(*wire.send(call))))
 
     def check(self) -> list[str]:
         orphans = "SELECT count(*) FROM events WHERE NOT EXISTS (SELECT FROM streams WHERE serial = stream)"
@@ -83,19 +107,12 @@ class PostgresStore:
         self._pool.close()
 
     def _read(self, work: Callable[[Session], T]) -> T:
-        begin = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._enter}; SELECT {_NOW}"
-        return self._pool.for_reading(lambda connection: self._transact(connection, begin, work))
+        opening = [_BEGIN_READING, statement(_READ_SETTINGS, (self._path,))]
+        return self._pool.for_reading(lambda wire: self._transact(wire, opening, work))
 
-    def _transact(self, connection: Connection, begin: str, work: Callable[[Session], T]) -> T:
-        cursor = connection.execute(begin, prepare=False)
-        while cursor.nextset():
-            pass
-        # The server's clock, read once and carried forward. It can only lag, which never ends a lease early.
-        offset = cursor.fetchall()[0][0] - time.monotonic()
-        clock = self._clock or (lambda: offset + time.monotonic())
-        session = Session(connection.cursor(binary=True), self._append, clock)
+    def _transact(self, wire: Wire, opening: list[Statement], work: Callable[[Session], T]) -> T:
+        session = Session(wire, opening, self._clock)
         result = work(session)
-        session.flush()
-        if cursor.execute("COMMIT", prepare=False).statusmessage != "COMMIT":
+        if not session.commit():
             raise StoreError(f"The store {self.label} rolled back a transaction that had failed.", transient=True)
         return result

@@ -5,16 +5,18 @@ import psycopg
 from surefoot.core.errors import StoreError
 from surefoot.core.limits import shorten
 
+DEADLOCK, READ_ONLY = "40P01", "25006"
+
 _BUSY = "is held up by another transaction. If that lasts, look for it in pg_stat_activity"
 _DAMAGED = "is damaged. Run `surefoot verify`, and restore a backup or an export"
 _UNREACHABLE = "cannot be reached. Check that the server is running, and the URL's host and port"
 
 # By the start of the SQLSTATE; the first match decides.
 _STATES: list[tuple[tuple[str, ...], bool, str]] = [
-    (("40", "55P03", "57014"), True, _BUSY),
+    (("40", "55P03", "57014", "25P04"), True, _BUSY),
     (("53100",), True, "cannot grow: the server's disk is full. Free some space"),
     (("53",), True, "is short of memory or connections. Raise the server's limits"),
-    (("25006",), True, "is read-only. Give the address of the primary server"),
+    ((READ_ONLY,), True, "is read-only. Give the address of the primary server"),
     (("08", "25P03", "57", "58"), True, _UNREACHABLE),
     (("42501",), False, "needs a privilege that the role lacks. Grant it CREATE on the database, or the schema's use"),
     (("54", "22"), False, "cannot hold a value that it was given. Shorten or correct the value"),

@@ -16,6 +16,7 @@ from surefoot.core.errors import StoreError
 from surefoot.store import postgres_faults, postgres_schema
 from surefoot.store.postgres_address import Address
 from surefoot.store.postgres_schema import Connection
+from surefoot.store.postgres_wire import Wire, statement
 
 T = TypeVar("T")
 
@@ -34,10 +35,10 @@ class Pool:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[Connection] = []
+        self._idle: list[Wire] = []
         self._turns = threading.Semaphore(READERS)
 
-    def for_reading(self, work: Callable[[Connection], T]) -> T:
+    def for_reading(self, work: Callable[[Wire], T]) -> T:
         turns = self._turns
         if not turns.acquire(timeout=_TURN_SECONDS):
             raise StoreError(f"The store {self._address.label} is slow to answer. Check its load.", transient=True)
@@ -46,47 +47,46 @@ class Pool:
         finally:
             turns.release()
 
-    def lend(self, work: Callable[[Connection], T]) -> T:
+    def lend(self, work: Callable[[Wire], T]) -> T:
         """Run `work`, and roll back whatever it leaves uncommitted."""
         with self._lock:
             idle = self._idle.pop() if self._idle else None
-        connection = idle or self._connect(create=False)
+        wire = idle or self._connect(create=False)
         try:
-            return work(connection)
+            return work(wire)
         except psycopg.Error as error:
             fault = postgres_faults.from_statement(self._address.label, error)
-            if connection.closed or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-                connection.close()
+            if wire.is_closed or error.sqlstate == postgres_faults.READ_ONLY:
+                wire.close()
                 self._drop_idle()  # the server has restarted or stepped down, so they are no better
         finally:
-            self._give_back(connection)
+            self._give_back(wire)
         raise fault  # out here, so that it keeps no hold on the driver's error, which knows the password
 
     def close(self) -> None:
         self._is_closed = True
         self._drop_idle()
 
-    def _give_back(self, connection: Connection) -> None:
+    def _give_back(self, wire: Wire) -> None:
         try:
-            if connection.pgconn.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
-                connection.execute("ROLLBACK", prepare=False)
+            if wire.status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+                wire.send(statement("ROLLBACK"))
         except psycopg.Error:
             pass  # closing it rolls back too
         finally:
             with self._lock:
-                is_fit = connection.pgconn.transaction_status == TransactionStatus.IDLE
-                if is_fit and not self._is_closed and len(self._idle) <= READERS:
-                    self._idle.append(connection)
+                if wire.status == TransactionStatus.IDLE and not self._is_closed and len(self._idle) <= READERS:
+                    self._idle.append(wire)
                 else:
-                    connection.close()
+                    wire.close()
 
     def _drop_idle(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
+        for wire in idle:
+            wire.close()
 
-    def _connect(self, create: bool) -> Connection:
+    def _connect(self, create: bool) -> Wire:
         label = self._address.label
         try:
             connection = psycopg.connect(
@@ -96,8 +96,7 @@ class Pool:
             fault = postgres_faults.from_connecting(label, error, is_first=not self.store_id)
         else:
             try:
-                self._admit(connection, create)
-                return connection
+                return self._admit(connection, create)
             except BaseException as error:
                 connection.close()
                 if not isinstance(error, psycopg.Error):
@@ -105,18 +104,18 @@ class Pool:
                 fault = postgres_faults.from_statement(label, error)
         raise fault
 
-    def _admit(self, connection: Connection, create: bool) -> None:
+    def _admit(self, connection: Connection, create: bool) -> Wire:
         store_id = postgres_schema.prepare(connection, self._address, create=create)
         if self.store_id not in ("", store_id):
             raise StoreError(f"The store {self._address.label} was replaced while in use. Restart the program.")
         # A pooler makes up the process id that it announces, and may run each transaction in another session.
-        if connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
-            connection.prepare_threshold = 1
+        is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
         self.store_id = store_id
+        return Wire(connection, may_prepare=is_direct)
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-_inherited: list[Connection] = []  # kept for good: to close one would end the parent's session
+_inherited: list[Wire] = []  # kept for good: to close one would end the parent's session
 
 
 def _after_fork() -> None:

@@ -75,20 +75,22 @@ MIGRATIONS = [
 
     -- A missing stream is locked by inserting its row and deleting it again: the unique index then makes any other
     -- creator wait for this transaction. Advisory locks would do, but a large import would run out of them.
-    CREATE FUNCTION lock_streams(keys jsonb) RETURNS SETOF streams
-    LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+    CREATE FUNCTION lock_streams(tenants text[], spaces text[], names text[]) RETURNS SETOF streams
+    LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
     DECLARE
-        key record;
+        head streams;
         placeholder bigint;
     BEGIN
-        FOR key IN SELECT value->>0 AS tenant, value->>1 AS space, value->>2 AS name FROM jsonb_array_elements(keys)
-        LOOP
+        FOR i IN 1..cardinality(names) LOOP
             LOOP
-                RETURN QUERY SELECT * FROM streams
-                    WHERE name = key.name AND tenant = key.tenant AND space = key.space FOR UPDATE;
-                EXIT WHEN FOUND;
+                SELECT * INTO head FROM streams
+                    WHERE name = names[i] AND tenant = tenants[i] AND space = spaces[i] FOR UPDATE;
+                IF FOUND THEN
+                    RETURN NEXT head;
+                    EXIT;
+                END IF;
                 INSERT INTO streams (tenant, space, name, kind, revision, hash)
-                    VALUES (key.tenant, key.space, key.name, '', 0, '')
+                    VALUES (tenants[i], spaces[i], names[i], '', 0, '')
                     ON CONFLICT (name, tenant, space) DO NOTHING RETURNING serial INTO placeholder;
                 DELETE FROM streams WHERE serial = placeholder;
                 EXIT WHEN FOUND;
@@ -96,36 +98,64 @@ MIGRATIONS = [
         END LOOP;
     END $$;
 
-    -- A whole batch in one call, with plans that stay cached even behind a pooler. Returns, for each of `heads`, the
-    -- stream's serial, or null where the head had moved. Each of `records` names a head and a slice of `bodies`.
-    CREATE FUNCTION append_events(path text, heads jsonb, records jsonb, bodies bytea) RETURNS bigint[]
+    -- A whole batch in one call, with plans that stay cached even behind a pooler. The arrays up to `counts` have an
+    -- entry for each append, and the rest one for each record. A listing is a JSON object of columns to set with the
+    -- head. Returns the positions of the appends whose head had moved, which is an error if they were all locked.
+    CREATE FUNCTION append_events(
+        path text, is_locked boolean, tenants text[], spaces text[], names text[], kinds text[], after_hashes bytea[],
+        listings text[], counts bigint[], revisions bigint[], ids text[], hashes bytea[], bodies bytea[]
+    ) RETURNS integer[]
     LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '5s' AS $$
     DECLARE
-        head record;
+        first integer;
+        last integer := 0;
         moved bigint;
-        serials bigint[] := '{}';
+        serials bigint[];  -- for each record
+        refused integer[] := '{}';
     BEGIN
         path := set_config('search_path', path, true);  -- given, so that a renamed schema writes to its own tables
-        FOR head IN SELECT * FROM jsonb_to_recordset(heads) AS given (
-            tenant text, space text, name text, kind text, after bigint, after_hash text, revision bigint, hash text
-        ) LOOP
-            IF head.after = 0 THEN
-                INSERT INTO streams (tenant, space, name, kind, revision, hash)
-                    VALUES (head.tenant, head.space, head.name, head.kind, head.revision, decode(head.hash, 'base64'))
-                    ON CONFLICT (name, tenant, space) DO NOTHING RETURNING serial INTO moved;
+        FOR i IN 1..cardinality(names) LOOP
+            first := last + 1;
+            last := last + counts[i];
+            IF revisions[first] = 1 THEN
+                INSERT INTO streams (
+                    tenant, space, name, kind, revision, hash, workflow, status, reason, attention, due, owner, fence,
+                    created, changed, lease_until, heartbeat, pulse
+                ) SELECT
+                    tenants[i], spaces[i], names[i], kinds[i], revisions[last], hashes[last], coalesce(workflow, ''),
+                    coalesce(status, ''), coalesce(reason, ''), coalesce(attention, 0), due, owner, coalesce(fence, 0),
+                    coalesce(created, 0), coalesce(changed, 0), coalesce(lease_until, 0), coalesce(heartbeat, 0),
+                    coalesce(pulse, '')
+                FROM jsonb_populate_record(NULL::streams, coalesce(listings[i], '{}')::jsonb)
+                ON CONFLICT (name, tenant, space) DO NOTHING RETURNING serial INTO moved;
+            ELSIF listings[i] IS NULL THEN
+                UPDATE streams SET revision = revisions[last], hash = hashes[last]
+                    WHERE name = names[i] AND tenant = tenants[i] AND space = spaces[i] AND deleted = 0
+                    AND revision = revisions[first] - 1 AND hash = after_hashes[i] RETURNING serial INTO moved;
             ELSE
-                UPDATE streams SET revision = head.revision, hash = decode(head.hash, 'base64')
-                    WHERE name = head.name AND tenant = head.tenant AND space = head.space AND deleted = 0
-                    AND revision = head.after AND hash = decode(head.after_hash, 'base64') RETURNING serial INTO moved;
+                UPDATE streams SET revision = revisions[last], hash = hashes[last], (
+                    workflow, status, reason, attention, due, owner, fence, created, changed, lease_until, heartbeat,
+                    pulse
+                ) = (
+                    SELECT workflow, status, reason, attention, due, owner, fence, created, changed, lease_until,
+                    heartbeat, pulse FROM jsonb_populate_record(streams, listings[i]::jsonb)
+                ) WHERE name = names[i] AND tenant = tenants[i] AND space = spaces[i] AND deleted = 0
+                    AND revision = revisions[first] - 1 AND hash = after_hashes[i] RETURNING serial INTO moved;
             END IF;
-            serials := array_append(serials, moved);
+            IF moved IS NULL AND is_locked THEN
+                RAISE serialization_failure USING MESSAGE = 'a stream changed while it was locked';
+            ELSIF moved IS NULL THEN
+                refused := refused || i;
+            END IF;
+            FOR j IN first..last LOOP
+                serials[j] := moved;
+            END LOOP;
         END LOOP;
         INSERT INTO events (stream, revision, id, hash, body)
-            SELECT serials[owner], revision, id, decode(hash, 'base64'), substr(bodies, start, size)
-            FROM jsonb_to_recordset(records)
-                AS given (owner integer, revision bigint, id text, hash text, start integer, size integer)
-            WHERE serials[owner] IS NOT NULL;
-        RETURN serials;
+            SELECT * FROM (
+                SELECT unnest(serials) AS stream, unnest(revisions), unnest(ids), unnest(hashes), unnest(bodies)
+            ) AS records WHERE stream IS NOT NULL;
+        RETURN refused;
     END $$;
     """,
 ]

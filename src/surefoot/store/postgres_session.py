@@ -1,24 +1,25 @@
 """One PostgreSQL transaction as a `Writer`.
 
-Round trips are the cost here. An append to a stream that we have locked cannot lose a race, so it is held back, as are
-listings, and a batch's are sent together: before any other statement, and so before anything could miss them.
+Round trips are the cost here, so whatever needs no answer is held back and goes with the next statement that does, or
+with the commit: the BEGIN, listings, and appends to streams that we have locked, which cannot lose a race.
 """
 
 import functools
 import itertools
 import re
-from collections import defaultdict
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
-import psycopg
+from psycopg.pq.abc import PGresult
 
 from surefoot.core.chain import Key, Link, Record
 from surefoot.core.errors import StoreError
 from surefoot.core.listing import Head
 from surefoot.store.contract import Append, Query
-from surefoot.store.sql import HEAD_COLUMNS, PAGE_BYTES, SERIAL, SqlSession, head_from
+from surefoot.store.postgres_wire import BIGINT, BYTEA, TEXT, Statement, Wire, array, statement
+from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
 
 _MOST_BYTES = 900 * 1024 * 1024  # the protocol's messages end at 1 GiB
 _PAGE = f"""
@@ -27,47 +28,46 @@ _PAGE = f"""
         FROM events WHERE stream = {SERIAL} AND revision > ? ORDER BY revision LIMIT ?
     ) AS page WHERE earlier <= {PAGE_BYTES} ORDER BY revision
 """
+_LOCK = f"SELECT {HEAD_COLUMNS} FROM lock_streams(?, ?, ?)"
+_CLOCK = statement("SELECT date_part('epoch', clock_timestamp())")
+_COMMIT = statement("COMMIT")
+
+Columns = dict[str, Any]
 
 
-class _NewHead(msgspec.Struct, gc=False):
-    tenant: str
-    space: str
-    name: str
-    kind: str
-    after: int
-    after_hash: bytes
-    revision: int
-    hash: bytes
+class Batch:
+    """Appends as the arrays that `append_events` takes. They go in the order of their keys, to avoid deadlocks."""
+
+    _TYPES = (TEXT, TEXT, TEXT, TEXT, BYTEA, TEXT, BIGINT, BIGINT, TEXT, BYTEA, BYTEA)
+    MARKS = ", ".join(f"${number}" for number in range(1, len(_TYPES) + 1))
+
+    def __init__(self, appends: Sequence[Append], listings: dict[Key, Columns] | None = None) -> None:
+        """A stream's listing is taken out of `listings`, and stored with its first append."""
+        self._order = sorted(range(len(appends)), key=lambda index: appends[index].key)
+        heads, rows, size = [], [], 0
+        for index in self._order:
+            key, kind, after, records, ids = appends[index]
+            listing = _json(listings.pop(key)) if listings and key in listings else None
+            heads.append((*key, kind, after.hash, listing, len(records)))
+            for number, (revision, body, digest) in enumerate(records):
+                rows.append((revision, ids[number] if ids else None, digest, body))
+                size += len(body)
+        if size > _MOST_BYTES:
+            raise StoreError(f"One write of {size:,} bytes is more than PostgreSQL takes. Store smaller values.")
+        columns = (*zip(*heads, strict=True), *zip(*rows, strict=True)) or itertools.repeat(())
+        self.parameters = list(map(array, self._TYPES, columns))
+
+    def outcomes(self, answer: list[Any]) -> list[bool]:
+        """Whether each append was stored."""
+        outcomes = [True] * len(self._order)
+        for position in answer[0][0]:
+            outcomes[self._order[position - 1]] = False
+        return outcomes
 
 
-class _NewRecord(msgspec.Struct, gc=False):
-    owner: int  # which head, counting from 1, as `start` does
-    revision: int
-    id: str | None
-    hash: bytes
-    start: int
-    size: int
-
-
-def send_appends(cursor: psycopg.Cursor[Any], sql: str, appends: Sequence[Append]) -> list[bool]:
-    """`sql` calls `append_events`. Heads are locked in the order of their keys, so two batches cannot deadlock."""
-    order = sorted(range(len(appends)), key=lambda index: appends[index].key)
-    heads, slices, bodies, start = [], [], [], 1
-    for owner, index in enumerate(order, 1):
-        key, kind, after, records, ids = appends[index]
-        heads.append(_NewHead(*key, kind, *after, records[-1][0], records[-1][2]))
-        for number, (revision, body, digest) in enumerate(records):
-            slices.append(_NewRecord(owner, revision, ids[number] if ids else None, digest, start, len(body)))
-            bodies.append(body)
-            start += len(body)
-    if start > _MOST_BYTES:
-        raise StoreError(f"One write of {start:,} bytes is more than PostgreSQL takes. Store smaller values.")
-    serials = cursor.execute(sql, (_json(heads), _json(slices), b"".join(bodies))).fetchall()[0][0]
-    return [serial is not None for _, serial in sorted(zip(order, serials, strict=True))]
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def _json(columns: Columns) -> str:
+    literals = {name: "\\x" + value.hex() if isinstance(value, bytes) else value for name, value in columns.items()}
+    return msgspec.json.encode(literals).decode()
 
 
 @functools.lru_cache(512)
@@ -80,31 +80,36 @@ def _dialect(sql: str) -> str:
 class Session(SqlSession):
     skip_locked = " FOR UPDATE SKIP LOCKED"
 
-    def __init__(self, cursor: psycopg.Cursor[Any], append: str, clock: Callable[[], float]) -> None:
-        self._cursor = cursor
-        self._append = append
+    def __init__(self, wire: Wire, opening: Sequence[Statement], clock: Callable[[], float] | None) -> None:
+        self._wire = wire
         self._clock = clock
+        self._unsent = list(opening)
         self._heads: dict[Key, Head | None] = {}  # locked, and unchanged since
         self._ends: dict[Key, Link | None] = {}  # locked: where each chain ends now, if it has begun
         self._appends: list[Append] = []
-        self._columns: dict[Key, dict[str, Any]] = {}
+        self._listings: dict[Key, Columns] = {}
         self._held_bytes = 0
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        self.flush()
+        self._queue_held()
         if not sql.lstrip().startswith("SELECT"):
             self._forget_heads()
-        return self._send(sql, parameters)
+        return self._ask(sql, parameters)
 
     def run_many(self, sql: str, parameters: Iterable[Sequence[Any]]) -> None:
-        self.flush()
+        self._queue_held()
         self._forget_heads()
-        # Not `executemany`: in its pipeline the server never counts as idle, so a frozen client would keep its locks.
-        binder, template = psycopg.ClientCursor(self._cursor.connection), sql.replace("%", "%%").replace("?", "%s")
-        if script := ";".join(binder.mogrify(template, each) for each in parameters):
-            binder.execute(script)
+        self._unsent += [statement(_dialect(sql), each) for each in parameters]
+
+    def commit(self) -> bool:
+        """False if the server rolled back instead."""
+        self._queue_held()
+        return self._wire.send(*self._unsent, _COMMIT)[-1].command_status == b"COMMIT"
 
     def now(self) -> float:
+        if self._clock is None:
+            self._send()
+        assert self._clock is not None
         return self._clock()
 
     def search(self, query: Query) -> list[Head]:
@@ -113,10 +118,10 @@ class Session(SqlSession):
 
     def expect(self, keys: Sequence[Key]) -> None:
         wanted = sorted({key for key in keys if key not in self._heads})
-        if any(key in self._ends or key in self._columns for key in wanted):
-            self.flush()
+        if any(key in self._ends or key in self._listings for key in wanted):
+            self._queue_held()
         if wanted:
-            rows = self._send(f"SELECT {HEAD_COLUMNS} FROM lock_streams(?)", (_json(wanted),))
+            rows = self._ask(_LOCK, [array(TEXT, parts) for parts in zip(*wanted, strict=True)])
             found = {head.key: head for head in map(head_from, rows)}
             for key in wanted:
                 head = self._heads[key] = found.get(key)
@@ -124,50 +129,36 @@ class Session(SqlSession):
                     self._ends[key] = head and head.link
 
     def lock(self, key: Key) -> Head | None:
-        self.expect([key])
+        if key not in self._heads:
+            self.expect([key])
         return self._heads[key]
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         for index, append in enumerate(appends):
             if self._ends.get(append.key, False) != (append.after if append.after.revision else None):
-                self.flush()
+                self._queue_held()
                 self._forget_heads()
-                return [True] * index + send_appends(self._cursor, self._append, appends[index:])
+                batch = Batch(appends[index:])
+                return [True] * index + batch.outcomes(self._ask(_append(is_locked=False), batch.parameters))
             self._heads.pop(append.key, None)
             self._ends[append.key] = Link(append.records[-1][0], append.records[-1][2])
             self._appends.append(append)
             self._held_bytes += sum(len(body) for _, body, _ in append.records)
             if self._held_bytes > PAGE_BYTES:
-                self.flush()
+                self._queue_held()
+                self._send()
         return [True] * len(appends)
 
-    def set_columns(self, key: Key, columns: dict[str, Any]) -> None:
+    def set_columns(self, key: Key, columns: Columns) -> None:
         if self._ends.get(key) or self.lock(key):  # a stream that does not exist has no listing
             self._heads.pop(key, None)
-            self._columns[key] = self._columns.get(key, {}) | columns
+            self._listings[key] = self._listings.get(key, {}) | columns
 
     def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
         heads, ends = self._heads, self._ends
         super().publish(key, fence, pulse, rows, keep)
         heads.pop(key, None)
         self._heads, self._ends = heads, ends  # the rest of the batch need not be locked again
-
-    def flush(self) -> None:
-        """Send what was held back."""
-        appends, columns = self._appends, self._columns
-        self._appends, self._columns, self._held_bytes = [], {}, 0
-        if appends and not all(send_appends(self._cursor, self._append, appends)):
-            raise StoreError("A stream changed while it was locked. Nothing was stored.", transient=True)
-        alike = defaultdict(list)
-        for key, values in columns.items():
-            alike[tuple(values)].append(values | key._asdict())
-        for names, rows in alike.items():
-            self._send(
-                f"UPDATE streams SET {', '.join(f'{name} = given.{name}' for name in names)} "
-                "FROM jsonb_populate_recordset(NULL::streams, ?) AS given "
-                "WHERE streams.name = given.name AND streams.tenant = given.tenant AND streams.space = given.space",
-                (_json([{name: _literal(value) for name, value in row.items()} for row in rows]),),
-            )
 
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         return self.rows(_PAGE, (*key, min(after, 2**62), limit))
@@ -179,7 +170,7 @@ class Session(SqlSession):
     def reindex(self, key: Key, ids: Sequence[tuple[int, str | None]]) -> None:
         wanted = "unnest(?::bigint[], ?::text[]) AS wanted (revision, id)"
         changed = f"stream = {SERIAL} AND events.revision = wanted.revision AND events.id IS DISTINCT FROM wanted.id"
-        parameters = ([revision for revision, _ in ids], [id for _, id in ids], *key)
+        parameters = (array(BIGINT, [revision for revision, _ in ids]), array(TEXT, [id for _, id in ids]), *key)
         self.rows(f"UPDATE events SET id = wanted.id FROM {wanted} WHERE {changed}", parameters)
 
     def drop_events(self, serial: int, upto: int | None) -> None:
@@ -188,10 +179,30 @@ class Session(SqlSession):
     def _forget_heads(self) -> None:
         self._heads, self._ends = {}, {}
 
-    def _send(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        cursor = self._cursor.execute(_dialect(sql), parameters)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+    def _queue_held(self) -> None:
+        appends, listings = self._appends, self._listings
+        self._appends, self._listings, self._held_bytes = [], {}, 0
+        if appends:
+            self._unsent.append(statement(_append(is_locked=True), Batch(appends, listings).parameters))
+        for key, columns in listings.items():
+            sql = f"UPDATE streams SET {', '.join(f'{name} = ?' for name in columns)} WHERE {IS_KEY}"
+            self._unsent.append(statement(_dialect(sql), (*columns.values(), *key)))
+
+    def _ask(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        position = len(self._unsent)
+        self._unsent.append(statement(_dialect(sql), parameters))
+        return self._wire.rows(self._send()[position])
+
+    def _send(self) -> list[PGresult]:
+        unsent, self._unsent = self._unsent, []
+        if self._clock is not None:
+            return self._wire.send(*unsent)
+        *results, reading = self._wire.send(*unsent, _CLOCK)
+        # The server's clock, read once and carried forward. It can only lag, which never ends a lease early.
+        offset = self._wire.rows(reading)[0][0] - time.monotonic()
+        self._clock = lambda: offset + time.monotonic()
+        return results
 
 
-def _literal(value: object) -> object:
-    return "\\x" + value.hex() if isinstance(value, bytes) else value
+def _append(*, is_locked: bool) -> str:
+    return f"SELECT append_events(current_setting('search_path'), {is_locked}, {Batch.MARKS})"
