@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import surefoot
-from surefoot.desk import Desk, server
+from surefoot.desk import Desk
+from tests.support.desk import in_background
 from tests.support.programs import PATIENCE
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
@@ -26,7 +27,7 @@ def serve(store):
             app = stack.enter_context(contextlib.closing(surefoot.App(store)))
             with app.worker():  # creates the store
                 pass
-            url = stack.enter_context(server.in_background(Desk(app, **options)))
+            url = stack.enter_context(in_background(Desk(app, **options)))
             return stack.enter_context(httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False))
 
         yield start

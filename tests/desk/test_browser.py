@@ -11,7 +11,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import surefoot
-from surefoot.desk import Desk, demo, server
+from surefoot.desk import Desk, demo
+from tests.support.desk import in_background
 from tests.support.programs import PATIENCE, eventually
 from tests.support.raw import Raw
 
@@ -390,7 +391,7 @@ def test_search_tenant_and_paging(app, page):
 def test_mounted_under_a_prefix_with_a_token_and_read_only(app, page):
     app.workflow(name="flow")(lambda: None).start("job")
     desk = Desk(app, token="a-token-of-some-length", read_only=True)
-    with server.in_background(desk, Starlette(routes=[Mount("/ops/desk", desk)])) as url:
+    with in_background(desk, Starlette(routes=[Mount("/ops/desk", desk)])) as url:
         page.goto(url + "ops/desk#/run?id=job")
         for token in ("a-wrong-token", "a-token-of-some-length"):
             page.get_by_label("Token").fill(token)
@@ -404,7 +405,7 @@ def test_mounted_under_a_prefix_with_a_token_and_read_only(app, page):
 
 def test_the_demo_fills_every_view_and_each_fits_a_phone(page):
     page.set_viewport_size({"width": 360, "height": 700})
-    with demo.live_demo() as app, server.in_background(Desk(app)) as url:
+    with demo.live_demo() as app, in_background(Desk(app)) as url:
         page.goto(url)
         statuses = page.get_by_role("list", name="Runs").locator(".badge")
         expect(statuses).to_contain_text(["unknown", "blocked", "stalled", "waiting", "running"])

@@ -36,12 +36,15 @@ def test_each_revision_has_its_value_and_difference_and_only_its_past(desk, budg
     assert read(desk, "stream/verify") == {"revision": 5, "events": 5, "damage": None, "notes": []}
 
 
-def test_compensation_undoes_the_change_that_was_shown_and_no_other(desk, budget):
+def test_compensation_undoes_the_change_that_was_shown_and_no_other(serve, budget):
+    desk = serve(identify=lambda request: request.headers.get("x-user", "a reader"))
     assert read(desk)["cannot_compensate"] is None
     assert desk.post("api/stream/compensate", json={"name": "budget", "expect": 4}).status_code == 409
-    assert desk.post("api/stream/compensate", json={"name": "budget", "expect": 5}).status_code == 200
-    assert desk.post("api/stream/compensate", json={"name": "budget", "expect": 5}).status_code == 409
-    assert (budget.read().revision, budget.read().value["limit"]) == (6, 20)
+    for person, status in (("ada", 200), ("ada", 200), ("bo", 409)):  # a repeat changes nothing more
+        reply = desk.post("api/stream/compensate", json={"name": "budget", "expect": 5}, headers={"x-user": person})
+        assert reply.status_code == status
+        assert (budget.read().revision, budget.read().value["limit"]) == (6, 20)
+    assert read(desk)["revisions"][-1]["id"] == "undo of revision 5 by ada"
 
 
 def test_a_stream_shows_its_events_and_checkpointed_projections_in_its_own_tenant(app, desk):

@@ -13,7 +13,7 @@ from surefoot.core import codec, commands
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, wait_id
-from surefoot.core.status import STUCK, Status, has_stopped, status_of
+from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
 from surefoot.runtime.flow import block
 from surefoot.runtime.retry_preview import preview_retry
 
@@ -66,7 +66,7 @@ def _own_needs(target: Target, run: Run, whole: bool) -> Iterator[Text]:
         yield from _offer("Restore or mend the code, then:", target.command("retry"))
         cause = run.calls.get(run.blocked.call or 0)
         if cause and cause.intent and cause.outcome:
-            yield from _offer(f"Or replace the result of {words.named(cause)}:", _resolve(target, cause, *_WITH_RESULT))
+            yield from _offer(f"Or replace the result of {named(cause)}:", _resolve(target, cause, *_WITH_RESULT))
 
 
 def _resolve(target: Target, call: Call, *outcome: str) -> str:
@@ -97,7 +97,7 @@ def _effect(target: Target, run: Run, call: Call, whole: bool) -> Iterator[Text]
     assert call.intent is not None
     trouble = f"was applied, but its result could not be stored: {call.problem}"
     yield Text()
-    yield plain(f"{words.named(call)} {trouble if call.problem else 'may or may not have happened.'}", "bold yellow")
+    yield plain(f"{named(call)} {trouble if call.problem else 'may or may not have happened.'}", "bold yellow")
     yield _field("arguments", _stored(run.arguments_of(call), whole))
     yield _field("key", call.intent.key)
     yield _field("sent", ", ".join(words.moment(each.began) for each in call.attempts[-5:]))
@@ -138,7 +138,7 @@ def retry_cautions(target: Target) -> list[Text]:
     engine, cautions = target.place.engine, []
     for run, call in block(engine.read(lambda reader: preview_retry(reader, engine, target.ref))).left_applied:
         where = "" if run.ref == target.ref else f" of run {run.ref.id!r}"
-        warning = f"Warning: {words.named(call)}{where} was applied after the failed call."
+        warning = f"Warning: {named(call)}{where} was applied after the failed call."
         cautions.append(
             plain(f"{warning} A retry does not undo it, and goes on as if that call had never failed.", "yellow")
         )
@@ -151,15 +151,13 @@ def after_cancel(run: Run) -> Iterator[Text]:
         yield Text("Stopped: none of its code is still running.", "green")
     else:
         unseen = [
-            words.named(call)
+            named(call)
             for call in run.calls.values()
             if any(not each.stopped and each.gave_up != "lost" for each in call.attempts)
         ]
         what = f"{', '.join(unseen[:5])} may still be running" if unseen else "its owner has not let go"
         yield plain(f"Not seen to stop: {what}.", "yellow")
-    applied = [
-        words.named(call) for call in run.calls.values() if call.intent and call.outcome and not call.outcome.failure
-    ]
+    applied = [named(call) for call in run.calls.values() if call.intent and call.outcome and not call.outcome.failure]
     if applied:
         more = f" and {len(applied) - 10:,} more" if applied[10:] else ""
         yield plain(f"Applied, and not undone: {', '.join(applied[:10])}{more}.")

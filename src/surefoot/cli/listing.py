@@ -9,8 +9,7 @@ from rich.text import Text
 
 from surefoot.cli import words
 from surefoot.cli.common import plain
-from surefoot.core.listing import Summary
-from surefoot.core.status import FROZEN_AFTER, Status, urgency, why_not_taken
+from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, urgency, why_not_taken
 from surefoot.runtime import sight
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import block
@@ -26,21 +25,14 @@ def most_urgent(engine: Engine, query: Query, limit: int | None) -> list[sight.L
     def read(reader: Reader) -> list[sight.Listed]:
         found: dict[int, sight.Listed] = {}
         for attention in (True, False):
-            for statuses in _ranks(list(query.statuses or Status)):
-                if len(found) < limit:
+            for rank in BY_URGENCY:
+                statuses = [status.value for status in rank if status in (query.statuses or rank)]
+                if statuses and len(found) < limit:
                     narrowed = replace(query, statuses=statuses, attention=attention, limit=limit)
                     found |= {each.head.serial: each for each in sight.page(reader, engine, narrowed)}
         return list(found.values())[:limit]
 
     return block(engine.read(read))
-
-
-def _ranks(statuses: list[str]) -> list[list[str]]:
-    """Each rank is read by its own index, so that a thousand fresh approvals cannot bury an old unknown effect."""
-    ranks: dict[tuple[bool, int], list[str]] = {}
-    for status in statuses:
-        ranks.setdefault(urgency(Summary("", status, "", True, None, None, 0, 0.0, 0.0)), []).append(str(status))
-    return [ranks[rank] for rank in sorted(ranks)]
 
 
 def table(runs: list[sight.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
@@ -78,7 +70,7 @@ def about_workers(reader: Reader, engine: Engine, tenant: str | None) -> list[Te
             line += f" It has {words.counted(worker.abandoned_threads, 'abandoned thread')} still running."
         lines.append(plain(line, "yellow" if is_frozen or worker.abandoned_threads else "dim"))
     for workflow, count, since in reader.backlog(tenant):
-        cause = why_not_taken(workflow, list(workers.values()), now - since).partition("; it has waited")[0]
+        cause = why_not_taken(workflow, list(workers.values()))
         waiting = f"{words.counted(count, 'run')} of {workflow} {'is' if count == 1 else 'are'} ready to go on"
         line = f"{waiting}{cause and ': ' + cause}. The oldest has waited {words.span(now - since)}."
         lines.append(plain(line, "yellow" if cause else "dim"))

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Iterator
 
-import msgspec
 from rich.console import Group
 from rich.live import Live
 from rich.panel import Panel
@@ -15,8 +14,9 @@ from rich.text import Text
 from surefoot.cli import advice, story, words
 from surefoot.cli.common import console, plain
 from surefoot.cli.target import Target
+from surefoot.core import report
 from surefoot.core.run import Call, Run
-from surefoot.core.status import ENDED, STUCK, Status
+from surefoot.core.status import ENDED, STUCK, Status, named, pulse_of
 from surefoot.core.updates import Update
 from surefoot.runtime.flow import block
 from surefoot.runtime.sight import Sight
@@ -83,8 +83,7 @@ def _as_update(seen: Sight, cursor: int) -> Update:
 def as_json_lines(ticks: Iterator[Tick]) -> None:
     for updates, _ in ticks:
         for update in updates:
-            data = msgspec.json.decode(words.as_json(update.data))
-            print(json.dumps(msgspec.structs.asdict(update) | {"data": data}), flush=True)
+            print(json.dumps(report.describe_update(update)), flush=True)
 
 
 def as_text(target: Target, ticks: Iterator[Tick]) -> None:
@@ -99,9 +98,7 @@ def as_text(target: Target, ticks: Iterator[Tick]) -> None:
             for update in updates:
                 if update.kind == "emit" and is_live:
                     piece = (
-                        update.data
-                        if isinstance(update.data, str)
-                        else f"{bytes(words.as_json(update.data)).decode()} "
+                        update.data if isinstance(update.data, str) else f"{report.stored_form(update.data).decode()} "
                     )
                     speaker = (update.call, update.attempt)
                     emitted[speaker] = (emitted.get(speaker, "") + piece)[-_EMITTED_KEPT:]
@@ -125,7 +122,7 @@ def _line(update: Update) -> Text:
 
 
 def _panel(seen: Sight, run: Run, emitted: dict[tuple[int | None, int | None], str]) -> Panel:
-    done = sum(1 for call in run.calls.values() if call.attempts and call.outcome and not call.outcome.failure)
+    done = report.work_done(run)
     heartbeat = f"heartbeat {words.span(seen.store_now - seen.head.heartbeat)} ago" if run.owner else "no owner"
     lines = [
         words.headline(run.ref.id, seen.summary),
@@ -145,8 +142,8 @@ def _panel(seen: Sight, run: Run, emitted: dict[tuple[int | None, int | None], s
 
 def _open_call(seen: Sight, run: Run, call: Call, heartbeat: str) -> Iterator[Text]:
     attempt = f", attempt {len(call.attempts)}" if call.attempts else ""
-    state = story.state_of(seen, run, call).replace("_", " ")
-    yield Text.assemble(plain(words.named(call), "bold"), f"{attempt}: ", words.status_text(state))
+    state = report.call_state(run, call, pulse_of(seen.head, call), seen.now).replace("_", " ")
+    yield Text.assemble(plain(named(call), "bold"), f"{attempt}: ", words.status_text(state))
     if call.number in run.in_flight:
         yield plain(f"  {story.in_flight(seen, call)}; {heartbeat}")
     elif call.waiting and call.waiting.until is not None:

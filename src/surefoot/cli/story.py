@@ -12,7 +12,7 @@ from surefoot.core import codec, events, report
 from surefoot.core.events import Event
 from surefoot.core.limits import shorten
 from surefoot.core.run import Attempt, Call, Run
-from surefoot.core.status import Pulse, pulses
+from surefoot.core.status import named, pulse_of
 from surefoot.runtime.sight import Sight
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
@@ -100,7 +100,7 @@ class Story:
             arguments = self._value(run.arguments_of(call), 300) if call.intent else call.site.preview
             subject = words.invocation(call.site.name, arguments)
         if call.outcome is None:
-            outcome = Text(*_STATES[state_of(seen, run, call)])
+            outcome = Text(*_STATES[report.call_state(run, call, pulse_of(seen.head, call), seen.now)])
         elif call.outcome.failure:
             failure = str(call.outcome.failure)
             outcome = plain(failure if self._whole else shorten(failure, 300), "red")
@@ -149,18 +149,8 @@ class Story:
         yield from [Text(), *lines] if lines else ()
 
 
-def _pulse(seen: Sight, call: Call) -> Pulse | None:
-    return next(
-        (each for each in pulses(seen.head) if (each.call, each.attempt) == (call.number, len(call.attempts))), None
-    )
-
-
-def state_of(seen: Sight, run: Run, call: Call) -> str:
-    return str(report.describe_call(run, call, _pulse(seen, call), seen.now)["state"])
-
-
 def in_flight(seen: Sight, call: Call) -> str:
-    pulse = _pulse(seen, call)
+    pulse = pulse_of(seen.head, call)
     progress = words.milestone(pulse.message, pulse.done, pulse.total) if pulse else ""
     age = words.span(seen.now - (pulse.progressed if pulse else call.attempts[-1].began))
     return f"{progress}{progress and '; '}last progress {age} ago"
@@ -179,7 +169,7 @@ def _happening(run: Run, event: Event) -> Text | None:
         case events.Released(why="interrupted" | "drained" | "crashed"):
             return Text(f"Its owner let go: {event.why}.", "yellow")
         case events.Intent() if event.attempt > 1:
-            return plain(f"{words.named(run.calls[event.call])} was sent again, as attempt {event.attempt}.")
+            return plain(f"{named(run.calls[event.call])} was sent again, as attempt {event.attempt}.")
         case events.Parked():
             return Text("Parked: nothing further starts until the unknown effect is settled.", "yellow")
         case events.Blocked():
@@ -192,6 +182,6 @@ def _happening(run: Run, event: Event) -> Text | None:
             return plain(f"The signal {run.set_aside[-1][0].event.name!r} was set aside: {event.reason}", "yellow")
         case events.Settled():
             outcome = "failed" if event.outcome == "fail" else event.outcome.replace("_", " ")
-            subject, note = words.named(run.calls[event.call]), event.note and f" Note: {event.note}"
+            subject, note = named(run.calls[event.call]), event.note and f" Note: {event.note}"
             return plain(f"{subject} was resolved as {outcome} by {event.by or 'its lookup'}.{note}")
     return None

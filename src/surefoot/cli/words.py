@@ -7,10 +7,9 @@ from msgspec import Raw
 from rich.text import Text
 
 from surefoot.cli.common import plain, printable
-from surefoot.core import codec
+from surefoot.core import codec, report
 from surefoot.core.limits import shorten
 from surefoot.core.listing import Summary
-from surefoot.core.run import Call
 from surefoot.core.updates import Update
 
 COLOURS = {
@@ -56,10 +55,6 @@ def time_of_day(time: float) -> str:
     return moment(time, "%H:%M:%S")
 
 
-def named(call: Call) -> str:
-    return f"{call.site.name} (call {call.number})"
-
-
 def invocation(name: str, arguments: str) -> str:
     """`refund(order="7")`, from arguments as they are stored. A preview that was cut short is left as JSON."""
     try:
@@ -77,10 +72,6 @@ def process(owner: str) -> str:
 def milestone(message: str, done: float | None, total: float | None) -> str:
     count = "" if done is None else f"{done:,.15g} done" if total is None else f"{done:,.15g} of {total:,.15g}"
     return ", ".join(filter(None, (count, message)))
-
-
-def as_json(value: object) -> Raw:
-    return Raw(codec.encode(value, "the value", 2**62))
 
 
 _SENTENCES = {
@@ -120,6 +111,6 @@ def sentence(update: Update) -> str:
     said = sentences.get(update.kind, "{call}").format(**facts)
     remark = milestone(update.message, update.done, update.total)
     if update.data is not None:
-        remark = codec.preview(as_json(update.data), 300)
+        remark = codec.preview(report.stored_form(update.data), 300)
     joint = " " if remark.startswith("by ") else ": "
     return printable(shorten(said + (remark and joint + remark), 600))

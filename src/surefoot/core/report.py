@@ -1,5 +1,6 @@
 """A run as JSON-ready data, for `Handle.describe`, the command and the desk."""
 
+import sys
 from typing import Any, Literal
 
 import msgspec
@@ -8,8 +9,9 @@ from msgspec import Raw
 from surefoot.core import codec, commands
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
-from surefoot.core.run import Attempt, Call, Run, wait_id
+from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
 from surefoot.core.status import Pulse, Status, has_stopped, pulses
+from surefoot.core.updates import Update
 
 _WHOLE_VALUE_BYTES = 2000
 
@@ -64,14 +66,18 @@ def listed(head: Head, summary: Summary) -> dict[str, Any]:
 
 def describe(run: Run, head: Head, summary: Summary, now: float, store_now: float) -> dict[str, Any]:
     """Values stay in their stored JSON form. Long ones are cut to a preview, except those a person must act on."""
-    live = {pulse.call: pulse for pulse in pulses(head)} if run.owner else {}
+    live = {(pulse.call, pulse.attempt): pulse for pulse in pulses(head)}
     end = run.end
-    cancel = {"at": run.cancelled_at, "by": run.cancelled_by, "stopped": run.cancelled_at and has_stopped(run)}
+    cancel = {
+        "at": run.cancelled_at,
+        "by": run.cancelled_by,
+        "stopped": run.cancelled_at is not None and has_stopped(run),
+    }
     return listed(head, summary) | {
         "once": run.start.once,
         "parent": _ref(run.start.parent),
-        "arguments": _shown(run.start.arguments),
-        "result": _shown(end.value) if end else None,
+        "arguments": shown(run.start.arguments),
+        "result": shown(end.value) if end else None,
         "error": str(end.failure) if end and end.failure else None,
         "traceback": end.failure.traceback if end and end.failure else None,
         "cancel": cancel if run.cancelled_at is not None else None,
@@ -82,19 +88,27 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "pending": [_pending(each) for each in pending(run)],
         "signals_kept": [_signal(each) for each in run.inbox.values()],
         "signals_set_aside": [_signal(each) | {"reason": reason} for each, reason in run.set_aside],
-        "calls": [describe_call(run, call, live.get(call.number), now) for call in _by_number(run)],
+        "calls": [
+            _call(run, call, live.get((number, len(call.attempts))), now) for number, call in sorted(run.calls.items())
+        ],
     }
 
 
-def _by_number(run: Run) -> list[Call]:
-    return sorted(run.calls.values(), key=lambda call: call.number)
+def describe_update(update: Update) -> dict[str, Any]:
+    return msgspec.structs.asdict(update) | {"data": msgspec.json.decode(stored_form(update.data))}
 
 
-def call_state(run: Run, call: Call) -> str:
+def work_done(run: Run) -> int:
+    """The steps and effects that have a result."""
+    return sum(1 for call in run.calls.values() if call.attempts and call.outcome and not call.outcome.failure)
+
+
+def call_state(run: Run, call: Call, pulse: Pulse | None, now: float) -> str:
     if call.outcome is not None:
         return "failed" if call.outcome.failure else "done"
     if call.number in run.in_flight:
-        return "stalled" if call.attempts[-1].stalled_at is not None else "running"
+        is_stalled = call.attempts[-1].stalled_at is not None or (pulse is not None and pulse.is_stalled(now))
+        return "stalled" if is_stalled else "running"
     if call.problem or call.is_unknown:
         return "needs_result" if call.problem else "unknown"
     if run.end or run.cancelled_at is not None or not (call.awaited or call.outlives_await):
@@ -102,26 +116,25 @@ def call_state(run: Run, call: Call) -> str:
     return "waiting" if call.waiting or call.child else "unfinished"
 
 
-def describe_call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, Any]:
+def _call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, Any]:
     outcome = call.outcome
     described: dict[str, Any] = {
         "call": call.number,
         "kind": call.site.kind,
         "name": call.site.name,
         "preview": call.site.preview,
-        "state": call_state(run, call),
+        "state": call_state(run, call, pulse, now),
         "began": call.began,
         "ended": call.ended if outcome else None,
-        "result": _shown(outcome.value) if outcome else None,
+        "result": shown(outcome.value) if outcome else None,
         "error": str(outcome.failure) if outcome and outcome.failure else call.problem or None,
         "attempts": [_attempt(each) for each in call.attempts],
     }
-    if pulse is not None and call.number in run.in_flight and pulse.attempt == len(call.attempts):
+    if pulse is not None and call.number in run.in_flight:
         described["progress"] = {"message": pulse.message, "done": pulse.done, "total": pulse.total}
         described["progress_age"] = max(now - pulse.progressed, 0.0)
-        described["state"] = "stalled" if pulse.is_stalled(now) else described["state"]
     if call.intent:
-        described |= {"key": call.intent.key, "arguments": _shown(run.arguments_of(call))}
+        described |= {"key": call.intent.key, "arguments": shown(run.arguments_of(call))}
         described |= {"dedupe_window": call.intent.window, "has_lookup": call.intent.has_lookup}
         described["settlements"] = [
             {"outcome": e.outcome, "by": e.by or "lookup", "note": e.note} for e in call.settlements
@@ -129,7 +142,7 @@ def describe_call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict
     if call.asked:
         described["lookup"] = call.asked.error or ("not applied" if call.asked.not_applied else "no answer")
     if call.waiting:
-        described |= {"until": call.waiting.until, "details": _shown(call.waiting.details)}
+        described |= {"until": call.waiting.until, "details": shown(call.waiting.details)}
         described["answer"] = _signal(call.answer) if call.answer else None
     if call.child:
         described["child"] = _ref(call.child)
@@ -139,24 +152,27 @@ def describe_call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict
 def _attempt(attempt: Attempt) -> dict[str, Any]:
     names = ("number", "state", "began", "ended", "deadline", "stalled_at", "gave_up", "stopped")
     extra = {"stale": attempt.is_stale, "error": str(attempt.failure) if attempt.failure else None}
-    return {name: getattr(attempt, name) for name in names} | extra | {"result": _shown(attempt.value)}
+    return {name: getattr(attempt, name) for name in names} | extra | {"result": shown(attempt.value)}
 
 
 def _pending(item: Pending) -> dict[str, Any]:
-    return msgspec.structs.asdict(item) | {"details": msgspec.json.decode(codec.encode(item.details, "details", 2**62))}
+    return msgspec.structs.asdict(item) | {"details": msgspec.json.decode(stored_form(item.details))}
 
 
-def _signal(signal: Any) -> dict[str, Any]:
-    return {"name": signal.event.name, "value": _shown(signal.event.value), "by": signal.event.by, "at": signal.time}
+def _signal(signal: Signal) -> dict[str, Any]:
+    return {"name": signal.event.name, "value": shown(signal.event.value), "by": signal.event.by, "at": signal.time}
 
 
 def _ref(ref: RunRef | None) -> dict[str, str] | None:
-    return ref and {"tenant": ref.tenant, "id": ref.id}  # type: ignore[return-value]
+    return None if ref is None else {"tenant": ref.tenant, "id": ref.id}
 
 
-def _shown(value: Raw) -> Any:
-    if not len(value):
-        return None
-    if len(value) > _WHOLE_VALUE_BYTES:
-        return {"$preview": codec.preview(value, _WHOLE_VALUE_BYTES), "$size": len(value)}
-    return msgspec.json.decode(value)
+def stored_form(value: object) -> bytes:
+    """Of a value that was read from the store, and so is within whatever limit it was written under."""
+    return codec.encode(value, "a stored value", sys.maxsize)
+
+
+def shown(value: Raw | bytes, limit: int = _WHOLE_VALUE_BYTES) -> Any:
+    if len(value) > limit:
+        return {"$preview": codec.preview(value, limit), "$size": len(value)}
+    return msgspec.json.decode(value) if len(value) else None

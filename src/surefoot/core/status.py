@@ -23,7 +23,17 @@ class Status(enum.StrEnum):
 
 ENDED = frozenset((Status.SUCCEEDED, Status.FAILED, Status.CANCELLED))
 STUCK = frozenset((Status.UNKNOWN, Status.BLOCKED))
-_URGENCY = (Status.UNKNOWN, Status.BLOCKED, Status.STALLED, Status.WAITING, Status.RUNNING, Status.QUEUED)
+# Listings read one rank after another, so that a thousand fresh approvals cannot bury an old unknown effect.
+BY_URGENCY = (
+    (Status.UNKNOWN,),
+    (Status.BLOCKED,),
+    (Status.STALLED,),
+    (Status.WAITING,),
+    (Status.RUNNING,),
+    (Status.QUEUED,),
+    tuple(sorted(ENDED)),
+)
+_RANKS: dict[str, int] = {status: rank for rank, statuses in enumerate(BY_URGENCY) for status in statuses}
 
 
 class Pulse(msgspec.Struct, omit_defaults=True):
@@ -63,6 +73,11 @@ def pulses(head: Head) -> list[Pulse]:
         return []
 
 
+def pulse_of(head: Head, call: Call) -> Pulse | None:
+    """The owner's report on the call's latest attempt."""
+    return next((each for each in pulses(head) if (each.call, each.attempt) == (call.number, len(call.attempts))), None)
+
+
 def status_of(run: Run) -> Status:
     return _judge(run)[0]
 
@@ -89,7 +104,7 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
         return (Status.FAILED, str(run.end.failure)[:200], False) if run.end.failure else (Status.SUCCEEDED, "", False)
     if unknown := run.unknown_calls():
         if run.parked or run.owner is None:
-            return Status.UNKNOWN, f"{_named(unknown[0])} may or may not have happened", True
+            return Status.UNKNOWN, f"{named(unknown[0])} may or may not have happened", True
     elif children := run.awaited_children(Status.UNKNOWN):
         return Status.UNKNOWN, f"an effect in run {children[0].id!r} may or may not have happened", True
     elif run.cancelled_at is not None and not run.effects_in_flight():
@@ -108,7 +123,7 @@ def why_blocked(run: Run) -> str:
         return run.blocked.reason
     for call in run.troubled.values():
         if call.problem:
-            return f"{_named(call)} was applied, but its result could not be stored: {call.problem}"
+            return f"{named(call)} was applied, but its result could not be stored: {call.problem}"
     return next((f"its child run {child.id!r} is blocked" for child in run.awaited_children(Status.BLOCKED)), "")
 
 
@@ -121,14 +136,14 @@ def has_stopped(run: Run) -> bool:
 def _judge_owned(run: Run) -> tuple[Status, str, bool]:
     for call in run.troubled.values():
         if call.number in run.in_flight and call.attempts[-1].stalled_at is not None:
-            return Status.STALLED, f"{_named(call)} is making no progress", True
+            return Status.STALLED, f"{named(call)} is making no progress", True
     if run.cancelled_at is not None:
         return Status.RUNNING, "cancel requested; an effect is still in flight", False
     for call in run.troubled.values():
         if call.is_unknown:
-            return Status.RUNNING, f"settling {_named(call)}", True
+            return Status.RUNNING, f"settling {named(call)}", True
         if call.attempts[-1].state in ("failed", "not_applied") or len(call.attempts) > 1:
-            return Status.RUNNING, f"retrying {_named(call)}", True
+            return Status.RUNNING, f"retrying {named(call)}", True
     if run.waits and not run.in_flight and not _has_answer(run):
         return _waiting(run)
     return Status.RUNNING, "", False
@@ -160,7 +175,7 @@ def _due(run: Run, status: Status) -> float | None:
     return 0.0 if status is Status.QUEUED or is_unsettled else None
 
 
-def _named(call: Call) -> str:
+def named(call: Call) -> str:
     return f"{call.site.name} (call {call.number})"
 
 
@@ -172,24 +187,24 @@ def as_seen(summary: Summary, head: Head, workers: Sequence[WorkerReport], now: 
                 reason = f"{pulse.name} (call {pulse.call}) is making no progress"
                 return summary._replace(status=Status.STALLED.value, reason=reason, attention=True)
     elif summary.owner is None and summary.due is not None and summary.due <= now:
-        delay = why_not_taken(summary.workflow, workers, max(now - max(summary.due, summary.changed), 0))
+        delay = why_not_taken(summary.workflow, workers)
+        if delay and any(summary.workflow in worker.workflows for worker in workers):
+            delay += f"; it has waited {max(now - max(summary.due, summary.changed), 0):.0f} s"
         return summary._replace(reason="; ".join(filter(None, (summary.reason, delay))))
     return summary
 
 
-def why_not_taken(workflow: str, workers: Sequence[WorkerReport], waited: float) -> str:
+def why_not_taken(workflow: str, workers: Sequence[WorkerReport]) -> str:
     able = [worker for worker in workers if workflow in worker.workflows]
     if not able:
         return f"no worker knows the workflow {workflow!r}" if workers else "no worker is running"
     if all(worker.idle_for > FROZEN_AFTER for worker in able):
-        return f"its worker is alive but taking no work; it has waited {waited:.0f} s"
+        return "its worker is alive but taking no work"
     if all(worker.busy >= worker.concurrency for worker in able):
-        return f"every worker is busy; it has waited {waited:.0f} s"
+        return "every worker is busy"
     return ""
 
 
 def urgency(summary: Summary) -> tuple[bool, int]:
     """Sorts what needs a person first."""
-    return not summary.attention, _URGENCY.index(Status(summary.status)) if summary.status in _URGENCY else len(
-        _URGENCY
-    )
+    return not summary.attention, _RANKS.get(summary.status, len(BY_URGENCY))

@@ -9,9 +9,9 @@ import msgspec
 from starlette.responses import StreamingResponse
 
 from surefoot.core.errors import Error
+from surefoot.core.report import describe_update
 from surefoot.desk.runs import RunRequest
 from surefoot.desk.source import Json, Source
-from surefoot.desk.story import plain_update
 from surefoot.runtime.watch import Follower
 
 # A feed ends by itself and its client reconnects, so a host app's shutdown never waits long for one.
@@ -70,7 +70,7 @@ class Feeds:
 
         async def poll() -> tuple[bytes, bool]:
             found = await source.read(follower.poll)
-            chunk = b"".join(_event("update", plain_update(each), each.cursor) for each in found)
+            chunk = b"".join(_event("update", describe_update(each), each.cursor) for each in found)
             return chunk + (_event("end", {}) if follower.has_ended else b""), follower.has_ended
 
         return await self._stream(poll)

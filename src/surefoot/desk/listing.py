@@ -9,21 +9,13 @@ import msgspec
 
 from surefoot.core import report
 from surefoot.core.limits import check_id
-from surefoot.core.status import ENDED, Status
+from surefoot.core.status import BY_URGENCY, Status
 from surefoot.desk.source import Ask, Json, PageSize, Source
 from surefoot.runtime import sight
 from surefoot.runtime.engine import Engine
 from surefoot.store import is_url
 from surefoot.store.contract import Query, Reader
 
-# Listed one after another, so that a thousand fresh approvals cannot bury an old unknown effect.
-_BY_URGENCY = (
-    (Status.UNKNOWN,),
-    (Status.BLOCKED,),
-    (Status.STALLED,),
-    (Status.WAITING,),
-    (Status.RUNNING, Status.QUEUED, *sorted(ENDED)),
-)
 _OWNED_RECOUNTED = 2000
 
 
@@ -31,7 +23,7 @@ class RunsAsk(Ask):
     attention: bool = False
     status: Status | None = None
     search: str = ""
-    page: Annotated[str, msgspec.Meta(pattern=r"\A[0-4]\.[0-9]{1,18}\Z")] | None = None
+    page: Annotated[str, msgspec.Meta(pattern=r"\A[0-9]\.[0-9]{1,18}\Z")] | None = None
     limit: PageSize = 50
 
 
@@ -44,7 +36,7 @@ def runs(reader: Reader, source: Source, ask: RunsAsk) -> Json:
     tenant, engine = source.tenant_filter(ask), source.engine
     search = check_id(ask.search, "search text") if ask.search else None
     query = Query(tenant, contains=search, attention=ask.attention)
-    groups = [(ask.status,)] if ask.status else _BY_URGENCY if ask.attention else [()]
+    groups = [(ask.status,)] if ask.status else BY_URGENCY if ask.attention else [()]
     first, before = map(int, ask.page.split(".")) if ask.page else (0, None)
     found: list[tuple[str, sight.Listed]] = []
     for number, statuses in enumerate(groups):

@@ -4,11 +4,9 @@ import contextlib
 import errno
 import signal
 import socket
-import threading
 from collections.abc import Iterator
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from surefoot.core.errors import Invalid
 from surefoot.desk.web import Desk
@@ -17,10 +15,10 @@ USUAL_PORT = 7433
 
 
 class Server(uvicorn.Server):
-    def __init__(self, desk: Desk, host_app: ASGIApp | None = None) -> None:
+    def __init__(self, desk: Desk) -> None:
         # Proxy headers are left as they came, for the desk's own checks to see.
         config = uvicorn.Config(
-            host_app or desk,
+            desk,
             log_config=None,
             lifespan="off",
             ws="none",
@@ -63,17 +61,3 @@ def until_stopped() -> Iterator[None]:
             yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-@contextlib.contextmanager
-def in_background(desk: Desk, host_app: ASGIApp | None = None) -> Iterator[str]:
-    """Serve on a free loopback port while the block lasts, and give the URL. `host_app` has the desk mounted."""
-    server = Server(desk, host_app)
-    with listen("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), name="surefoot desk", daemon=True)
-        thread.start()
-        try:
-            yield url_of(listener)
-        finally:
-            server.should_exit = True
-            thread.join()

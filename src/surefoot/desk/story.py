@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from surefoot.core import codec, events, updates
+from surefoot.core import events, report, updates
 from surefoot.core.chain import Key, Link
 from surefoot.core.events import Event
 from surefoot.core.listing import Head
@@ -87,11 +87,11 @@ class Story:
         everything = [*self._updates, *(updates.from_feed(run, cursor, item, status) for cursor, item in spoken)]
         told = sorted((each for each in everything if updates.is_wanted(each, policy)), key=lambda each: each.cursor)
         says = next((each.status for each in reversed(self._updates) if updates.is_wanted(each, policy)), "waiting")
-        return {"policy": policy, "says": says, "updates": [plain_update(each) for each in told[-_LINES_SHOWN:]]}
-
-
-def plain_update(update: Update) -> Json:
-    return msgspec.structs.asdict(update) | {"data": msgspec.Raw(codec.encode(update.data, "an update", 2**62))}
+        return {
+            "policy": policy,
+            "says": says,
+            "updates": [report.describe_update(each) for each in told[-_LINES_SHOWN:]],
+        }
 
 
 def _pulse(call: Call, feed: Feed) -> Pulse:
@@ -131,12 +131,11 @@ def _inspector(run: Run, scene: Json) -> Json:
         return call["state"] == "stalled", call["state"] in ("unknown", "running"), bool(call["attempts"]), call["call"]
 
     focus: Json = max(scene["calls"], key=claim, default={})
-    has_result = (call.outcome and not call.outcome.failure for call in run.calls.values() if call.attempts)
     return {
         "state": scene["status"],
         "call": focus.get("name"),
         "attempt": len(focus.get("attempts", ())) or None,
-        "units": sum(map(bool, has_result)),
+        "units": report.work_done(run),
         "progress": focus.get("progress"),
         "heartbeat_age": scene["heartbeat_age"],
         "progress_age": focus.get("progress_age"),

@@ -1,17 +1,17 @@
 """States and streams: the list, any revision with its difference, verification, and compensation."""
 
-import sys
 from itertools import islice, takewhile
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
-from surefoot.core import checkpoint, codec, patch, streams
+from surefoot.core import checkpoint, codec, patch, report, streams
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Error
-from surefoot.core.limits import check_id, storable_text
+from surefoot.core.limits import MAX_ID_LENGTH, check_id, shorten, storable_text
 from surefoot.core.listing import Head
 from surefoot.core.patch import Value
+from surefoot.core.report import stored_form
 from surefoot.core.streams import Event
 from surefoot.desk.listing import tenants
 from surefoot.desk.runs import plain_record
@@ -24,7 +24,6 @@ _REVISIONS_SHOWN = 20
 _CHANGES_SHOWN = 100
 _CHECKPOINTS_SEARCHED = 32
 _WHOLE_VALUE_BYTES = 100_000
-_WHOLE_PART_BYTES = 2000
 
 
 class StreamsAsk(Ask):
@@ -65,14 +64,6 @@ def _head(reader: Reader, source: Source, ask: StreamRequest) -> Head:
     return recovery.require(reader, source.place(ask).key("stream", ask.name))
 
 
-def _stored(value: Any) -> bytes:
-    return codec.encode(value, "a stored value", sys.maxsize)
-
-
-def _shown(data: bytes, limit: int) -> Any:
-    return {"$preview": codec.preview(data, limit), "$size": len(data)} if len(data) > limit else msgspec.Raw(data)
-
-
 def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
     head = _head(reader, source, ask)
     end, floor = head.link.revision, recovery.floor_of(head).revision
@@ -92,7 +83,7 @@ def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
     if head.kind == "state":
         return shown | _state(reader, head, at) | {"cannot_compensate": _why_no_compensation(reader, head)}
     last = events[-1] if events and events[-1].revision == at else None
-    event = last and _revision(last) | {"data": _shown(_stored(last.data), _WHOLE_VALUE_BYTES)}
+    event = last and _revision(last) | {"data": report.shown(stored_form(last.data), _WHOLE_VALUE_BYTES)}
     return shown | {"event": event, "projections": _projections(reader, head.key, at)}
 
 
@@ -105,7 +96,7 @@ def _sound_part(reader: Reader, head: Head, after: int, damage: Blocked) -> list
 
 def _revision(event: Event) -> Json:
     about = {"revision": event.revision, "type": event.type, "time": event._time, "id": event.id}
-    return about | {"detail": codec.preview(_stored(event.data))}
+    return about | {"detail": codec.preview(stored_form(event.data))}
 
 
 def _change(event: Event) -> Json:
@@ -115,7 +106,7 @@ def _change(event: Event) -> Json:
         if event.type == "state.add":
             words = f"{data['key']} {data['delta']:+}"
         elif event.type == "state.push":
-            words = f"{data['key']}: {codec.preview(_stored(data['item']))}"
+            words = f"{data['key']}: {codec.preview(stored_form(data['item']))}"
         elif event.type == "state.compensate":
             words = f"undoes {data['undoes']}"
         else:
@@ -139,7 +130,11 @@ def _state(reader: Reader, head: Head, at: int) -> Json:
         difference = _difference(recovery.state_at(reader, head, at - 1).value if at else {}, position.value)
     except Error:
         difference = None
-    return {"blocked": None, "value": _shown(_stored(position.value), _WHOLE_VALUE_BYTES), "difference": difference}
+    return {
+        "blocked": None,
+        "value": report.shown(stored_form(position.value), _WHOLE_VALUE_BYTES),
+        "difference": difference,
+    }
 
 
 def _difference(before: Value, after: Value) -> list[Json]:
@@ -155,7 +150,7 @@ def _difference(before: Value, after: Value) -> list[Json]:
         if all(type(sides.get(name)) is list for name in ("before", "after")):  # a long list changes at its end
             same = sum(takewhile(bool, map(patch.is_same, before[key], after[key])))
             sides, change["from_item"] = {name: items[same:] for name, items in sides.items()}, same
-        changes.append(change | {name: _shown(_stored(value), _WHOLE_PART_BYTES) for name, value in sides.items()})
+        changes.append(change | {name: report.shown(stored_form(value)) for name, value in sides.items()})
     return changes
 
 
@@ -173,7 +168,7 @@ def _projections(reader: Reader, key: Key, at: int) -> list[Json]:
     for each in islice(recovery.checkpoints(reader, key, None, at), _CHECKPOINTS_SEARCHED):
         if each.projection not in latest and checkpoint.is_whole(key, each):
             about = {"name": each.projection, "version": each.version, "revision": each.link.revision}
-            latest[each.projection] = about | {"value": _shown(each.value, _WHOLE_VALUE_BYTES)}
+            latest[each.projection] = about | {"value": report.shown(each.value, _WHOLE_VALUE_BYTES)}
     return list(latest.values())
 
 
@@ -194,7 +189,7 @@ def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
         events = _sound_part(reader, head, floor, damage)
     final = at_revision(reader, source, StreamAsk(name=ask.name, tenant=ask.tenant))
     if head.kind == "state" and not final["blocked"]:
-        final["value"] = msgspec.Raw(_stored(recovery.state_at(reader, head).value))
+        final["value"] = msgspec.Raw(stored_form(recovery.state_at(reader, head).value))
     return {
         "steps": _told(head, events),
         "events": list(map(plain_record, history.records(reader, head.key, floor))),
@@ -204,6 +199,7 @@ def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
 
 
 async def compensate(source: Source, ask: Compensate, by: str) -> None:
-    place = source.place(ask)
+    """A state's changes have no author, so the person is named in the change's id."""
+    place, id = source.place(ask), shorten(f"undo of revision {ask.expect} by {by}", MAX_ID_LENGTH)
     with place.app.using(tenant=place.tenant, store=place.address):
-        await place.app.state(ask.name).aio.compensate(expect=ask.expect)
+        await place.app.state(ask.name).aio.compensate(expect=ask.expect, id=id)

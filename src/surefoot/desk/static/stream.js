@@ -90,7 +90,7 @@ export default function Stream({ parameters: { name, tenant } }) {
     latest.kind === "state" && ["Value", json(stream.value).slice(0, 300)],
     ["Checkpoints drawn", revisions.filter((each) => each.checkpoint).map((each) => each.revision).join(", ") || "none"],
   ];
-  const steps = revisions.map((each) => ({ when: `rev ${each.revision}`, title: each.type, detail: each.detail, tone: each.checkpoint ? "ask" : "plain" }));
+  const steps = revisions.map((each) => ({ when: `rev ${each.revision}`, title: each.type, detail: [each.detail, each.id].filter(Boolean).join(" · "), tone: each.checkpoint ? "ask" : "plain" }));
   return html`
     <div class="stack">
       <div class="heading">
