@@ -59,7 +59,7 @@ def check(
     options = [*(["--subject", subject] if subject else []), *(f"--boundary={each}" for each in boundary or ())]
     about = (loaded, subject or "surefoot", shlex.join(["surefoot", "check", str(fixture or _STARTER), *options]))
     patience = timeout or _SUBJECT_SECONDS
-    sheet = worksheet.blank(*about) if blank else worksheet.fill(*about, boundary or list(Boundary), keep, patience)
+    sheet = worksheet.blank(*about) if blank else worksheet.fill(*about, boundary or (), keep, patience)
     if json:
         print_json(msgspec.to_builtins(sheet))
     elif markdown:

@@ -11,7 +11,7 @@ import pytest
 from surefoot.cli import main
 
 SUBJECTS = '''
-import json, os, time
+import json, os, pathlib, time
 import apsw, surefoot
 
 class Careful:
@@ -74,6 +74,44 @@ class Careless(Careful):
 
     def state(self, tenant, stream, at):
         return super().state(tenant, stream, None)
+
+class Locked(Careful):
+    """A lock file that a killed writer leaves behind."""
+
+    def __init__(self, folder, fold):
+        super().__init__(folder, fold)
+        self.lock = folder / "lock"
+        self.is_locked = self.lock.exists()
+        self.lock.touch()
+
+    def append(self, tenant, stream, event):
+        if self.is_locked:
+            raise OSError("locked")
+        return super().append(tenant, stream, event)
+
+    def close(self):
+        self.lock.unlink()
+
+def ignoring_its_folder(folder, fold):
+    return Careful(pathlib.Path.cwd(), fold)
+
+def restock(state, event):
+    units = state["units"] + (event.data["units"] if event.type == "added" else -event.data["units"])
+    if units > 8 and event.revision > 3:
+        raise ValueError("the shelf is full")
+    return {"units": units}
+
+def saver_in_memory(folder):
+    from langgraph.checkpoint.memory import InMemorySaver
+    return InMemorySaver()
+
+def saver_to_enter(folder):
+    from langgraph.checkpoint.sqlite import SqliteSaver
+    return SqliteSaver.from_conn_string(str(folder / "mine.db"))
+
+def sessions_in_memory(folder):
+    from google.adk.sessions import InMemorySessionService
+    return InMemorySessionService()
 
 class Hanging(Careful):
     def append(self, tenant, stream, event):
@@ -195,6 +233,45 @@ def test_a_framework_faces_the_same_fixture_and_kill(check, subject, not_run):
     assert len(having("not run", sheet)["abrupt-termination"]) == not_run
 
 
+@pytest.mark.parametrize("subject", ["langgraph:own:saver_in_memory", "adk:own:sessions_in_memory"])
+def test_a_frameworks_store_of_ones_own_is_the_one_that_is_checked(check, subject):
+    failed = having("failed", check("--subject", subject, "--boundary=clean-restart"))
+    assert list(failed) == ["clean-restart"]
+    assert failed["clean-restart"]["Latest state"]["initial"] == {"units": 8}
+
+
+def test_a_checkpointer_may_come_as_a_context_manager(check):
+    assert check("--subject=langgraph:own:saver_to_enter", ONLY_SAME_PROCESS)["result"] == "passed"
+
+
+def test_a_projection_may_be_a_function_beside_the_fixture(check):
+    edit(("\nrules = {", '\nfunction = "own:restock"\n# {'))
+    sheet = check("--boundary=clean-restart")
+    assert having("failed", sheet) == {}
+    assert having("passed", sheet)["clean-restart"]["State after event 2"]["recovered"] == {"units": 7}
+    [line] = having("not run", sheet)["clean-restart"].values()
+    assert line["expectation"] == "The next event is accepted" and "the shelf is full" in line["note"]
+
+
+def test_a_store_that_takes_no_more_writes_after_a_kill_fails(check):
+    failed = having("failed", check("--subject=own:Locked", "--boundary=abrupt-termination"))
+    assert {boundary: list(lines) for boundary, lines in failed.items()} == {
+        "abrupt-termination": ["The next event is accepted"]
+    }
+
+
+def test_a_destination_that_is_not_empty_is_no_rebuild(check):
+    failed = having("failed", check("--subject=own:ignoring_its_folder", ONLY_SAME_PROCESS))["same-process"]
+    assert "already holds 3 events" in failed["Rebuild into an empty destination"]["note"]
+
+
+def test_a_store_that_drops_the_schema_version_alters_its_events(check):
+    edit(("schema_version = 1", "schema_version = 2"))
+    failed = having("failed", check("--subject=own:Careful", ONLY_SAME_PROCESS))["same-process"]
+    assert list(failed) == ["No acknowledged event is missing or altered"]
+    assert check(ONLY_SAME_PROCESS)["result"] == "passed"
+
+
 @pytest.mark.parametrize(("subject", "timeout", "words"), [("Hanging", 1, "stuck"), ("crashing", 100, "no licence")])
 def test_a_subject_that_hangs_or_crashes_fails(check, subject, timeout, words):
     [line] = having("failed", check(f"--subject=own:{subject}", f"--timeout={timeout}", ONLY_SAME_PROCESS))[
@@ -239,6 +316,7 @@ def test_a_blank_worksheet_runs_nothing_and_keeps_text_as_text(command):
         (["inventory.toml", "--keep", "."], "empty folder"),
         (["inventory.toml", "--store", "real.db"], "only with --runs"),
         (["inventory.toml", "--runs", "m:app"], "does not go with --runs"),
+        (["inventory.toml", "--subject=own:Buffered", "--boundary=simulated-power-loss"], "takes no vfs="),
         (["inventory.toml", "--subject", "redis"], "no subject 'redis'"),
         (["inventory.toml", "--subject", "own:Absent"], "AttributeError"),
     ],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from surefoot.proof.check.fixture import Loaded
-from surefoot.proof.check.observing import Answer, Observation, Probe, Receipt, essence
+from surefoot.proof.check.observing import Answer, Observation, Probe, Receipt, ask, essence
 from surefoot.proof.check.projection import Fold
 from surefoot.proof.check.values import differences, shown
 
@@ -46,6 +46,7 @@ def expectations(loaded: Loaded, receipts: list[Receipt]) -> Iterator[Expectatio
     yield _delivered("Rejections among the fixture's events", expect.rejected, receipts, "rejected")
     for probe, name in _PROBES.items():
         yield _probed(name, probe)
+    yield Expectation("The next event is accepted", "stored", _takes_more(loaded))
     yield Expectation(f"Not found under tenant {loaded.fixture.other_tenant!r}", "not found", _isolated)
 
 
@@ -109,6 +110,24 @@ def _probed(name: str, which: str) -> Expectation:
         return Finding(outcome, faults + _compared(probe.before.value, probe.after).faults)
 
     return Expectation(name, " or ".join(allowed), judge)
+
+
+def _takes_more(loaded: Loaded) -> Callable[[Observation], Finding | str]:
+    """Without this, a store that refuses every write would pass the other probes."""
+
+    def judge(seen: Observation) -> Finding | str:
+        probe = seen.probes.get("next", "no event was stored")
+        if not isinstance(probe, Probe):
+            return probe
+        before, receipt = probe.before.value, probe.receipt
+        state = ask(lambda: Fold(loaded.fixture.projection, loaded.folder)(before["state"], receipt.event))
+        if error := probe.before.error or state.error:
+            return f"the state that it should make is not known: {error}"
+        if receipt.outcome != "stored":
+            return Finding(receipt.outcome, [receipt.error or "it was answered as a duplicate"])
+        return Finding("stored", _compared({"state": state.value, "count": before["count"] + 1}, probe.after).faults)
+
+    return judge
 
 
 def _isolated(seen: Observation) -> Finding:

@@ -33,7 +33,7 @@ class Receipt(msgspec.Struct):
 
 
 class Probe(msgspec.Struct):
-    """A write that must change nothing."""
+    """A write after the reading is done, and what it changed."""
 
     receipt: Receipt
     before: Answer
@@ -62,7 +62,13 @@ def _worded(error: Exception) -> str:
 
 
 def essence(event: Event) -> dict[str, Any]:
-    return {"revision": event.revision, "id": event.id, "type": event.type, "data": event.data}
+    return {
+        "revision": event.revision,
+        "id": event.id,
+        "type": event.type,
+        "data": event.data,
+        "version": event.version,
+    }
 
 
 class Examiner:
@@ -100,6 +106,7 @@ class Examiner:
             "duplicate": last,
             "stale": msgspec.structs.replace(last, id="a stale writer's event"),
             "gap": msgspec.structs.replace(last, id="an event after a missing one", revision=last.revision + 9),
+            "next": msgspec.structs.replace(last, id="the next event", revision=last.revision + 1),
         }
         return {name: unsupported.get(name) or self._probe(event) for name, event in writes.items()}
 
@@ -109,6 +116,8 @@ class Examiner:
 
     def _rebuild(self, empty: Subject) -> dict[str, Any]:
         with contextlib.closing(empty):
+            if held := ask(lambda: len(empty.events(*self._where))).value:
+                raise ValueError(f"a new folder already holds {held} events. The subject must keep to its folder")
             for event in self._subject.events(*self._where):
                 empty.append(*self._where, event)
             return self._summary(empty)

@@ -66,15 +66,20 @@ def blank(loaded: Loaded, subject: str, command: str) -> Worksheet:
 def fill(
     loaded: Loaded, subject: str, command: str, chosen: Collection[Boundary], keep: Path | None, timeout: float
 ) -> Worksheet:
-    """Each boundary has its own store. A read before a crash could flush, so the first gives the initial values."""
+    """Each boundary has its own store. A read before a crash could flush, so the first gives the initial values.
+
+    With none `chosen`, every boundary that applies is crossed.
+    """
     with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
         root = _empty_folder(keep) if keep else Path(scratch)
         crosser, sections, initial = Crosser(loaded, subject, Path(scratch), timeout), [], None
         for boundary in Boundary:
-            if boundary not in (*chosen, Boundary.SAME_PROCESS):
+            if chosen and boundary not in (*chosen, Boundary.SAME_PROCESS):
                 sections.append(_section(loaded, boundary, Crossing("Not crossed: --boundary left it out."), None))
                 continue
             crossing = crosser.cross(boundary, root / boundary)
+            if boundary in chosen and crossing.report is None and not crossing.is_broken:
+                raise Invalid(f"--boundary {boundary} does not apply to this subject. {crossing.happened}")
             initial = initial or (crossing.report.initial if crossing.report else None)
             sections.append(_section(loaded, boundary, crossing, initial))
             sections[-1].storage = str(root / boundary) if crossing.report or crossing.is_broken else ""

@@ -21,6 +21,11 @@ def default_maker() -> Callable[[Path], BaseSessionService]:
     return lambda folder: SqliteSessionService(str(folder / "sessions.db"))
 
 
+def _is_same(stored: adk.Event, event: Event) -> bool:
+    told = stored.custom_metadata or {}
+    return stored.id == event.id and (told.get("type"), told.get("data")) == (event.type, event.data)
+
+
 class Adapter:
     unsupported: ClassVar = {
         "stale": "ADK judges staleness by the session object that a writer holds, not by a stated position",
@@ -40,6 +45,8 @@ class Adapter:
             or self._get(tenant, stream)
             or self._runner.run(self._service.create_session(app_name=_APP, user_id=tenant, session_id=stream))
         )
+        if earlier := next((each for each in session.events if _is_same(each, event)), None):
+            return self._deliver_again(session, earlier)
         value = self._fold(session.state.get("value", self._fold.initial), event)
         stored = adk.Event(
             id=event.id or "",
@@ -49,6 +56,13 @@ class Adapter:
         )
         self._runner.run(self._service.append_event(session, stored))
         return True
+
+    def _deliver_again(self, session: Session, earlier: adk.Event) -> bool:
+        """As a caller that retries would: ADK takes only an equal event for a duplicate."""
+        count = len(session.events)
+        del self._held[session.user_id, session.id]  # a refusal may leave it half changed
+        self._runner.run(self._service.append_event(session, earlier.model_copy(deep=True)))
+        return len(self.events(session.user_id, session.id)) > count
 
     def events(self, tenant: str, stream: str) -> list[Event]:
         session = self._get(tenant, stream)

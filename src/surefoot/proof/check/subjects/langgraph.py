@@ -1,12 +1,13 @@
 """A LangGraph checkpointer, under a graph of one node that folds each event. A thread is a tenant's stream."""
 
+import contextlib
 import json
-import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
 import msgspec
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph import START, StateGraph
 
 from surefoot.core.streams import Event
@@ -16,7 +17,7 @@ from surefoot.proof.check.projection import Fold
 def default_maker() -> Callable[[Path], Any]:
     from langgraph.checkpoint.sqlite import SqliteSaver
 
-    return lambda folder: SqliteSaver(sqlite3.connect(folder / "checkpoints.db", check_same_thread=False))
+    return lambda folder: SqliteSaver.from_conn_string(str(folder / "checkpoints.db"))
 
 
 class _State(TypedDict, total=False):
@@ -37,9 +38,13 @@ class Adapter:
             value = fold(state.get("value", fold.initial), Event(**state["event"]))
             return {"value": value, "revision": state.get("revision", 0) + 1}
 
-        self._saver = make(folder)
+        self._closing, saver = contextlib.ExitStack(), make(folder)
+        if not isinstance(saver, BaseCheckpointSaver):  # as `from_conn_string` gives it
+            saver = self._closing.enter_context(saver)
+        elif connection := getattr(saver, "conn", None):
+            self._closing.callback(connection.close)
         self._initial = fold.initial
-        self._graph: Any = StateGraph(_State).add_node(apply).add_edge(START, "apply").compile(self._saver)
+        self._graph: Any = StateGraph(_State).add_node(apply).add_edge(START, "apply").compile(saver)
 
     def append(self, tenant: str, stream: str, event: Event) -> bool:
         self._graph.invoke({"event": msgspec.structs.asdict(event)}, _thread(tenant, stream), durability="sync")
@@ -58,8 +63,7 @@ class Adapter:
         return [self._initial, *(each["value"] for each in self._history(tenant, stream))][at]
 
     def close(self) -> None:
-        if connection := getattr(self._saver, "conn", None):
-            connection.close()
+        self._closing.close()
 
     def _history(self, tenant: str, stream: str) -> list[_State]:
         return [each.values for each in self._graph.get_state_history(_thread(tenant, stream)) if not each.next][::-1]
