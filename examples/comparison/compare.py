@@ -40,7 +40,12 @@ def table():
     return "\n".join(rows)
 
 
+def with_table(page, rows):
+    before, after = re.split(r"^\| provider \| framework .*\n(?:\|.*\n)*", page, flags=re.M)  # there must be one
+    return f"{before}{rows}\n{after}"
+
+
 if __name__ == "__main__":
     print(rows := table())
     if "--write" in sys.argv:
-        PAGE.write_text(re.sub(r"^\| provider \| framework .*\n(\|.*\n)*", rows + "\n", PAGE.read_text(), flags=re.M))
+        PAGE.write_text(with_table(PAGE.read_text("utf-8"), rows), "utf-8")

@@ -31,3 +31,11 @@ def test_the_comparison_still_runs(victims, package, provider, verdict):
     sweep = runpy.run_path(str(EXAMPLES / "comparison" / "compare.py"))["sweep"]
     report = sweep(package, provider, at="after apply #2", env=victims.environment, cwd=victims.folder, timeout=150)
     assert (report.counts, len(report.effects)) == ({verdict: 1}, 3)
+
+
+def test_the_comparison_replaces_its_table_and_nothing_else():
+    script = runpy.run_path(str(EXAMPLES / "comparison" / "compare.py"))
+    page = script["PAGE"].read_text("utf-8")
+    before, after = script["with_table"](page, "NEW TABLE").split("NEW TABLE\n")
+    replaced = page.removeprefix(before).removesuffix(after).splitlines()
+    assert [line[0] for line in replaced] == ["|"] * (2 + len(script["FRAMEWORKS"]) * len(script["PROVIDERS"]))

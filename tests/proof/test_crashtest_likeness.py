@@ -95,6 +95,7 @@ def test_a_second_effect_on_a_path_is_a_repeat_whatever_its_body(found, repeated
         ("[]", '["a", "b"]', '["a", "a", "b"]', {"repeated"}),
         ("{}", '{"sent": ["a"], "n": 1}', '{"n": 1, "sent": []}', {"missing"}),
         ("", '{"cents": 12}', '{"cents": 12}\n{"cents": 12}', {"repeated"}),
+        ("", '{"order-7": 12}', '{"order-7": 12, "order-7": 12}', {"repeated"}),
         ("queued", "paid", "queued", {"missing"}),
         ("queued", "paid", "queued\npaid", {"strange"}),
         ("queued", "paid", "queued\nqueued", {"missing", "strange"}),

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -152,7 +153,7 @@ def world_lines(printed: str, *, as_json: bool) -> list[str]:
 
 
 def _documents(printed: str) -> list[Any]:
-    found, at, decode = [], 0, json.JSONDecoder().raw_decode
+    found, at, decode = [], 0, json.JSONDecoder(object_pairs_hook=_keeping_repeats).raw_decode
     try:
         while (at := _SPACE.match(printed, at).end()) < len(printed):  # type: ignore[union-attr]
             document, at = decode(printed, at)
@@ -160,6 +161,14 @@ def _documents(printed: str) -> list[Any]:
     except (ValueError, RecursionError):
         return []
     return found
+
+
+def _keeping_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A query that makes an object of rows, such as `json_group_object`, repeats a key for a repeated row."""
+    values = defaultdict(list)
+    for name, value in pairs:
+        values[name].append(value)
+    return {name: each if each[1:] else each[0] for name, each in values.items()}
 
 
 def _canonical(value: Any) -> str:
