@@ -1,8 +1,10 @@
+import asyncio
 import os
 import signal
 from pathlib import Path
 
 import pytest
+import uvloop
 from hypothesis import settings
 
 import surefoot
@@ -55,6 +57,14 @@ def app(store):
     app = surefoot.App(store)
     yield app
     app.close()
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def each_loop(request, monkeypatch):
+    """Every new event loop is of one kind, and then of the other. uvicorn chooses uvloop where it is installed."""
+    if request.param == "uvloop":
+        monkeypatch.setattr(asyncio, "new_event_loop", uvloop.new_event_loop)
+        monkeypatch.setattr(asyncio.events, "new_event_loop", uvloop.new_event_loop)
 
 
 @pytest.fixture

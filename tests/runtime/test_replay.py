@@ -110,7 +110,7 @@ def test_a_patch_is_remembered_and_can_be_removed(store):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_races_come_out_the_same_on_replay(store, seed):
+def test_races_come_out_the_same_on_replay(store, seed, each_loop):
     app, delays, traces = surefoot.App(store), random.Random(seed), []
 
     @app.step
@@ -311,7 +311,7 @@ def test_a_cancel_keeps_its_place_before_a_result_that_was_logged_but_not_yet_de
     assert traces == [["cancelled", "quick"]] * 2
 
 
-def test_asyncio_timers_take_their_time_again_without_blocking_the_replay(store):
+def test_asyncio_timers_take_their_time_again_without_blocking_the_replay(store, each_loop):
     app, stops, log = surefoot.App(store, replay_timeout=0.2), [Stop], []
 
     @app.step

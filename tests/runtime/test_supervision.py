@@ -82,7 +82,7 @@ def test_timelines_to_the_second(clock, sqlite_store, lease, tool, deadline, act
 
 
 @pytest.mark.parametrize(("tool", "deadline", "action", "expected"), TIMELINES)
-def test_timelines_of_a_coroutine(clock, sqlite_store, tool, deadline, action, expected):
+def test_timelines_of_a_coroutine(clock, sqlite_store, tool, deadline, action, expected, each_loop):
     app = surefoot.App(sqlite_store)
 
     @app.step(name="tool", deadline=deadline, on_stall=action)

@@ -123,7 +123,7 @@ def test_an_answer_after_the_timeout_is_refused(clock, app):
         handle.signal("go")
 
 
-def test_a_worker_does_not_suspend_a_run_with_a_timer_of_its_own(app):
+def test_a_worker_does_not_suspend_a_run_with_a_timer_of_its_own(app, each_loop):
     @app.workflow
     async def flow():
         try:

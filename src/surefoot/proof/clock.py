@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.core.limits import Duration, seconds
+from surefoot.runtime import loops
 from surefoot.runtime.flow import block, drive, first
 from surefoot.runtime.seam import Awaited, Seam, Task, Timer, run_guarded
 from surefoot.store import open_store
@@ -143,7 +144,7 @@ def _is_idle(loop: asyncio.AbstractEventLoop) -> bool:
     answered, had_work = threading.Event(), []
 
     def look() -> None:
-        had_work.append(bool(getattr(loop, "_ready", None)))
+        had_work.append(bool(loops.ready(loop)))
         answered.set()
 
     if not loop.is_running():

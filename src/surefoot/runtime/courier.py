@@ -10,11 +10,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from surefoot.runtime import loops
 from surefoot.runtime.scope import SCOPE, Scope
 from surefoot.runtime.seam import Task, run_guarded
 
 _MOST_TURNS = 200  # a task that spins on sleep(0) never rests
-_TURNS_WHEN_BLIND = 24  # on loops, such as uvloop, that do not show what is ready to run
+_TURNS_WHEN_BLIND = 24  # on a loop that does not show what is ready to run
 
 
 class Courier:
@@ -36,9 +37,9 @@ class Courier:
         self._schedule()
 
     def has_timers(self, scope: Scope) -> bool:
-        """Whether the workflow is in an `asyncio.sleep` or a timeout, which a suspension would lose."""
-        timers = list(getattr(self._loop(), "_scheduled", ()))
-        return any(not timer.cancelled() and timer._context.get(SCOPE) is scope for timer in timers)
+        """Whether the workflow may be in an `asyncio.sleep` or a timeout, which a suspension would lose."""
+        timers = loops.timers(self._loop())
+        return timers is None or any(context.get(SCOPE) is scope for context in timers)
 
     def _schedule(self) -> None:
         if self._is_scheduled or (loop := self._loop()) is None:
@@ -61,8 +62,8 @@ class Courier:
             self._resting.setdefault(scope, (task, 0))
         if not self._resting:
             return
-        ready = getattr(self._loop(), "_ready", None)
-        busy = {handle._context.get(SCOPE) for handle in ready.copy()} if ready else ()
+        ready = loops.ready(self._loop())
+        busy = {context.get(SCOPE) for context in ready} if ready else ()
         resting, self._resting = self._resting, {}
         for scope, (task, turns) in resting.items():
             if turns < (_TURNS_WHEN_BLIND if ready is None else _MOST_TURNS if scope in busy else 0):
