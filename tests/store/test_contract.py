@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from surefoot import Invalid, StoreError
 from surefoot.core.chain import Key, Link, link_hash, link_of, origin
+from surefoot.core.errors import NoStore
 from surefoot.core.listing import Summary
 from surefoot.store import history, open_store, postgres_schema, sqlite_schema
 from surefoot.store.contract import Append, Checkpoint, Query, WorkerRow
@@ -494,9 +495,9 @@ def test_check_finds_events_whose_head_was_deleted(db, raw):
 
 def test_a_store_is_not_created_by_looking(store):
     for _ in range(2):
-        with pytest.raises(StoreError, match="There is no store at") as caught:
+        with pytest.raises(NoStore, match="There is no store at") as caught:
             open_store(store, create=False)
-        assert caught.value.missing and not caught.value.transient
+        assert not caught.value.transient
 
 
 def test_openers_that_race_get_one_store(store):

@@ -66,4 +66,11 @@ class StoreError(Error):
     """The store cannot be used. Nothing that it acknowledged is lost."""
 
     transient: bool = False
-    missing: bool = False
+
+
+class NoStore(StoreError):
+    """Nothing has created the store yet."""
+
+
+class Unreachable(StoreError):
+    """The store's server has never answered this process: it is down, or the address is wrong."""

@@ -1,6 +1,7 @@
 """One app's use of one store in one process: reads, group commit, and the background work that they need."""
 
 import atexit
+import contextlib
 import contextvars
 import os
 import random
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surefoot.core.chain import Key
-from surefoot.core.errors import StoreError
+from surefoot.core.errors import NoStore, StoreError
 from surefoot.core.updates import Update
 from surefoot.runtime import seam
 from surefoot.runtime.flow import Promise, first
@@ -64,11 +65,8 @@ class Engine:
 
     async def has_store(self) -> bool:
         """A store that nothing has created yet reads as empty."""
-        try:
+        with contextlib.suppress(NoStore):
             await self.open()
-        except StoreError as error:
-            if not error.missing:
-                raise
         return self.is_open
 
     async def read(self, work: Callable[[Reader], T]) -> T:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from surefoot.core.errors import StoreError
+from surefoot.core.errors import NoStore, StoreError
 
 
 def pending(migrations: Sequence[str], version: int, label: str) -> list[tuple[int, str]]:
@@ -15,5 +15,5 @@ def pending(migrations: Sequence[str], version: int, label: str) -> list[tuple[i
     return list(enumerate(migrations, 1))[version:]
 
 
-def no_store(label: str) -> StoreError:
-    return StoreError(f"There is no store at {label}. Name yours with --store or SUREFOOT_STORE.", missing=True)
+def no_store(label: str) -> NoStore:
+    return NoStore(f"There is no store at {label}. Name yours with --store or SUREFOOT_STORE.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.core import codec
-from surefoot.core.errors import Error, StoreError
+from surefoot.core.errors import Error, NoStore
 from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, Status
@@ -70,7 +70,7 @@ def read_stores(folder: Path) -> Stores:
             for seen in runs:
                 _note(stores, seen)
         except Error as error:
-            if not (isinstance(error, StoreError) and error.missing):
+            if not isinstance(error, NoStore):
                 stores.blocked.append(str(error))
         finally:
             app.close()
