@@ -77,8 +77,7 @@ class Soak:
             del self.paused[worker]
         for index, worker in enumerate(self.workers):
             if worker.poll() is not None:
-                is_explained = worker.returncode in (-signal.SIGKILL, fleet.STORE_WAS_DOWN)
-                assert is_explained, f"A worker that had started ended by itself:\n{''.join(self.noise[-30:])}"
+                assert worker.returncode == -signal.SIGKILL, f"A worker ended by itself:\n{''.join(self.noise[-30:])}"
                 self.workers[index] = self._new_worker()
 
     def _until(self, condition):

@@ -1,4 +1,5 @@
 import signal
+import socket
 import sys
 import threading
 import time
@@ -6,7 +7,9 @@ import time
 import pytest
 
 from tests.support.lines import read_until
+from tests.support.postgres import url_at
 from tests.support.programs import PATIENCE
+from tests.support.tools import HOST
 
 AGENT = """
     app = surefoot.App("not-this-one.db", lease=600)
@@ -91,6 +94,17 @@ def test_ctrl_c_again_stops_at_once(worker, start, held):
         process.send_signal(signal.SIGINT)
         time.sleep(0.2)
     assert process.returncode == 130 and handle.status() == "unknown"
+
+
+def test_a_worker_waits_for_a_server_that_is_down_until_it_is_told_to_stop(programs):
+    with socket.socket() as bound_but_deaf:
+        bound_but_deaf.bind((HOST, 0))
+        address = url_at(bound_but_deaf.getsockname()[1])
+        process = programs.start("-m", "surefoot", "worker", programs.write(AGENT), "--store", address)
+        log = read_until(process.stderr, "waiting for its store")
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+    assert "Connection refused" in log and "Traceback" not in process.stderr.read()
 
 
 def test_a_log_that_nobody_reads_holds_up_no_run(worker, start):

@@ -38,6 +38,20 @@ def test_a_worker_on_the_callers_loop_serves_every_tenant(app):
     assert asyncio.run(main()) == ["acme", True, "acme"]
 
 
+def test_a_task_that_exits_does_not_end_the_workers_loop(app):
+    async def leave():
+        raise SystemExit(3)
+
+    @app.workflow
+    async def flow(leaves: bool):
+        return await asyncio.gather(leave()) if leaves else "done"
+
+    with app.worker():
+        leaver = asyncio.run(flow.start("leaver", True))
+        eventually(lambda: leaver.status() == "blocked")
+        assert asyncio.run(flow.start("next", False)).result(timeout=30) == "done"
+
+
 def test_waiting_runs_hold_no_thread(app):
     flow = app.workflow(name="flow")(lambda: surefoot.wait("go"))
     for number in range(60):

@@ -1,6 +1,5 @@
 """A worker as it would run on a host of its own: `python -m tests.support.fleet LEASE`. It stops when stdin closes."""
 
-import contextlib
 import json
 import os
 import sys
@@ -13,7 +12,6 @@ from surefoot.runtime import seam
 from tests.support.programs import eventually
 
 EFFECTS = ("reserve", "charge", "notify")
-STORE_WAS_DOWN = 75
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -83,17 +81,13 @@ def fail_over(programs, provider, app, lease, stop_signal, runs=10):
 
 
 def main(lease):
-    with seam.installed(Remote()), contextlib.ExitStack() as stack:
+    with seam.installed(Remote()):
         app = surefoot.App(lease=lease)
         define(app)
-        try:
-            stack.enter_context(app.worker())
-        except surefoot.StoreError as error:
-            print(error, file=sys.stderr)
-            return STORE_WAS_DOWN
-        print("ready", flush=True)
-        sys.stdin.read()
+        with app.worker():
+            print("ready", flush=True)
+            sys.stdin.read()
 
 
 if __name__ == "__main__":
-    sys.exit(main(float(sys.argv[1])))
+    main(float(sys.argv[1]))

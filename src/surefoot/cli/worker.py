@@ -20,6 +20,7 @@ from surefoot.core.limits import seconds
 from surefoot.core.updates import Update
 from surefoot.runtime.loading import load_app
 from surefoot.runtime.seam import log
+from surefoot.runtime.worker import Worker
 
 _ROUTINE = frozenset(("claimed", "waiting", "resumed", "resolved", "end"))
 _WORRYING = frozenset(("owner_lost", "error", "stalled", "gave_up", "stale", "set_aside", "unknown", "blocked"))
@@ -45,9 +46,10 @@ def worker(
     if not quiet:
         app.close()  # an engine that the import opened would keep its old observers
         app._settings = replace(app._settings, observers=(*app._settings.observers, _log_update))
-    stops = _stop_signals()
     with _logging(), app.using(store=store):
-        with app.worker(concurrency=concurrency, drain=drain):
+        serving = app.worker(concurrency=concurrency, drain=drain)
+        stops = _stop_signals(serving)
+        with serving:
             label = app._place().engine.store.label
             knows = printable(", ".join(known))
             log.info("Worker %d is ready on %s, for %d runs at once: %s", os.getpid(), label, concurrency, knows)
@@ -56,12 +58,14 @@ def worker(
         log.info("Worker %d has stopped.", os.getpid())
 
 
-def _stop_signals() -> "queue.SimpleQueue[signal.Signals]":
+def _stop_signals(serving: Worker) -> "queue.SimpleQueue[signal.Signals]":
     """Only a second Ctrl-C cuts the drain short. Supervisors often send SIGTERM twice, to process and group."""
     stops: queue.SimpleQueue[signal.Signals] = queue.SimpleQueue()  # the one queue that a handler may use
     first: list[float] = []
 
     def stop(number: int, _: object) -> None:
+        if not serving._has_started:  # it is waiting for its store, and has nothing to drain
+            raise SystemExit(0)
         if not first:
             first.append(time.monotonic())
             stops.put(signal.Signals(number))

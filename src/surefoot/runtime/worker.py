@@ -1,7 +1,9 @@
 """Takes runs that are due: started, resolved, signalled, woken by their timers, or left by an owner that is gone."""
 
 import asyncio
+import contextlib
 import contextvars
+import math
 import threading
 from types import TracebackType
 from typing import Self
@@ -9,7 +11,7 @@ from typing import Self
 import msgspec
 
 from surefoot.core.chain import Key
-from surefoot.core.errors import Conflict, Error, StoreError
+from surefoot.core.errors import Conflict, Error, StoreError, Unreachable
 from surefoot.core.status import WorkerReport
 from surefoot.runtime import sight
 from surefoot.runtime.definition import Definition
@@ -25,12 +27,15 @@ POLL_SECONDS = 0.1
 _RESERVE_SECONDS = 1.0
 _STEP_DRAIN_SECONDS = 2.0  # a step is safe to do again, so it gets less time to finish than an effect
 _CLOSING_SECONDS = 5.0
+_OUTAGE_POLL_SECONDS = 1.0
+_REMINDER_SECONDS = 60.0
 
 
 class Worker:
     """Works for every tenant of the store while its `with` or `async with` block lasts, then drains.
 
-    Under `async with`, async workflows run on the caller's event loop. Under `with`, on a loop of the worker's own.
+    Entering waits for as long as the store is down. Under `async with`, async workflows run on the caller's event
+    loop. Under `with`, on a loop of the worker's own.
     """
 
     def __init__(self, place: Place, concurrency: int, drain: float) -> None:
@@ -41,12 +46,14 @@ class Worker:
         self._active: dict[Key, Request] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._sentinel: asyncio.Task[object] | None = None
-        self._routines: list[Promise[None]] = []
+        self._has_started = False
+        self._taking: Promise[None] = Promise()
         self._stopping: Promise[None] = Promise()
         self._slot_freed: Promise[None] = Promise()
 
     def __enter__(self) -> Self:
-        block(self._start())
+        block(self._sign_on())
+        self._start()
         return self
 
     def __exit__(
@@ -57,13 +64,10 @@ class Worker:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def __aenter__(self) -> Self:
+        await drive(self._sign_on())
         self._loop = asyncio.get_running_loop()
         self._sentinel = self._loop.create_task(asyncio.Event().wait(), name="surefoot worker")
-        try:
-            await drive(self._start())
-        except BaseException:
-            self._sentinel.cancel()
-            raise
+        self._start()
         return self
 
     async def __aexit__(
@@ -73,18 +77,32 @@ class Worker:
         if self._sentinel is not None:
             self._sentinel.cancel()
 
-    async def _start(self) -> None:
-        if self._routines:
+    async def _sign_on(self) -> None:
+        if self._has_started:
             raise Conflict("A worker runs once. Make another with app.worker().")
-        await self._engine.open(create=True)
-        self._id = self._engine.seam.new_owner()
-        self._looked_at = self._engine.seam.monotonic()
-        await self._engine.commit(self._report)
-        self._routines = [launch(self._take_runs()), launch(self._beat())]
+        engine, remind_at = self._engine, -math.inf
+        self._id = engine.seam.new_owner()
+        while True:
+            try:
+                await engine.open(create=True)
+                self._looked_at = engine.seam.monotonic()
+                return await engine.commit(self._report)
+            except StoreError as error:
+                if not (error.transient or isinstance(error, Unreachable)):
+                    raise
+                if engine.seam.monotonic() >= remind_at:
+                    remind_at = engine.seam.monotonic() + _REMINDER_SECONDS
+                    log.warning("The worker is waiting for its store. %s", error)
+            await engine.pause(_OUTAGE_POLL_SECONDS)
+
+    def _start(self) -> None:
+        self._has_started = True
+        self._taking = launch(self._take_runs())
+        launch(self._beat())
 
     async def _stop(self) -> None:
         self._stopping.settle()
-        await first(self._routines[0], timeout=_CLOSING_SECONDS, clock=self._engine.seam)
+        await first(self._taking, timeout=_CLOSING_SECONDS, clock=self._engine.seam)
         for_steps = min(_STEP_DRAIN_SECONDS, self._drain)
         stages = {Request.drain: for_steps, Request.abandon: self._drain - for_steps, Request.give_up: _CLOSING_SECONDS}
         for act, patience in stages.items():
@@ -180,10 +198,11 @@ class Worker:
         loop = asyncio.new_event_loop()
 
         def serve() -> None:
-            try:
-                loop.run_forever()
-            finally:
-                loop.close()
+            with contextlib.closing(loop):
+                while True:
+                    # asyncio lets a task's sys.exit() through. Its run gets it too, and only that run need end.
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                        return loop.run_forever()
 
         threading.Thread(target=serve, name="surefoot worker", daemon=True).start()
         return loop

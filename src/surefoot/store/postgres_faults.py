@@ -1,8 +1,10 @@
 """Turns the driver's errors into `StoreError`s that name the cause and the remedy, and say whether to try again."""
 
+import re
+
 import psycopg
 
-from surefoot.core.errors import StoreError
+from surefoot.core.errors import StoreError, Unreachable
 from surefoot.core.limits import shorten
 
 DEADLOCK, READ_ONLY = "40P01", "25006"
@@ -26,10 +28,18 @@ _STATES: list[tuple[tuple[str, ...], bool, str]] = [
 _REFUSALS: list[tuple[tuple[str, ...], bool, str]] = [
     (("password", "authentication", "pg_hba"), False, "refused the login. Check the URL's user and password"),
     (("permission denied for",), False, "needs a privilege that the role lacks. Grant it CONNECT on the database"),
+    (("certificate", "not support SSL"), False, "cannot be reached over TLS. Check the URL's ssl options and files"),
     (("does not exist", "no such database"), False, "is not on that server. Create its database and its role"),
     (("too many", "slots are reserved"), True, "has no free connection. Raise max_connections, or use PgBouncer"),
     (("the database system is",), True, "is starting or stopping. Wait for the server"),
 ]
+
+# What a server that is down or failing over looks like, directly or through PgBouncer. So does a wrong port.
+_SILENCE = re.compile(
+    r"Connection refused|Connection reset|closed the connection|timeout expired|server down|timed out"
+    r"|No route to host|is unreachable|No such file or directory|Temporary failure in name resolution"
+    r"|is read-only|hot standby|login has been failing"
+)
 
 
 def from_statement(label: str, error: psycopg.Error) -> StoreError:
@@ -47,9 +57,12 @@ def from_connecting(label: str, error: Exception, *, is_first: bool) -> StoreErr
     for words, passes, advice in _REFUSALS:
         if any(word in str(error) for word in words):
             return _fault(label, advice, error, passes or not is_first)
-    return _fault(label, _UNREACHABLE, error, not is_first)
+    may_be_down = is_first and isinstance(error, psycopg.OperationalError) and _SILENCE.search(str(error))
+    return _fault(label, _UNREACHABLE, error, not is_first, Unreachable if may_be_down else StoreError)
 
 
-def _fault(label: str, advice: str, error: Exception, transient: bool) -> StoreError:
+def _fault(
+    label: str, advice: str, error: Exception, transient: bool, kind: type[StoreError] = StoreError
+) -> StoreError:
     cause = shorten(" ".join(str(error).partition("\n")[0].split()), 300)
-    return StoreError(f"The store {label} {advice}, then try again. ({cause})", transient=transient)
+    return kind(f"The store {label} {advice}, then try again. ({cause})", transient=transient)
