@@ -1,6 +1,7 @@
 """Runs on PostgreSQL while connections break, replies are lost and the server goes down."""
 
 import contextlib
+import itertools
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import surefoot
+from surefoot.runtime import worker
 from surefoot.store.postgres import PostgresStore
 from tests.support.postgres import Bouncer, Cluster, Proxy
 from tests.support.programs import eventually
@@ -97,6 +99,23 @@ def test_a_signal_whose_reply_is_lost_is_kept_once(app, proxy, raw):
     assert (proxy.lost_replies, stored(raw, b'"go ahead"')) == (1, 1)
 
 
+def test_emitted_values_whose_reply_is_lost_are_kept_once(app, proxy):
+    def has_emitted(count):
+        updates = app.get("id").watch()
+        return list(itertools.islice((each.data for each in updates if each.kind == "emit"), count))
+
+    @app.step
+    def talk():
+        surefoot.emit("announces the attempt")
+        has_emitted(1)
+        proxy.lose_reply_to(b"only a token")
+        surefoot.emit("only a token")
+        has_emitted(2)
+
+    app.workflow(name="flow")(lambda: talk()).run("id")
+    assert (proxy.lost_replies, has_emitted(9)) == (1, ["announces the attempt", "only a token"])
+
+
 def test_connections_that_break_while_a_body_runs_cost_nothing(app, proxy, raw):
     shop = Shop(app, during=lambda name: proxy.cut())
     assert shop.order.run("order", "anvil") == "shipped"
@@ -128,6 +147,41 @@ def test_an_outage_that_outlasts_patience_is_reported_and_still_fails_no_run(app
     assert shop.order.run("order", "anvil") == "shipped"
     assert shop.calls == {"quote": 1, "charge": 1}
     assert "cannot be reached" in caplog.text and "never-shown" not in f"{caplog.text}{caught.value}"
+
+
+def test_a_worker_that_starts_in_an_outage_waits_for_the_store(app, proxy, store, caplog, monkeypatch):
+    monkeypatch.setattr(worker, "_OUTAGE_POLL_SECONDS", 0.01)
+    Shop(app)
+    proxy.is_down = True
+
+    def serve():
+        with app.worker():
+            return app.get("order").result(timeout=60)
+
+    with contextlib.closing(surefoot.App(store)) as direct, ThreadPoolExecutor() as pool:
+        Shop(direct).order.start("order", "anvil")
+        served = pool.submit(serve)
+        try:
+            eventually(lambda: served.done() or "waiting for its store" in caplog.text)
+        finally:
+            proxy.is_down = False
+        assert served.result() == "shipped"
+    assert caplog.text.count("cannot be reached") == 1 and "never-shown" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("login", "option", "cause"),
+    [
+        ({"password": "wrong"}, "", "refused the login"),
+        ({"database": "nowhere"}, "", "Create its database"),
+        ({}, "?sslmode=require", "ssl options"),
+        ({}, "?sslmode=sideways", "invalid sslmode"),
+        ({}, "?connect_timeout=soon", "connect_timeout"),
+    ],
+)
+def test_a_worker_does_not_wait_for_an_address_that_cannot_work(cluster, login, option, cause):
+    with pytest.raises(surefoot.StoreError, match=cause), surefoot.App(cluster.url(**login) + option).worker():
+        pass
 
 
 def test_a_server_crash_pauses_runs_and_loses_nothing_acknowledged():

@@ -25,7 +25,8 @@ class Feed:
         self._execution = execution
         self._items: list[FeedItem] = []
         self._milestones: dict[int, list[int]] = {}  # for each call, where its reports are in `_items`
-        self._emits = self._bytes = self._dropped = 0
+        self._emits = self._bytes = 0
+        self._gaps: set[int] = set()  # the calls whose last emitted value was dropped
         self._is_in_flight = False
         self._cursor = 0
         self.is_dirty = False
@@ -56,10 +57,10 @@ class Feed:
             if data and self._emits < _MAX_EMITS and self._bytes + len(data) <= MAX_EMIT_BYTES:
                 self._emits, self._bytes = self._emits + 1, self._bytes + len(data)
                 self._items.append(self._item("emit", attempt, data=msgspec.Raw(data)))
-                return
-            if not self._dropped:
+                self._gaps.discard(attempt.ticket.number)
+            elif attempt.ticket.number not in self._gaps:
+                self._gaps.add(attempt.ticket.number)
                 self._items.append(self._item("dropped", attempt, message=problem or "emitted faster than it is kept"))
-            self._dropped += 1
 
     def heartbeat(self) -> None:
         with self._execution.mutex:
@@ -84,7 +85,7 @@ class Feed:
         """
         execution, items = self._execution, self._items
         self._items, self._milestones, self.is_dirty, self._is_in_flight = [], {}, False, True
-        self._emits = self._bytes = self._dropped = 0
+        self._emits, self._bytes, self._gaps = 0, 0, set()
         speakers = {item.call for item in items}
         for attempt in execution.live:
             if attempt.ticket.number in speakers:
@@ -93,17 +94,24 @@ class Feed:
             [each.pulse() for each in execution.live if each.vitals.announced and not each.is_over]
         )
 
+        rows: list[tuple[int, bytes]] = []
+
         def store(writer: Writer) -> list[Event]:
             self._is_in_flight = False
-            revision = execution.ledger.link.revision
-            first = max(self._cursor + 1, (revision << PLACE_BITS) + FIRST_FEED_PLACE)
-            self._cursor = first + len(items) - 1
-            has_room = self._cursor >> PLACE_BITS == revision
-            rows = [(self._cursor, msgspec.json.encode(items))] if items and has_room else []
+            if not rows:  # a second try keeps its position, since the first may have been stored
+                rows.extend(self._rows(items))
             writer.publish(execution.key, execution.fence, pulse, rows, ROWS_KEPT)
             return []
 
         execution.journal.write(*news, joint=store)
+
+    def _rows(self, items: list[FeedItem]) -> list[tuple[int, bytes]]:
+        """Give the items the next places after the run's last event."""
+        revision = self._execution.ledger.link.revision
+        first = max(self._cursor + 1, (revision << PLACE_BITS) + FIRST_FEED_PLACE)
+        self._cursor = first + len(items) - 1
+        has_room = self._cursor >> PLACE_BITS == revision
+        return [(self._cursor, msgspec.json.encode(items))] if items and has_room else []
 
 
 def read_row(position: int, body: bytes) -> list[tuple[int, FeedItem]]:
