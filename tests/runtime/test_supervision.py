@@ -326,6 +326,25 @@ def test_abandoned_threads_are_bounded_and_reported(app, monkeypatch, caplog):
     assert flow.run("id") is True
 
 
+def test_every_gap_in_the_emitted_values_is_marked(clock, app):
+    talk = app.step(name="talk")(lambda: [surefoot.emit(each) for each in ("a", int, int, "b", int, "c")])
+    app.workflow(name="flow")(lambda: talk()).run("id")
+    said = [each.data or each.kind for each in app.get("id").watch() if each.kind in ("emit", "dropped")]
+    assert said == ["a", "dropped", "b", "dropped", "c"]
+
+
+def test_a_workflow_watches_in_a_step_and_not_by_itself(app):
+    app.workflow(name="other")(lambda: None).run("other")
+
+    def kinds():
+        return [each.kind for each in app.get("other").watch()]
+
+    step = app.step(kinds)
+    assert app.workflow(name="by step")(lambda: step()).run("by step") == ["accepted", "end"]
+    with pytest.raises(surefoot.Invalid, match="Watch in a step"):
+        app.workflow(name="itself")(lambda: kinds()).run("itself")
+
+
 def test_a_value_that_cannot_be_emitted_does_not_fail_the_effect(app):
     send = app.effect(name="send")(lambda: [surefoot.emit(object()), surefoot.emit("x" * 100_000)] and "sent")
     assert send.once("id") == "sent"

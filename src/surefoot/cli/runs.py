@@ -48,7 +48,7 @@ def runs(
     json: JsonOption = False,
 ) -> None:
     """List runs, with those that need a person first."""
-    statuses = sight.parse_statuses([name.strip().lower() for each in status or () for name in each.split(",")])
+    statuses = sight.parse_statuses([name.strip().lower() for each in status or () for name in each.split(",")] or None)
     query = Query(None if all_tenants else tenant, statuses=statuses, prefix=prefix and check_id(prefix, "prefix"))
     most = (None if json else _ROWS) if limit is None else limit or None
     place = open_place(store, tenant)

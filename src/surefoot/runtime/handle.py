@@ -1,6 +1,6 @@
 """A run, from outside. Each operation is one flow, offered as a blocking method and under `.aio`.
 
-In workflow code every one of them is recorded, and one that writes commits together with its record.
+In workflow code `watch` is refused, the others are recorded, and one that writes commits together with its record.
 """
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -11,7 +11,7 @@ from msgspec import Raw
 from surefoot.core import codec, report, shapes, verdicts
 from surefoot.core.errors import Blocked, Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, RunRef
-from surefoot.core.limits import Duration, check_id, optional_seconds, storable_text
+from surefoot.core.limits import Duration, check_id, optional_seconds, storable_text, whole_number
 from surefoot.core.report import Pending
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, STUCK, Status, status_of
@@ -71,6 +71,11 @@ class _Run:
         ledger = await engine.read(Ledger(engine, self._key).load)  # the slow part, outside the write lock
         await engine.commit(lambda writer: job(writer, ledger))
         ledger.committed()
+
+    def _follow(self, after: int, updates: Updates) -> Follower:
+        if workflow_calls():
+            raise Invalid("Workflow code cannot watch a run, since a replay would see other updates. Watch in a step.")
+        return Follower(self._place.engine, self._key, after, updates)
 
     def _types(self, workflow: str | None) -> tuple[Any, Any]:
         definition = self._place.app._registry.get(workflow or "")
@@ -176,6 +181,9 @@ async def _resolve(
     limit, who, word = self._place.engine.settings.max_value_bytes, _actor(by), str(outcome).replace("-", "_")
     value = ABSENT if result is _NO_RESULT else Raw(codec.encode(result, "the result", limit))
     text = storable_text(str(note or ""), 4000)
+    for name, number in (("call", call), ("attempt", attempt)):
+        if number is not None:
+            whole_number(number, name)
 
     def check(name: str, value: Raw) -> None:
         try:
@@ -206,7 +214,7 @@ class AsyncHandle(_Run, Generic[R]):
         return drive(_result(self, timeout))
 
     def watch(self, after: int = 0, updates: Updates = "milestones") -> AsyncIterator[Update]:
-        return aiter(Follower(self._place.engine, self._key, after, updates))
+        return aiter(self._follow(after, updates))
 
 
 class Handle(_Run, Generic[R]):
@@ -226,7 +234,7 @@ class Handle(_Run, Generic[R]):
 
     def watch(self, after: int = 0, updates: Updates = "milestones") -> Iterator[Update]:
         """Updates past the cursor `after`, as they happen, until the run ends."""
-        return iter(Follower(self._place.engine, self._key, after, updates))
+        return iter(self._follow(after, updates))
 
     @property
     def aio(self) -> AsyncHandle[R]:

@@ -1,6 +1,7 @@
 """Runs as a reader sees them: the log, plus what the lease, the pulse and the workers' heartbeats add."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -116,7 +117,10 @@ async def every_run(engine: Engine, query: Query) -> list[Listed]:
 
 
 def parse_statuses(status: Any) -> list[str]:
-    names = [] if status is None else [status] if isinstance(status, str) else list(status)
-    if unknown := [name for name in names if name not in set(Status)]:
+    """None stands for every status, and gives no names. An empty list is refused, lest it select every run."""
+    if status is None:
+        return []
+    names = list(status) if isinstance(status, Iterable) and not isinstance(status, str) else [status]
+    if unknown := [name for name in names or [status] if name not in list(Status)]:
         raise Invalid(f"There is no status {unknown[0]!r}. Use one of: {', '.join(Status)}.")
     return [str(name) for name in names]
