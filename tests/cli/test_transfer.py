@@ -158,7 +158,7 @@ REFUNDER = """
 
 
 def test_a_killed_run_resumes_in_another_store_with_the_same_effect_key(cli, store, programs, provider):
-    provider.mode = "keyed"
+    provider.mode = "dedupe"
     program = programs.write(REFUNDER)
     assert programs.run(program, "die", SUREFOOT_STORE="old.db").returncode == -signal.SIGKILL
     importer = programs.start("-m", "surefoot", "import")
@@ -224,6 +224,7 @@ def test_a_wrong_file_is_named_with_its_remedy(cli, app):
         ("absent.csv", "Check the path"),
         (".", "Is a directory"),
         ("heads.jsonl", "without --heads"),
+        (save(['{"surefootrole": "Head"}'], "edited.jsonl"), "its surefootrole is 'Head'"),
         (save(["type,units", "added,1"], "nameless.csv"), "--stream NAME"),
         (save(["type,stream", "added,counter"], "state.csv"), "is a state"),
     ):
@@ -271,7 +272,7 @@ def test_rows_whose_ids_were_pruned_are_not_imported_again(cli, app):
 
 @sqlite_only
 @pytest.mark.parametrize("selection", [["parent"], ["--tenant", "default"]], ids=["by name", "by tenant"])
-def test_an_unfinished_run_is_exported_with_its_children_so_that_none_runs_again(cli, app, selection):
+def test_an_unfinished_run_is_exported_with_its_children_so_that_none_runs_again(cli, app, raw, selection):
     sent = []
 
     @app.effect
@@ -292,3 +293,6 @@ def test_an_unfinished_run_is_exported_with_its_children_so_that_none_runs_again
     with app.using(store="new.db"), pytest.raises(surefoot.OutcomeUnknown):
         parent.run("parent")
     assert sent == [1]
+    raw.delete_event("letter", 2)
+    said = cli("export", *selection)
+    assert said.code == 1 and "/run/" not in said.out and "awaits the damaged run 'letter'" in said.err

@@ -14,6 +14,12 @@ VALUES = st.recursive(
 MAPPINGS = st.dictionaries(KEYS, VALUES)
 
 
+def applied(start, changes):
+    draft = patch.Draft(start)
+    draft.apply(changes)
+    return draft.value
+
+
 def spelled(value):
     return {key: repr(item) for key, item in value.items()}
 
@@ -22,7 +28,7 @@ def spelled(value):
 def test_a_stored_patch_turns_the_old_value_into_exactly_the_new(old, new):
     before = repr(old)
     stored = codec.decode(codec.encode(patch.between(old, new), "a patch"))
-    assert spelled(patch.applied(old, stored)) == spelled(new)
+    assert spelled(applied(old, stored)) == spelled(new)
     assert repr(old) == before
 
 
@@ -36,7 +42,7 @@ def test_a_patch_holds_only_what_changed():
 
 
 def test_values_that_python_calls_equal_are_still_a_change():
-    assert repr(patch.applied({"a": [1]}, patch.between({"a": [1]}, {"a": [True, 2]}))) == "{'a': [True, 2]}"
+    assert repr(applied({"a": [1]}, patch.between({"a": [1]}, {"a": [True, 2]}))) == "{'a': [True, 2]}"
 
 
 @pytest.mark.parametrize("bad", [{"extend": {"n": [1]}}, {"within": {"n": {}}}, {"unset": ["x"]}, {"other": {}}])

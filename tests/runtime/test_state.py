@@ -369,3 +369,12 @@ def test_a_damaged_checkpoint_is_set_aside(app, raw, damage):
         app.state("s", checkpoint_every=2).add("n", 1)
     assert raw.sql(f"UPDATE checkpoints SET {damage} WHERE revision = 4 RETURNING 1")
     assert app.state("s").read() == Snapshot({"n": 5}, 5)
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_wrong_removal_or_version_is_refused_by_name(app):
+    with pytest.raises(Invalid, match="A key of a state must be a string, but it is None"):
+        app.state("s").set({}, expect=0, remove=None)
+    with pytest.raises(Invalid, match=r"under 2\*\*31"):
+        app.stream("log").append("x", version=2**31)
+    assert app.streams() == []

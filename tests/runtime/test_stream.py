@@ -157,7 +157,7 @@ def test_a_value_that_would_come_back_changed_is_never_checkpointed(app, raw, ca
     first, second = stock.project(tally), stock.project(tally)
     assert repr(first) == repr(second)
     assert raw.sql("SELECT * FROM checkpoints") == []
-    assert "Annotate the function's return type" in caplog.text
+    assert "Annotate the function with exactly the type" in caplog.text
 
 
 @dataclass

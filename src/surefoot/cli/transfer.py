@@ -47,7 +47,7 @@ def export(
     for verdict in done.damaged:
         key = verdict.head.key
         risk = " A store that lacks it would run its id again, effects and all." if key.space == "run" else ""
-        warn(f"Left out {key} of tenant {key.tenant!r}, which is damaged: {verdict.damage}.{risk}")
+        warn(f"Left out {key} of tenant {key.tenant!r}: {verdict.damage}.{risk}")
     if not done.streams and not done.damaged:
         warn("There was nothing to export." + (" Check --tenant." if tenant else ""))
     if done.damaged:

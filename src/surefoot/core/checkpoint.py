@@ -8,6 +8,7 @@ from surefoot.core.chain import Key, Link, checksum
 T = TypeVar("T")
 
 MAX_BYTES = 256 * 1024 * 1024
+USUAL_SPAN = 100  # events between checkpoints, where the program's own checkpoint_every is not known
 _BYTES_AN_EVENT = 64
 
 

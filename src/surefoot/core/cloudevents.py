@@ -11,7 +11,7 @@ from surefoot.core import chain
 from surefoot.core.chain import Envelope, Key, Link, Record
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid
-from surefoot.core.limits import check_id, check_tenant
+from surefoot.core.limits import check_id, check_tenant, shorten
 from surefoot.core.listing import Head
 
 FORMAT = 1
@@ -166,6 +166,8 @@ def _parse(fields: dict[str, Any]) -> Line:
         return found
     if role == "end":
         return msgspec.convert(data, Closing)
+    if role not in (None, "head", "checkpoint"):
+        raise ValueError(f"its surefootrole is {shorten(repr(role), 60)}")
     key = _key_of(fields.get("source"))
     if role == "head":
         return _kept_head(key, msgspec.convert(data, _Head))

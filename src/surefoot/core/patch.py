@@ -96,12 +96,6 @@ class Draft:
         return child
 
 
-def applied(start: Value, patch: Patch) -> Value:
-    draft = Draft(start)
-    draft.apply(patch)
-    return draft.value
-
-
 def _check(value: Value, patch: Any) -> None:
     if type(patch) is not dict or any(type(part) is not _PARTS.get(name) for name, part in patch.items()):
         raise Inconsistent("its patch is malformed")

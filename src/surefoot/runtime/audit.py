@@ -23,7 +23,6 @@ T = TypeVar("T")
 Progress = Callable[[int], object]  # told of each batch of events done
 
 BATCH = 200
-_UNCHECKPOINTED = 100
 
 
 @dataclass
@@ -166,7 +165,7 @@ def needs_rebuilding(verdict: Verdict) -> bool:
 
 def _lacks_checkpoint(verdict: Verdict) -> bool:
     newest = verdict.sound[-1].link.revision if verdict.sound else 0
-    is_behind = verdict.head.link.revision - newest >= (1 if verdict.unsound else _UNCHECKPOINTED)
+    is_behind = verdict.head.link.revision - newest >= (1 if verdict.unsound else checkpoint.USUAL_SPAN)
     return verdict.position is not None and is_behind
 
 

@@ -249,13 +249,10 @@ class _History:
         self._flush()
         if run is not None and tenant not in (None, head.key.tenant) and _depends_on_tenant(run):
             raise self._row.fault(f"Run {head.key.name!r} is unfinished and tied to other runs. Leave out --tenant.")
-        if self._state is not None and self.applied >= _WORTH_A_CHECKPOINT:
+        if self._state is not None and self.applied >= checkpoint.USUAL_SPAN:
             latest = state.checkpoint_of(head.key, state.Position(head.link, self._state.position.value))
             self._checkpoints += filter(None, [latest])
         return End(self._checkpoints, summarize(run) if run else None)
-
-
-_WORTH_A_CHECKPOINT = 100
 
 
 def _depends_on_tenant(run: Run) -> bool:

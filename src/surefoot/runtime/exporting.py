@@ -38,7 +38,7 @@ def export(
     for head in itertools.chain(chosen or _oldest_first(reader, Query(tenant, deleted=True)), children):
         if heads_only:
             write(cloudevents.head_line(head))
-        elif (verdict := audit.examine(reader, head)).damage:
+        elif (verdict := _examine(reader, head)).damage:
             done.damaged.append(verdict)
             continue
         else:
@@ -49,6 +49,20 @@ def export(
         done.streams += 1
     write(cloudevents.closing(export_id, done.streams))
     return done
+
+
+def _examine(reader: Reader, head: Head) -> Verdict:
+    """A run is left out with any damaged run that it awaits, however indirectly."""
+    verdict = audit.examine(reader, head)
+    seen, awaited = {head.key}, set(_awaited(verdict.run))
+    while keys := awaited - seen:
+        seen |= keys
+        for child in reader.heads(list(keys)).values():
+            found = audit.examine(reader, child)
+            if found.damage:
+                return Verdict(head, damage=f"it awaits the damaged {child.key}")
+            awaited.update(_awaited(found.run))
+    return verdict
 
 
 def _awaited(run: Run | None) -> Iterator[Key]:

@@ -57,8 +57,8 @@ class Projection(Generic[T]):
         data = codec.encode(value, f"the value of the projection {self.name}", checkpoint.MAX_BYTES)
         if not _is_alike(self._decode(data), value):
             raise Invalid(
-                f"The value of the projection {self.name} would not be read back as it is. Annotate the function's "
-                "return type, or use plain dicts and lists."
+                f"The value of the projection {self.name} would not be read back as it is. Annotate the function with "
+                "exactly the type that it returns (0 is not a float, 0.0 is), or use plain dicts and lists."
             )
         return data
 

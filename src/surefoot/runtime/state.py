@@ -1,7 +1,7 @@
 """A shared state. Each operation is one flow, offered as a blocking method and under `.aio`."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from surefoot.core import patch, state, streams
@@ -54,7 +54,7 @@ async def _set(
     """Merge these keys and `remove` others, if the state is still at revision `expect`. Returns the new revision."""
     access = self._access("set", id)
     plain = access.changes(changes, "The first argument of set")
-    gone = sorted(map(_check_key, [remove] if isinstance(remove, str) else remove))
+    gone = sorted(map(_check_key, remove if isinstance(remove, Iterable) and not isinstance(remove, str) else [remove]))
     if both := plain.keys() & gone:
         raise Invalid(f"The key {min(both)!r} is both set and removed. Choose one.")
     expected = streams.parse_expect(expect)
