@@ -26,7 +26,7 @@ SETTLE_MS = 300
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 SCREENS = {
     f"{RUNS:,} runs": ("#/runs", ".row", "api/runs?attention=1"),
-    f"a run of {EVENTS:,} events": ("#/run?id=long", ".call .bar", "api/run?id=long"),
+    f"a run of {EVENTS:,} events": ("#/run?id=long", ".call .bar", "view/run?id=long"),
 }
 WHEN_DRAWN = """
 window.whenDrawn = () => new Promise((resolve) => new MutationObserver((_, observer) => {
@@ -69,7 +69,7 @@ def first_screens(browser, url, view, selector):
         for _ in range(ROUNDS):
             devtools.send("Network.clearBrowserCache")
             for visit in ("first visit", "return visit"):
-                page.goto(url + "api/desk")  # another document, so that the next is a whole load
+                page.goto(url + "view/desk")  # another document, so that the next is a whole load
                 page.wait_for_timeout(SETTLE_MS)
                 page.goto(url + view, wait_until="commit")
                 samples[visit].append(page.evaluate("() => window.drawn"))

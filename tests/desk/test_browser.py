@@ -6,6 +6,7 @@ import signal
 import threading
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -163,6 +164,23 @@ def test_approving_rejecting_and_retrying_by_keyboard(app, page):
         press(dialog, "Retry and allow a resend")
         expect(fact(page, "Result", "Record")).to_have_text(f"[true,false,{2**62 + 1}]")
     assert run.result() == [True, False, 2**62 + 1]
+
+
+def test_the_retry_dialog_warns_of_an_undo_that_stays_applied(app, page):
+    give_back, ship = app.effect(name="give_back")(lambda: None), app.step(name="ship")(lambda: 1 / 0)
+
+    @app.workflow
+    def order():
+        try:
+            ship()
+        finally:
+            give_back()
+
+    with pytest.raises(ZeroDivisionError):
+        order.run("order")
+    page.goto("#/run?id=order")
+    button(page, "Retry…").click()
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("not undone.*give_back, call 2"))
 
 
 def test_markup_in_stored_text_stays_text(app, page):

@@ -70,7 +70,7 @@ def test_the_demo_serves_a_really_killed_run_and_leaves_nothing_behind(programs,
     scratch.mkdir()
     process = programs.start("-m", "surefoot", "demo", "--desk", "--port", 0, TMPDIR=str(scratch))
     with client_of(process) as desk:
-        run = desk.get("api/run?id=ticket-4821").json()
+        run = desk.get("view/run?id=ticket-4821").json()
     assert (run["calls"][-1]["state"], len(run["crashes"])) == ("unknown", 1) and list(scratch.iterdir())
     process.terminate()
     ended = programs.finish(process)

@@ -63,7 +63,11 @@ def test_a_caller_on_another_machine_needs_the_token(app, queued):
 
 def api_routes(app, method):
     routes = Desk(app)._router.routes
-    found = [each.path.format(name="x") for each in routes if each.path.startswith("/api") and method in each.methods]
+    found = [
+        each.path.format(name="x")
+        for each in routes
+        if each.path.startswith(("/api", "/view")) and method in each.methods
+    ]
     assert found
     return found
 

@@ -10,7 +10,7 @@ from surefoot.desk import lab
 @pytest.fixture
 def perform(desk):
     def perform(name, **settings):
-        reply = desk.get(f"api/lab/{name}", params=settings)
+        reply = desk.get(f"view/lab/{name}", params=settings)
         assert reply.status_code == 200, reply.text
         return reply.json()
 
@@ -161,5 +161,5 @@ def test_a_wrong_setting_is_refused_with_the_choices(desk):
         ("stalled-tool?dead_line=8", 400, "deadline"),
         ("other", 404, "retry-guard"),
     ):
-        reply = desk.get("api/lab/" + path)
+        reply = desk.get("view/lab/" + path)
         assert reply.status_code == status and says in reply.json()["message"]

@@ -13,7 +13,7 @@ from tests.support.raw import Raw
 
 
 def get(desk, path, **parameters):
-    reply = desk.get(f"api/{path}", params=parameters)
+    reply = desk.get(path, params=parameters)
     assert reply.status_code == 200, reply.text
     return reply.json()
 
@@ -78,7 +78,7 @@ class TestEachStore:
         for limit in (1, 2, 5):
             ids, page = [], {}
             while page is not None:
-                listing = get(desk, "runs", attention=1, limit=limit, **page)
+                listing = get(desk, "api/runs", attention=1, limit=limit, **page)
                 ids += [run["id"] for run in listing["runs"]]
                 page = listing["next"] and {"page": listing["next"]}
             assert ids == ["old", "ask-3", "ask-2", "ask-1", "ask-0"]
@@ -95,17 +95,17 @@ class TestEachStore:
             counting.start("abroad", 1)
 
         def ids(**parameters):
-            return [run["id"] for run in get(desk, "runs", **parameters)["runs"]]
+            return [run["id"] for run in get(desk, "api/runs", **parameters)["runs"]]
 
         assert ids() == ["abroad", "later", "100%_done"]
         assert ids(status="queued", tenant="default") == ["later"]
         assert ids(search="%_") == ["100%_done"]
         assert ids(search="COUNTING", tenant="europe") == ["abroad"]
-        assert get(desk, "runs")["tenants"] == ["default", "europe"]
+        assert get(desk, "api/runs")["tenants"] == ["default", "europe"]
 
     def test_a_resolution_is_for_the_attempt_that_was_shown(self, app, desk, pay):
         park(pay, "a/../b?c")
-        [item] = get(desk, "run", id="a/../b?c")["pending"]
+        [item] = get(desk, "view/run", id="a/../b?c")["pending"]
         assert (item["name"], item["details"], item["expects"]) == ("pay", {"cents": 5}, ["integer"])
         action = {"id": "a/../b?c", "outcome": "applied", "call": 1, "attempt": 1, "result": 2**62 + 1, "note": "seen"}
         assert desk.post("api/run/resolve", json=action | {"attempt": 2}).status_code == 409
@@ -113,34 +113,33 @@ class TestEachStore:
         assert desk.post("api/run/resolve", json=action).status_code == 200
         assert desk.post("api/run/resolve", json=action | {"outcome": "not_applied"}).status_code in (400, 409)
         assert pay.once("a/../b?c", 5) == 2**62 + 1
-        assert get(desk, "run", id="a/../b?c")["calls"][0]["settlements"][0]["note"] == "seen"
+        assert get(desk, "view/run", id="a/../b?c")["calls"][0]["settlements"][0]["note"] == "seen"
 
+    def test_a_retry_names_the_effects_it_would_send_again_even_in_a_child(self, app, desk):
+        sent = []
+        greet = app.effect(name="greet")(lambda: sent.append("greeting"))
 
-def test_a_retry_names_the_effects_it_would_send_again_even_in_a_child(app, desk):
-    sent = []
-    greet = app.effect(name="greet")(lambda: sent.append("greeting"))
+        @app.effect(name="pay")
+        def pay(cents):
+            if surefoot.current().attempt == 1:
+                raise surefoot.NotApplied("declined")
+            return cents
 
-    @app.effect(name="pay")
-    def pay(cents):
-        if surefoot.current().attempt == 1:
-            raise surefoot.NotApplied("declined")
-        return cents
+        @app.workflow
+        def order():
+            greet()
+            return pay.once("payment", 5)
 
-    @app.workflow
-    def order():
-        greet()
-        return pay.once("payment", 5)
+        with pytest.raises(surefoot.NotApplied):
+            order.run("order")
 
-    with pytest.raises(surefoot.NotApplied):
-        order.run("order")
-
-    [effect] = get(desk, "run/resends", id="order")["effects"]
-    assert (effect["id"], effect["name"], effect["unknown"]) == ("payment", "pay", False)
-    refusal = desk.post("api/run/retry", json={"id": "order"})
-    assert refusal.status_code == 409 and effect["key"] in refusal.json()["message"]
-    assert app.get("order").status() == "failed"
-    assert desk.post("api/run/retry", json={"id": "order", "resend": [effect["key"]]}).status_code == 200
-    assert (order.run("order"), sent) == (5, ["greeting"])
+        [effect] = get(desk, "api/run/resends", id="order")["effects"]
+        assert (effect["id"], effect["name"], effect["unknown"]) == ("payment", "pay", False)
+        refusal = desk.post("api/run/retry", json={"id": "order"})
+        assert refusal.status_code == 409 and effect["key"] in refusal.json()["message"]
+        assert app.get("order").status() == "failed"
+        assert desk.post("api/run/retry", json={"id": "order", "resend": [effect["key"]]}).status_code == 200
+        assert (order.run("order"), sent) == (5, ["greeting"])
 
 
 def test_a_retry_of_a_step_names_no_effect(app, desk):
@@ -149,7 +148,7 @@ def test_a_retry_of_a_step_names_no_effect(app, desk):
     flow = app.workflow(name="flow")(lambda: greet() or divide())
     with pytest.raises(ZeroDivisionError):
         flow.run("flow")
-    assert get(desk, "run/resends", id="flow") == {"effects": [], "left_applied": []}
+    assert get(desk, "api/run/resends", id="flow") == {"effects": [], "left_applied": []}
     assert desk.post("api/run/retry", json={"id": "flow"}).status_code == 200
     assert flow.run("flow") == 1
 
@@ -161,8 +160,8 @@ def test_a_past_revision_holds_nothing_of_what_came_later(app, desk):
         return "the ending"
 
     app.workflow(name="tale")(lambda: think()).run("tale")
-    last = get(desk, "run", id="tale")["revision"]
-    pasts = [get(desk, "run", id="tale", at=at) for at in range(1, last + 1)]
+    last = get(desk, "view/run", id="tale")["revision"]
+    pasts = [get(desk, "view/run", id="tale", at=at) for at in range(1, last + 1)]
     assert [past["revision"] for past in pasts] == list(range(1, last + 1))
     assert ["the ending" in json.dumps(past) for past in pasts] == [False] * (last - 2) + [True] * 2
     assert not any("the twist" in json.dumps(past) for past in pasts[:2])
@@ -172,15 +171,20 @@ def test_a_past_revision_holds_nothing_of_what_came_later(app, desk):
 def test_the_product_panel_is_what_watch_delivers(app, desk, counting):
     counting.run("short", 3)
     for policy in ("milestones", "final"):
-        shown = get(desk, "run", id="short", updates=policy)["product"]["updates"]
+        shown = get(desk, "view/run", id="short", updates=policy)["product"]["updates"]
         assert [each["cursor"] for each in shown] == [each.cursor for each in app.get("short").watch(updates=policy)]
+
+
+def test_the_api_gives_a_run_as_its_handle_describes_it(app, desk, pay):
+    park(pay, "job")
+    assert get(desk, "api/run", id="job") == app.get("job").describe()
 
 
 def test_a_long_run_is_paged(desk, counting):
     counting.run("long", 250)
     numbers, last_call = [], 250
     while last_call:
-        run = get(desk, "run", id="long", last_call=last_call)
+        run = get(desk, "view/run", id="long", last_call=last_call)
         numbers += [call["call"] for call in run["calls"]]
         last_call = run["paging"]["first"] - 1
         assert len(run["calls"]) == run["paging"]["size"] and run["inspector"]["units"] == 250
@@ -190,12 +194,12 @@ def test_a_long_run_is_paged(desk, counting):
 def test_a_damaged_run_is_blocked_and_its_sound_part_can_be_read(store, desk, counting):
     counting.run("hurt", 5)
     Raw(store).delete_event("hurt", 4)
-    run = get(desk, "run", id="hurt")
+    run = get(desk, "view/run", id="hurt")
     assert (run["status"], run["damaged"], run["verified"]) == ("blocked", True, 3)
     assert "expected revision 4, got 5" in run["reason"]
-    assert get(desk, "run", id="hurt", at=3)["inspector"]["units"] == 1
-    assert desk.get("api/run", params={"id": "hurt", "at": 4}).json()["error"] == "Blocked"
-    history = get(desk, "run/history", id="hurt")
+    assert get(desk, "view/run", id="hurt", at=3)["inspector"]["units"] == 1
+    assert desk.get("view/run", params={"id": "hurt", "at": 4}).json()["error"] == "Blocked"
+    history = get(desk, "view/run/history", id="hurt")
     assert len(history["steps"]) == 3 and "expected revision 4" in history["error"]
     assert 4 not in [event["revision"] for event in history["events"]]
     assert desk.post("api/run/retry", json={"id": "hurt"}).json()["error"] == "Blocked"
@@ -206,7 +210,7 @@ def test_the_feeds_follow_a_run_and_resume_from_a_cursor(app, desk):
     pause = app.step(name="pause")(lambda: go.wait(PATIENCE))
     run = app.workflow(name="flow")(lambda: pause()).start("flow")
     live = {"params": {"id": "flow"}, "headers": {"accept": "text/event-stream"}}
-    with desk.stream("GET", "api/run", **live) as reply:
+    with desk.stream("GET", "view/run", **live) as reply:
         snapshots = (event["data"] for event in events_of(reply))
         assert next(snapshots)["status"] == "queued"
         with app.worker():
@@ -239,14 +243,14 @@ def test_bad_requests_get_a_reason(desk, counting):
         ("run/updates?id=one&after=-1", 400, "after"),
         ("run/resends?id=one", 409, "queued"),
     ):
-        reply = desk.get("api/" + path)
+        reply = desk.get(("view/" if "&at=" in path else "api/") + path)
         assert reply.status_code == status and says in reply.json()["message"], path
     signal = b'{"id": "one", "name": "go", "value": %b}'
     values = (b'{"$bytes": 1}', b'{"$map": [[{}, 1]]}', b"[" * 5000 + b"]" * 5000, b'"\\ud800"', b'"\xff"', b"1e999")
     for body in (b"", b"[]", b"\xff", b'{"id": "one"}', *(signal % value for value in values)):
         reply = desk.post("api/run/signal", content=body, headers={"content-type": "application/json"})
         assert (reply.status_code, reply.json()["error"]) == (400, "Invalid"), body[:60]
-    assert get(desk, "run", id="one")["revision"] == 1
+    assert get(desk, "view/run", id="one")["revision"] == 1
 
 
 @pytest.fixture
@@ -265,7 +269,7 @@ def declining(app):
 
 
 def test_a_retry_is_checked_against_the_run_as_it_is_when_the_retry_is_stored(app, desk, declining, monkeypatch):
-    [shown] = get(desk, "run/resends", id="flow")["effects"]
+    [shown] = get(desk, "api/run/resends", id="flow")["effects"]
     commit = Engine.commit
 
     async def commit_after_someone_elses_retry(*arguments, **options):
@@ -301,4 +305,4 @@ def test_a_retry_names_the_undo_that_it_would_leave_applied(app, desk):
     with pytest.raises(ZeroDivisionError):
         app.workflow(name="top")(lambda: order.run("order")).run("top")
     left = {"id": "order", "tenant": "default", "call": 3, "name": "give_back"}
-    assert get(desk, "run/resends", id="top") == {"effects": [], "left_applied": [left]}
+    assert get(desk, "api/run/resends", id="top") == {"effects": [], "left_applied": [left]}

@@ -16,8 +16,8 @@ def budget(app):
     return budget
 
 
-def read(desk, path="stream", name="budget", **parameters):
-    return desk.get(f"api/{path}", params={"name": name, **parameters}).json()
+def read(desk, path="api/stream", name="budget", **parameters):
+    return desk.get(path, params={"name": name, **parameters}).json()
 
 
 def test_each_revision_has_its_value_and_difference_and_only_its_past(desk, budget):
@@ -33,7 +33,7 @@ def test_each_revision_has_its_value_and_difference_and_only_its_past(desk, budg
         (revision, revision % 2 == 0) for revision in range(1, 5)
     ]
     assert read(desk, at=6)["error"] == "NotFound"
-    assert read(desk, "stream/verify") == {"revision": 5, "events": 5, "damage": None, "notes": []}
+    assert read(desk, "api/stream/verify") == {"revision": 5, "events": 5, "damage": None, "notes": []}
 
 
 def test_compensation_undoes_the_change_that_was_shown_and_no_other(serve, budget):
@@ -70,9 +70,9 @@ def test_streams_are_listed_a_page_at_a_time(app, desk, budget):
 @pytest.mark.parametrize("revision", [1, 3, 5])
 def test_damage_anywhere_is_reported_and_breaks_no_revision(store, desk, budget, revision):
     Raw(store).delete_event("budget", revision)
-    assert f"revision {revision}" in read(desk, "stream/verify")["damage"]
+    assert f"revision {revision}" in read(desk, "api/stream/verify")["damage"]
     views = [read(desk, at=at) for at in range(6)]
     assert [view["at"] for view in views if view["blocked"]] == [revision]  # a checkpoint follows, or nothing does
     assert views[revision]["value"] is None
-    history = read(desk, "stream/history")
+    history = read(desk, "view/stream/history")
     assert history["error"] and len(history["steps"]) == revision - 1 and len(history["events"]) == 4

@@ -40,6 +40,10 @@ class _Kept(NamedTuple):
     since: float
 
 
+def described(reader: Reader, source: Source, ask: RunRequest) -> Json:
+    return sight.look(reader, source.engine, source.place(ask).key("run", ask.id)).describe()
+
+
 class RunReader:
     """Serves one request. A live one reads again and again, and then folds only the new events."""
 
@@ -132,5 +136,4 @@ def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
     except Blocked as damage:
         error = str(damage)
     delivered = list(map(plain_record, history.records(reader, key)))
-    final = sight.look(reader, source.engine, key).describe()
-    return {"steps": steps, "events": delivered, "final": final, "error": error}
+    return {"steps": steps, "events": delivered, "final": described(reader, source, ask), "error": error}

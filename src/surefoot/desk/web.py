@@ -56,23 +56,25 @@ class Desk:
             [
                 Route("/", pages.serve_file),
                 Route("/static/{name:path}", pages.serve_file),
-                self._api("/desk", self._about),
-                self._document("/runs", listing.RunsAsk, lambda: listing.runs),
-                self._document("/run", runs.RunAsk, runs.RunReader),
-                self._document("/run/history", runs.RunRequest, lambda: runs.whole_history),
-                self._document("/run/resends", runs.RunRequest, lambda: actions.resends),
-                self._api("/run/updates", self._updates),
-                self._action("/run/resolve", actions.Resolve, actions.resolve),
-                self._action("/run/signal", actions.Signal, actions.signal),
-                self._action("/run/cancel", runs.RunRequest, actions.cancel),
-                self._action("/run/retry", actions.Retry, actions.retry),
-                self._document("/streams", streams.StreamsAsk, lambda: streams.listed),
-                self._document("/stream", streams.StreamAsk, lambda: streams.at_revision),
-                self._document("/stream/verify", streams.StreamRequest, lambda: streams.verification),
-                self._document("/stream/history", streams.StreamRequest, lambda: streams.whole_history),
-                self._action("/stream/compensate", streams.Compensate, streams.compensate),
-                self._api("/lab", self._experiments),
-                self._api("/lab/{name}", self._experiment),
+                self._document("/api/runs", listing.RunsAsk, lambda: listing.runs),
+                self._document("/api/run", runs.RunRequest, lambda: runs.described),
+                self._document("/api/run/resends", runs.RunRequest, lambda: actions.resends),
+                self._guarded("/api/run/updates", self._updates),
+                self._action("/api/run/resolve", actions.Resolve, actions.resolve),
+                self._action("/api/run/signal", actions.Signal, actions.signal),
+                self._action("/api/run/cancel", runs.RunRequest, actions.cancel),
+                self._action("/api/run/retry", actions.Retry, actions.retry),
+                self._document("/api/streams", streams.StreamsAsk, lambda: streams.listed),
+                self._document("/api/stream", streams.StreamAsk, lambda: streams.at_revision),
+                self._document("/api/stream/verify", streams.StreamRequest, lambda: streams.verification),
+                self._action("/api/stream/compensate", streams.Compensate, streams.compensate),
+                # What only the page draws. These are not public, so that the page can change.
+                self._guarded("/view/desk", self._about),
+                self._document("/view/run", runs.RunAsk, runs.RunReader),
+                self._document("/view/run/history", runs.RunRequest, lambda: runs.whole_history),
+                self._document("/view/stream/history", streams.StreamRequest, lambda: streams.whole_history),
+                self._guarded("/view/lab", self._experiments),
+                self._guarded("/view/lab/{name}", self._experiment),
             ]
         )
 
@@ -94,7 +96,7 @@ class Desk:
         except ClientDisconnect:
             pass
 
-    def _api(self, path: str, endpoint: Endpoint, method: str = "GET") -> Route:
+    def _guarded(self, path: str, endpoint: Endpoint, method: str = "GET") -> Route:
         async def admitted(request: Request) -> Response:
             by = await self._door.admit(request)
             try:
@@ -102,7 +104,7 @@ class Desk:
             except (HTTPException, Error) as error:  # answered here, so that a host app's handlers do not restyle it
                 return _refusal(error)
 
-        return Route("/api" + path, admitted, methods=[method])
+        return Route(path, admitted, methods=[method])
 
     def _document(self, path: str, kind: type[A], make_reader: Callable[[], Read[A]]) -> Route:
         async def endpoint(request: Request, by: str) -> Response:
@@ -115,7 +117,7 @@ class Desk:
                 return await self._feeds.of_document(read)
             return _json(await read())
 
-        return self._api(path, endpoint)
+        return self._guarded(path, endpoint)
 
     def _action(self, path: str, kind: type[A], act: Callable[[Source, A, str], Awaitable[None]]) -> Route:
         async def endpoint(request: Request, by: str) -> Response:
@@ -124,7 +126,7 @@ class Desk:
             await act(self._source, await _body(request, kind, self._source.engine.settings.max_value_bytes), by)
             return _json({"ok": True})
 
-        return self._api(path, endpoint, "POST")
+        return self._guarded(path, endpoint, "POST")
 
     async def _about(self, request: Request, by: str) -> Response:
         store = await self._source.read(lambda reader: listing.store_name(self._source))

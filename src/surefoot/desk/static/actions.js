@@ -39,7 +39,7 @@ export function Resolve({ run, item, onClose }) {
   const isResent = outcome === "not_applied" && !run.cancel;
   const needsResult = item.expects.length > 0 && !item.expects.includes("null");
   const send = () => post(
-    "run/resolve",
+    "api/run/resolve",
     { ...target(run), outcome, call: item.call, attempt: item.attempt, note },
     outcome === "applied" && result.trim() ? { result } : {},
   );
@@ -62,7 +62,7 @@ export function Resolve({ run, item, onClose }) {
 
 export function Answer({ run, item, verb, value, onClose }) {
   const [typed, setTyped] = useState("");
-  const send = () => post("run/signal", { ...target(run), name: item.id }, { value: value ?? typed });
+  const send = () => post("api/run/signal", { ...target(run), name: item.id }, { value: value ?? typed });
   return html`
     <${Confirm} title="${verb}: ${item.name}" verb=${verb} onConfirm=${send} onClose=${onClose}>
       ${item.details != null && html`<${Value} value=${item.details} label="Details" />`}
@@ -72,15 +72,15 @@ export function Answer({ run, item, verb, value, onClose }) {
 }
 
 export const Cancel = ({ run, onClose }) => html`
-  <${Confirm} title="Cancel this run" verb="Cancel the run" isRisky onConfirm=${() => post("run/cancel", target(run))} onClose=${onClose}>
+  <${Confirm} title="Cancel this run" verb="Cancel the run" isRisky onConfirm=${() => post("api/run/cancel", target(run))} onClose=${onClose}>
     <p><b><bdi>${run.id}</bdi></b> and the runs that it started stop for good. Nothing is undone, and an effect in flight may still finish.</p>
   <//>`;
 
 export function Retry({ run, onClose }) {
-  const { data, error } = useDocument("run/resends", target(run));
+  const { data, error } = useDocument("api/run/resends", target(run));
   const effects = data?.effects ?? [];
   const leftApplied = data?.left_applied ?? [];
-  const send = () => post("run/retry", { ...target(run), resend: effects.map((effect) => effect.key) });
+  const send = () => post("api/run/retry", { ...target(run), resend: effects.map((effect) => effect.key) });
   return html`
     <${Confirm} title="Retry this run" verb=${effects.length ? "Retry and allow a resend" : "Retry"} isRisky=${effects.length + leftApplied.length > 0}
       isReady=${Boolean(data)} onConfirm=${send} onClose=${onClose}>

@@ -21,7 +21,7 @@ function parse(text) {
 
 async function request(path, { headers, ...options } = {}) {
   const authorization = token ? { authorization: `Bearer ${token}` } : {};
-  const response = await fetch(`api/${path}`, { headers: { ...authorization, ...headers }, ...options });
+  const response = await fetch(path, { headers: { ...authorization, ...headers }, ...options });
   if (response.ok) return response;
   const { message } = await response.json().catch(() => ({}));
   throw Object.assign(new Error(message ?? `The desk answered ${response.status}.`), { status: response.status });

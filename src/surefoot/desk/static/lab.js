@@ -19,7 +19,7 @@ function Experiment({ about, given }) {
   const chosen = Object.fromEntries(about.settings.map(({ name, choices, default: usual }) =>
     [name, Object.hasOwn(choices, given[name]) ? given[name] : usual]));
   const applies = (setting) => Object.entries(setting.needs).every(([name, value]) => chosen[name] === value);
-  const { data, error, isCurrent } = useDocument(`lab/${about.name}`, chosen);
+  const { data, error, isCurrent } = useDocument(`view/lab/${about.name}`, chosen);
   const last = isCurrent ? data.final.at : 0;
   const player = usePlayer({ first: 0, last, pace: about.pace, stops: data?.steps.map((step) => step.at), settings: chosen });
   const { Diagram, snapshotOf } = DRAWINGS[about.name];
@@ -45,7 +45,7 @@ function Experiment({ about, given }) {
 }
 
 export default function Lab({ parameters }) {
-  const { data, error } = useDocument("lab");
+  const { data, error } = useDocument("view/lab");
   const about = data?.experiments.find((each) => each.name === parameters.experiment) ?? data?.experiments[0];
   useTitle(about?.title ?? "Lab");
   if (!data) return html`<${Pending} error=${error} />`;

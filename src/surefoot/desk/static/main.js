@@ -55,7 +55,7 @@ function Desk() {
   const place = JSON.stringify([view, parameters.id, parameters.name, (parameters.id || parameters.name) && parameters.tenant]);
   const first = useRef(place);
   useLayoutEffect(() => {
-    get("desk").then(setAbout, (error) => {
+    get("view/desk").then(setAbout, (error) => {
       setAbout({ read_only: true, isLocked: error.status === 401, tries });
       if (error.status !== 401) setTimeout(() => setTries(tries + 1), 2000);
     });

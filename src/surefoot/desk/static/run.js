@@ -64,10 +64,10 @@ export default function Run({ parameters: { id, tenant } }) {
   const [lastCall, setLastCall] = useState(null);
   const [dialog, setDialog] = useState(null);
   const ask = { id, tenant, updates, last_call: lastCall };
-  const { data: latest, error } = useDocument("run", ask, { live: true });
+  const { data: latest, error } = useDocument("view/run", ask, { live: true });
   const last = Math.max(latest?.verified ?? 1, 1);
   const player = usePlayer({ first: 1, last, pace: "transitions", settings: updates, canBeLive: true });
-  const past = usePast("run", ask, player);
+  const past = usePast("view/run", ask, player);
   useTitle(id);
   if (!latest) return html`<${Pending} error=${error} />`;
 
@@ -104,7 +104,7 @@ export default function Run({ parameters: { id, tenant } }) {
       <${Playback} player=${player} position="Revision ${count(player.at)}" topic="run" subject="${latest.tenant}/${latest.id}"
         settings=${[["Run", latest.id], ["Update policy", updates]]} steps=${steps} isBehind=${!player.isLive && run.revision !== player.at}
         snapshot=${isDrawn ? snapshotOf(run) : [["Status", run.status]]}
-        loadHistory=${async () => ({ settings: { id, tenant: latest.tenant, updates }, ...(await get("run/history", { id, tenant })) })}>
+        loadHistory=${async () => ({ settings: { id, tenant: latest.tenant, updates }, ...(await get("view/run/history", { id, tenant })) })}>
         ${isDrawn && html`
           <${Scene} run=${run} timelineTools=${html`<${CallPages} paging=${run.paging} onPage=${setLastCall} />`}
             productTools=${html`<${Select} bare label="Update policy" value=${updates} choices=${POLICIES} onChange=${setUpdates} />`} />

@@ -55,7 +55,7 @@ function Nothing({ show, parameters }) {
 export default function Runs({ parameters }) {
   const { show = "attention", search, tenant, page } = parameters;
   const chosen = show === "attention" ? { attention: 1 } : show === "all" ? {} : { status: show };
-  const { data, error } = useDocument("runs", { ...chosen, search, tenant, page }, { live: true });
+  const { data, error } = useDocument("api/runs", { ...chosen, search, tenant, page }, { live: true });
   const now = useNow(data);
   const title = { attention: "Needs a person", all: "All runs" }[show] ?? `${show[0].toUpperCase()}${show.slice(1)} runs`;
   useTitle(title);

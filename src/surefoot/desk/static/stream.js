@@ -35,14 +35,14 @@ function Compensate({ stream, onClose }) {
   const { name, tenant, head } = stream;
   return html`
     <${Confirm} title="Compensate revision ${head}" verb="Compensate" onClose=${onClose}
-      onConfirm=${() => post("stream/compensate", { name, tenant, expect: head })}>
+      onConfirm=${() => post("api/stream/compensate", { name, tenant, expect: head })}>
       <p>This appends the inverse of the last change as revision ${head + 1}. History is kept, and no effect is undone.</p>
       <${Difference} changes=${stream.difference} isUndone />
     <//>`;
 }
 
 function Verification({ name, tenant }) {
-  const { data, error } = useDocument("stream/verify", { name, tenant });
+  const { data, error } = useDocument("api/stream/verify", { name, tenant });
   if (!data) return html`<${Notice} tone=${error ? "bad" : "plain"}>${error ?? "Verifying the whole history…"}<//>`;
   const verdict = data.damage
     ? html`<b>Blocked:</b> ${data.damage}`
@@ -75,9 +75,9 @@ export default function Stream({ parameters: { name, tenant } }) {
   const { read_only } = useContext(About);
   const [undoing, setUndoing] = useState(null);
   const [checks, setChecks] = useState(0);
-  const { data: latest, error } = useDocument("stream", { name, tenant }, { live: true });
+  const { data: latest, error } = useDocument("api/stream", { name, tenant }, { live: true });
   const player = usePlayer({ first: latest?.first ?? 0, last: latest?.head ?? 0, pace: "transitions", canBeLive: true });
-  const past = usePast("stream", { name, tenant }, player);
+  const past = usePast("api/stream", { name, tenant }, player);
   useTitle(name);
   if (!latest) return html`<${Pending} error=${error} />`;
 
@@ -109,7 +109,7 @@ export default function Stream({ parameters: { name, tenant } }) {
       <${Verification} key=${checks} name=${name} tenant=${tenant} />
       <${Playback} player=${player} position="Revision ${count(player.at)}" topic="state" subject="${latest.tenant}/${name}"
         settings=${[["Stream", name]]} snapshot=${snapshot} steps=${steps} isBehind=${stream.at !== player.at}
-        loadHistory=${async () => ({ settings: { name, tenant: latest.tenant }, ...(await get("stream/history", { name, tenant })) })}>
+        loadHistory=${async () => ({ settings: { name, tenant: latest.tenant }, ...(await get("view/stream/history", { name, tenant })) })}>
         <${Panel} title="Revisions" hint="pick one to inspect it">
           ${revisions.length ? html`<${Revisions} stream=${stream} onPick=${player.seek} />` : html`<p class="hint">No change to show here.</p>`}
         <//>

@@ -18,7 +18,7 @@ const Row = ({ stream: { name, tenant, kind, revision, pruned_to } }) => html`
 
 export default function Streams({ parameters }) {
   const { search, tenant, page } = parameters;
-  const { data, error } = useDocument("streams", { search, tenant, page }, { live: true });
+  const { data, error } = useDocument("api/streams", { search, tenant, page }, { live: true });
   useTitle("State");
   return html`
     <div class="stack">
