@@ -74,3 +74,8 @@ class NoStore(StoreError):
 
 class Unreachable(StoreError):
     """The store's server has never answered this process: it is down, or the address is wrong."""
+
+
+# Stored failures, pickles and tracebacks then hold the public name, which can never move.
+for _kind in (Error, *Error.__subclasses__()):
+    _kind.__module__ = "surefoot"
