@@ -25,16 +25,15 @@ def section(topic):
     module = importlib.import_module(f"benchmarks.{topic}")
     with tempfile.TemporaryDirectory(prefix="surefoot-bench-") as folder:
         results = list(module.measure(Path(folder)))
-    lines = [f"## {module.TITLE}", "", module.METHOD.strip(), "", "| figure | median | lowest to highest | samples |"]
-    lines.append("|---|---|---|---|")
-    for each in (each for each in results if isinstance(each, Figure)):
-        spread = f"{number(min(each.samples))} to {number(max(each.samples))}" if len(each.samples) > 1 else ""
-        lines.append(f"| {each.name} | {number(each.median)} {each.unit} | {spread} | {len(each.samples)} |")
-    lines += ["", "| target | aim | measured | |", "|---|---|---|---|"]
+    lines = [f"## {module.TITLE}", "", module.METHOD.strip(), "", "| target | aim | measured | |", "|---|---|---|---|"]
     for each in (each for each in results if isinstance(each, Target)):
         aim = f"at least {each.at_least:g}" if each.at_least is not None else f"at most {each.at_most:g}"
         verdict = "met" if each.is_met else "**missed**"
         lines.append(f"| {each.name} | {aim} {each.unit} | {number(each.value)} {each.unit} | {verdict} |")
+    lines += ["", "| figure | median | lowest to highest | samples |", "|---|---|---|---|"]
+    for each in (each for each in results if isinstance(each, Figure)):
+        spread = f"{number(min(each.samples))} to {number(max(each.samples))}" if len(each.samples) > 1 else ""
+        lines.append(f"| {each.name} | {number(each.median)} {each.unit} | {spread} | {len(each.samples)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -9,8 +9,8 @@ from benchmarks.figures import Figure, Target, in_turns
 from benchmarks.race import Entrant
 from tests.support.temporal import temporal_server
 
-ROUNDS_ALONE, STEPS_ALONE, TEMPORAL_STEPS_ALONE = 5, 400, 30
-ROUNDS_TOGETHER, RUNS, STEPS_EACH = 3, 100, 10
+ROUNDS_ALONE, STEPS_ALONE, TEMPORAL_STEPS_ALONE = 9, 400, 30
+ROUNDS_TOGETHER, RUNS, STEPS_EACH = 5, 100, 10
 TEMPORAL_OPTIONS = ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
 
 TITLE = "Runs on SQLite"

@@ -71,7 +71,7 @@ def make_streams(command):
         for units in (10, -3, 1):
             app.stream(name).append("stocked", Stocked(units), id=f"units {units}")
             app.stream(name).project(level)
-    command("prune", "pruned stock", "--history")
+    command("prune", "pruned stock", "--history", "--older-than", "0")
 
 
 def main(stem, *rest):

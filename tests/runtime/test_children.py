@@ -118,3 +118,17 @@ def test_a_signal_from_workflow_code_is_sent_once(app):
     sender.run("sender")
     assert seen == ["queued", "queued"]
     assert receiver.describe()["signals_kept"] == kept and [each["by"] for each in kept] == ["run 'sender'"]
+
+
+def test_a_child_that_has_vanished_blocks_its_parent_and_is_not_sent_again(app, raw):
+    sent = []
+    send = app.effect(name="send")(lambda: [sent.append(1), 1 / 0])
+    parent = app.workflow(name="parent")(lambda: send.once("child"))
+    with pytest.raises(OutcomeUnknown):
+        parent.run("parent")
+    app.get("child").resolve("applied")
+    raw.sql("DELETE FROM events WHERE stream IN (SELECT serial FROM streams WHERE name = 'child')")
+    raw.sql("DELETE FROM streams WHERE name = 'child'")
+    with pytest.raises(surefoot.Blocked, match="child run 'child' is missing"):
+        parent.run("parent")
+    assert sent == [1]

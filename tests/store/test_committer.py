@@ -141,3 +141,17 @@ def test_one_append_of_a_batch_can_lose_alone(app, odd_one):
         batch[5] = append("4", batch[4].after)
     assert store.append(batch) == [True] * 5 + [odd_one is None]
     assert [len(app.stream(str(number)).events()) for number in range(6)] == [2] * 5 + [1 if odd_one == "twice" else 2]
+
+
+def test_a_job_that_raises_keeps_nothing_and_spares_its_batch(app):
+    def refuse(writer):
+        writer.delete(chain.Key("default", "stream", "kept"), tombstone=False)
+        raise surefoot.Conflict("refused")
+
+    engine = opened(app)
+    app.stream("kept").append("added")
+    refused, other = engine.submit(refuse), engine.submit(lambda writer: writer.save_worker("other", b"{}"))
+    engine.flush(inline=True)
+    eventually(lambda: refused.done and other.done)
+    assert (str(refused.error), other.error) == ("refused", None)
+    assert len(app.stream("kept").events()) == len(engine.store.read(lambda reader: reader.workers())) == 1

@@ -105,4 +105,4 @@ def _import(path: str | None, stream: str | None, store: str | None, tenant: str
             delivery.read(file)
         engine = open_place(store, tenant or "default", create=True).engine
         with Meter("Stored") as meter:
-            return block(importing.commit(engine, delivery, meter))
+            return block(engine.commit(lambda writer: importing.store(writer, delivery, engine.seam.now(), meter)))

@@ -159,6 +159,7 @@ class ChildRun(Join):
         request = Request(self._engine, self._key, self._binding.definition, self._binding, self._context)
         request.loop = self._loop
         request.inherit(execution.request)
+        request.must_exist = self._is_local(execution)
         # A worker could not wake a child whose arguments only its parent can supply.
         request.is_resident = (
             execution.request.is_resident or bool(self._binding.unstored) or not self._is_local(execution)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from surefoot.core import chain, streams
 from surefoot.core.chain import Key
 from surefoot.core.cloudevents import KeptHead
-from surefoot.core.errors import Blocked, Conflict
+from surefoot.core.errors import Conflict
 from surefoot.core.listing import Head
 from surefoot.runtime import audit, recovery
 from surefoot.runtime.audit import Progress
 from surefoot.runtime.delivery import Begin, Delivery, End, Foreign, Item, Page
-from surefoot.runtime.engine import Engine
 from surefoot.runtime.foreign import ForeignStreams
 from surefoot.store.contract import Append, Writer
 
@@ -24,25 +23,7 @@ class Imported:
     restored: int = 0  # damaged streams that were replaced
 
 
-class _Refused(Exception):
-    """Carries an error past the committer, which rolls back for ours only if the job has appended."""
-
-
-async def commit(engine: Engine, delivery: Delivery, progress: Progress) -> Imported:
-    def job(writer: Writer) -> Imported:
-        try:
-            return store(writer, delivery, engine.seam.now(), progress)
-        except (Blocked, Conflict) as error:
-            raise _Refused(error) from None
-
-    try:
-        return await engine.commit(job)
-    except _Refused as refused:
-        raise refused.args[0] from None
-
-
 def store(writer: Writer, delivery: Delivery, now: float, progress: Progress) -> Imported:
-    """If it raises, the transaction must be rolled back."""
     done = Imported(skipped=delivery.duplicates)
     foreign = ForeignStreams(writer, delivery.label, now)
     items = delivery.items()

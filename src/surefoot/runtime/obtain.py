@@ -48,7 +48,8 @@ class _Pursuit:
     async def pursue(self) -> Run | None:
         request = self._request
         # In a burst of calls most runs are new, and one shared commit is cheaper than a read for each.
-        is_blind = request.binding is not None and request.definition.kind == "workflow" and self._engine.is_reading
+        may_create = request.binding is not None and not request.must_exist
+        is_blind = may_create and request.definition.kind == "workflow" and self._engine.is_reading
         while not request.abandoned.done:
             step = _Next.CREATE if is_blind else await self._engine.read(self._look)
             execution = None
@@ -71,6 +72,11 @@ class _Pursuit:
     def _decide(self, reader: Reader) -> _Next:
         ledger, request = self._ledger, self._request
         ledger.refuse_if_pruned()
+        if not ledger.exists and request.must_exist:
+            raise Blocked(
+                f"its child run {request.key.name!r} is missing from the store, and starting it afresh could repeat "
+                "its effects. Restore it from a backup or an export."
+            )
         if not ledger.exists:
             return _Next.CREATE
         run = ledger.run

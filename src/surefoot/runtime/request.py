@@ -65,6 +65,7 @@ class Request:
         self.loop: asyncio.AbstractEventLoop | None = None  # for an `async def`
         self.is_resident = True  # stay in memory through waits, and wait for any other owner
         self.has_caller = False
+        self.must_exist = False  # another run's history says that it was created
         self.callers: tuple[Key, ...] = ()  # the runs in this process that are waiting for this one
         self.sentinel: asyncio.Task[Any] | None = None
         self.execution: Execution | None = None

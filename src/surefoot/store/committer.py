@@ -10,18 +10,19 @@ from typing import Any, cast
 
 from surefoot.core.chain import Key, Record
 from surefoot.core.errors import Error, StoreError
-from surefoot.store.contract import Append, Store, Writer
+from surefoot.store.contract import Append, Reader, Store, Writer
 
 Job = Callable[[Writer], Any]
 
 _BATCH = 1000
 _LONGEST_PAUSE = 0.5
+_READS = {*vars(Reader), "expect", "lock"}
 
 
 class Write:
     """An append, which gives whether it was stored, or a job, which runs inside the transaction.
 
-    A job may run more than once, and may raise a Surefoot error only before it has written. `done` gets the
+    A job may run more than once. If it raises, nothing that it wrote is kept. `done` gets the
     result and the error, after the sync, on the committing thread. A `stubborn` write outlasts any outage.
     """
 
@@ -202,11 +203,12 @@ def _run(writer: Writer, batch: list[Write]) -> None:
     for write in todo:
         if not isinstance(write.work, Append):
             write.result = write.error = write.witness = None
+            witnessed = _Witnessed(writer, write)
             try:
-                write.result = write.work(cast(Writer, _Witnessed(writer, write)))
+                write.result = write.work(cast(Writer, witnessed))
             except Error as error:
-                if write.witness or isinstance(error, StoreError):
-                    raise
+                if witnessed.has_written or isinstance(error, StoreError):
+                    raise  # the batch is rolled back, and its writes are tried apart
                 write.error = error
 
 
@@ -221,11 +223,15 @@ class _Witnessed:
     def __init__(self, writer: Writer, write: Write) -> None:
         self._writer = writer
         self._write = write
+        self.has_written = False
 
     def __getattr__(self, name: str) -> Any:
+        if name not in _READS:
+            self.has_written = True
         return getattr(self._writer, name)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
+        self.has_written = True
         outcomes = self._writer.append(appends)
         if not all(outcomes):  # a stream that does not exist yet cannot be locked
             raise StoreError(f"Another writer got to {appends[outcomes.index(False)].key} first.", transient=True)
