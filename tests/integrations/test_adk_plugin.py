@@ -1,5 +1,9 @@
 import asyncio
+import contextlib
+import sys
+from pathlib import Path
 
+import httpx
 import pytest
 from google.adk.errors import StaleSessionError
 from google.adk.sessions import InMemorySessionService
@@ -8,9 +12,11 @@ from google.genai import types
 
 import surefoot
 from surefoot.integrations.adk import SurefootSessionService
-from tests.support.chats import JOB, AdkChat, Jobs
+from tests.support.chats import JOB, AdkChat, Held, Jobs
+from tests.support.programs import PATIENCE
 
 SHIP = ("ship", {})
+SDK_SERVER = Path(__file__).parent / "mcp" / "sdk_server.py"
 
 
 @pytest.fixture
@@ -187,3 +193,43 @@ def test_a_tool_that_was_guarded_in_one_runner_is_unchanged_elsewhere(app, jobs)
 def test_adks_app_is_not_taken_for_ours():
     with pytest.raises(surefoot.Invalid, match=r"must be a surefoot\.App"):
         AdkChat("agent.db", [])
+
+
+def test_an_mcp_server_that_dies_is_unknown_and_no_error_response(app, tmp_path):
+    from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
+    from mcp import StdioServerParameters
+
+    async def turn():
+        server = StdioServerParameters(command=sys.executable, args=[str(SDK_SERVER), str(tmp_path)])
+        toolset = McpToolset(connection_params=StdioConnectionParams(server_params=server, timeout=PATIENCE))
+        try:
+            await AdkChat(app, [toolset]).aturn([("create_ticket", {"title": "fatal"})])
+        finally:
+            await toolset.close()
+
+    with pytest.raises(Held):
+        asyncio.run(turn())
+
+
+@pytest.mark.parametrize(("answer", "is_unknown"), [(None, True), (500, True), (409, True), (404, False), (200, False)])
+def test_an_openapi_tools_timeout_or_server_error_is_unknown(app, answer, is_unknown):
+    from google.adk.tools.openapi_tool import OpenAPIToolset
+
+    def provider(request):
+        if answer is None:
+            raise httpx.ReadTimeout("no reply")
+        return httpx.Response(answer, json={})
+
+    spec = {
+        "openapi": "3.0.0",
+        "servers": [{"url": "http://127.0.0.1"}],
+        "paths": {"/parcels": {"post": {"operationId": "ship", "responses": {}}}},
+    }
+    toolset = OpenAPIToolset(
+        spec_dict=spec,
+        allow_private_network_access=True,
+        httpx_client_factory=lambda: httpx.AsyncClient(transport=httpx.MockTransport(provider), trust_env=False),
+    )
+    with contextlib.suppress(Held):
+        AdkChat(app, [toolset]).turn([SHIP])
+    assert [run.status() for run in app.runs()] == ["unknown" if is_unknown else "succeeded"]

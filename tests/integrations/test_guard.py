@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import closing
 
 import pytest
 
@@ -34,6 +35,10 @@ PROGRAM = """
 
 def job(id, name="nightly", conversation="chat"):
     return ToolCall(conversation, "create_job", {"name": name}, id)
+
+
+def told(call_id, outcome):
+    return True
 
 
 def counting(sent):
@@ -90,10 +95,10 @@ def test_a_failed_call_that_became_unknown_on_a_later_try_holds_new_calls(app):
     async def scene():
         guard, send = Guard(app), counting(sent)
         await guard.call(job("a"), raising(surefoot.NotApplied("paused")))
-        await guard.call(job("b"), send, seen=lambda id: True)
+        await guard.call(job("b"), send, seen=told)
         for id, body in (("a", raising(TimeoutError())), ("c", send)):
             with pytest.raises(surefoot.OutcomeUnknown, match="/1'"):
-                await guard.call(job(id), body, seen=lambda id: True)
+                await guard.call(job(id), body, seen=told)
 
     sent = []
     asyncio.run(scene())
@@ -140,3 +145,24 @@ def test_a_tool_may_share_its_name_with_a_function_of_the_program(app):
     assert app.get(answer.run_id).describe()["workflow"] == "create_job (tool)"
     with pytest.raises(surefoot.Invalid, match="already has the options"):
         asyncio.run(Guard(app).call(job("b"), counting([]), deadline=5))
+
+
+def test_no_call_is_sent_again_however_many_identical_ones_a_crash_cut_off(sqlite_store):
+    async def one_reply():
+        return [(await guard.call(job(str(n)), send, seen=told)).value for n in range(60)]
+
+    with closing(surefoot.App(sqlite_store)) as app:
+        guard, send = Guard(app), counting([])
+        assert asyncio.run(one_reply()) == asyncio.run(one_reply()) == list(range(1, 61))
+
+
+def test_a_call_that_was_cancelled_and_not_applied_is_sent_when_asked_again(app):
+    async def cancelled():
+        await (await app.aio.get(surefoot.current().run_id)).aio.cancel()
+        raise InterruptedError
+
+    guard = Guard(app)
+    with pytest.raises(surefoot.OutcomeUnknown) as held:
+        asyncio.run(guard.call(job("a"), cancelled))
+    app.get(held.value.run_id).resolve("not_applied")
+    assert asyncio.run(guard.call(job("b"), counting([]))).value == 1

@@ -171,6 +171,11 @@ def test_the_statuses_that_mean_not_applied_can_be_chosen(post, server):
         post(server.url + "/503", guarded={"not_applied": [503]})
 
 
+def test_a_redirect_that_is_not_followed_is_no_receipt(post, server):
+    with pytest.raises(surefoot.OutcomeUnknown, match="answered with 307"):
+        post(server.url + "/307?/201")
+
+
 @pytest.mark.parametrize("target", ["dead", "refusing"])
 def test_a_failure_after_a_redirect_is_unknown(post, server, dead, target):
     with pytest.raises(surefoot.OutcomeUnknown):

@@ -1,4 +1,6 @@
 import asyncio
+import os
+from functools import partial
 
 import pytest
 from langchain.agents import create_agent
@@ -12,6 +14,8 @@ from pydantic import BaseModel
 
 import surefoot
 from tests.support.chats import JOB, Held, Jobs, LangGraphChat, ToolNodeChat
+
+os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
 
 either_way = pytest.mark.parametrize("kind", [LangGraphChat, ToolNodeChat])
 
@@ -209,3 +213,35 @@ def test_a_cancelled_turn_lets_the_effect_finish_and_a_new_ask_gets_its_result(a
     sent = []
     assert asyncio.run(scene())[-1].endswith("shipped")
     assert sent == ["parcel"]
+
+
+def test_retries_do_not_take_a_tool_past_its_own_interrupt(app):
+    def sign() -> str:
+        """Sign."""
+        return f"{interrupt('Who?')} at {interrupt('Where?')}"
+
+    chat = LangGraphChat(app, [sign], options={"*": {"retries": 1, "backoff": 0}})
+    assert chat.turn([("sign", {})]) == "Who?"
+    assert chat.resume(Command(resume="Ann")) == "Where?"
+    chat.resume(Command(resume="home"))
+    assert chat.told == ["Ann at home"]
+
+
+def test_an_mcp_servers_silence_is_unknown_and_no_error_message(app):
+    from fastmcp import Client, FastMCP
+    from langchain.mcp import as_langchain_tool
+
+    server = FastMCP("jobs")
+
+    @server.tool
+    async def slow() -> str:
+        await asyncio.Event().wait()
+
+    async def turn():
+        async with Client(server) as client:
+            client.call_tool = partial(client.call_tool, timeout=0.05)
+            tools = [await as_langchain_tool(each, client) for each in await client.list_tools()]
+            await LangGraphChat(app, tools).aturn([("slow", {})])
+
+    with pytest.raises(Held):
+        asyncio.run(turn())

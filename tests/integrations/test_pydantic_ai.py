@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, RunContext, Tool
-from pydantic_ai.exceptions import ApprovalRequired, ModelHTTPError, ModelRetry, ToolFailed
-from pydantic_ai.messages import ModelResponse, TextPart, ToolReturn
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, RunContext, Tool, capture_run_messages
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelHTTPError, ModelRetry, ToolFailed
+from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolReturn, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as AnyModel
 from pydantic_ai.toolsets import DynamicToolset, FunctionToolset
@@ -131,6 +132,81 @@ def test_an_mcp_servers_silence_is_unknown_and_no_retry_prompt(app, kind):
     with pytest.raises(Held):
         chat.turn([("slow", {})])
     assert chat.requests == 1
+
+
+@pytest.mark.parametrize("hook", ["on_tool_execute_error", "wrap_tool_execute"])
+def test_a_hook_cannot_tell_the_model_that_an_unknown_call_failed(app, hook):
+    async def on_tool_execute_error(self, ctx, **_):
+        return "It failed. Try again."
+
+    async def wrap_tool_execute(self, ctx, *, args, handler, **_):
+        try:
+            return await handler(args)
+        except Exception:
+            raise ModelRetry("It failed. Try again.") from None
+
+    forgiving = type("Forgiving", (AbstractCapability,), {hook: locals()[hook]})()
+    jobs, chat = Jobs(), PydanticChat(app, [])
+    chat.agent = Agent(chat.agent.model, tools=[jobs.tool], capabilities=[forgiving, SurefootDurability(app)])
+    jobs.faults = [TimeoutError()]
+    with pytest.raises(Held):
+        chat.turn([JOB], [JOB])
+    assert (chat.requests, jobs.made) == (1, ["nightly"])
+
+
+@either_way
+def test_an_error_that_the_program_patched_in_does_not_make_the_next_call_a_repeat(app, kind):
+    jobs = Jobs()
+    chat = kind(app, [jobs.tool])
+    jobs.faults = [TimeoutError()]
+    with capture_run_messages() as messages, pytest.raises(Held) as held:
+        chat.turn([JOB])
+    [call] = messages[1].tool_calls
+    patch = ModelRequest([ToolReturnPart(call.tool_name, "It failed.", call.tool_call_id)])
+    chat.histories["chat"] = [*messages[:2], patch]
+    app.get(held.value.run_id).resolve("applied", result="job-77")
+    chat.turn([JOB])
+    assert (chat.told, jobs.made) == (["It failed.", "job-77"], ["nightly"])
+
+
+def test_a_result_in_the_history_of_a_run_that_then_failed_counts_as_seen(app):
+    jobs = Jobs()
+    chat = PydanticChat(app, [jobs.tool])
+    with capture_run_messages() as messages, pytest.raises(TypeError):
+        chat.turn([JOB], None)
+    chat.histories["chat"] = messages[:3]
+    chat.turn([JOB])
+    assert chat.told == ["job-1", "job-2"]
+
+
+@pytest.mark.parametrize(("outcome", "given"), [("applied", {"result": "job-1"}), ("not_applied", {})])
+def test_the_second_of_two_identical_calls_is_sent_once_the_first_is_settled(app, outcome, given):
+    jobs = Jobs()
+    chat = PydanticChat(app, [jobs.tool])
+    (jobs.faults if outcome == "applied" else jobs.refusals).append(TimeoutError())
+    with pytest.raises(surefoot.OutcomeUnknown) as error:
+        run(chat, [JOB, JOB])
+    app.get(error.value.run_id).resolve(outcome, **given)
+    run(chat)
+    assert (sorted(chat.told), jobs.made) == (["job-1", "job-2"], ["nightly"] * 2)
+
+
+@either_way
+def test_work_that_a_deferred_call_began_is_not_begun_again(app, kind):
+    def export() -> str:
+        begun.append("export")
+        raise CallDeferred({"task": len(begun)})
+
+    def create_job(name: str) -> str:
+        raise TimeoutError
+
+    begun, options = [], {"conversation_id": "chat", "output_type": [str, DeferredToolRequests]}
+    chat = kind(app, [export, Tool(create_job, sequential=True)], options={"export": {"retries": 1, "backoff": 0}})
+    chat.script = [[("export", {}), JOB], [("export", {})]]
+    with pytest.raises(surefoot.OutcomeUnknown):
+        asyncio.run(chat.run(**options))
+    assert [*asyncio.run(chat.run(**options)).output.metadata.values()] == [{"task": 1}]
+    assert begun == ["export"]
 
 
 class Receipt(BaseModel):

@@ -10,10 +10,13 @@ says which run is the latest and which call ids each run answers. Every change t
 """
 
 import asyncio
+import contextlib
 import json
+import re
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -22,10 +25,15 @@ from surefoot import Status
 from surefoot.integrations._registry import registered
 
 Send = Callable[[], Awaitable[Any]]
-Seen = Callable[[str], bool | None]
+# Given an earlier call's id, and its outcome if it is settled: does the conversation show that the model has that
+# outcome, or asked for both calls at once? Where it cannot tell (None), `Guard.delivered` decides.
+Seen = Callable[[str, "Answer | None"], bool | None]
+Record = Callable[[Send], Awaitable[Any]]  # runs a function, as a step if the caller is a workflow
+
+# For ids. `str.isprintable` will not do: its answers change with Python's version of Unicode.
+UNFIT = "\x00-\x1f\x7f-\x9f\ud800-\udfff"
 
 _ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
-_REMEMBERED_CALLS = 50
 _REMEMBERED_FAILURES = 5
 _POLL_SECONDS = 0.05
 _POLLS_FOR_A_START = 100  # a run is claimed a moment before it starts; past this its caller is taken to be gone
@@ -42,7 +50,7 @@ class ToolCall:
     def series(self) -> str:
         spelled = json.dumps([self.conversation, self.tool, _normal(self.arguments)], sort_keys=True)
         digest = sha256(spelled.encode()).hexdigest()[:16]
-        return f"{_readable(self.conversation, 200)}/{_readable(self.tool, 200)}/{digest}"
+        return f"{_readable(self.conversation)}/{_readable(self.tool)}/{digest}"
 
 
 @dataclass(frozen=True)
@@ -73,9 +81,11 @@ class _Ledger:
     def number_of(self, call_id: str | None) -> int | None:
         return next((number for id, number in self.calls if id == call_id), None)
 
-    def is_repeat(self, seen: Seen | None, is_being_delivered: bool) -> bool:
-        """Whether a new call would be a deliberate repeat of the latest run."""
-        verdicts = [seen(id) for id, number in self.calls if number == self.latest] if seen else []
+    def is_spent(self, outcome: Answer | None, seen: Seen | None, is_being_delivered: bool) -> bool:
+        """Whether a new call needs a run of its own: it is a deliberate repeat, or the latest can never be sent."""
+        if outcome is not None and isinstance(outcome.error, surefoot.Cancelled):
+            return True
+        verdicts = [seen(id, outcome) for id, number in self.calls if number == self.latest] if seen else []
         if verdicts and (any(verdicts) or verdicts[-1] is False):
             return any(verdicts)
         return is_being_delivered or 0 < self.delivered == self.latest
@@ -87,23 +97,19 @@ class Guard:
     _delivering: set[str] = field(default_factory=set)
 
     async def call(
-        self,
-        call: ToolCall,
-        send: Send,
-        *,
-        seen: Seen | None = None,
-        lookup: Callable[[], Awaitable[Any]] | None = None,
-        **options: Any,
+        self, call: ToolCall, send: Send, *, seen: Seen | None = None, record: Record | None = None, **options: Any
     ) -> Answer:
         """Claim a run for the call and carry it out. Afterwards, call `delivered`."""
-        return await self.send(await self.claim(call, seen), call, send, lookup=lookup, **options)
+        claim, waited_for = partial(self._claim, call, seen), None
+        while True:
+            run_id, is_own = await (record(claim) if record else claim())
+            answer = await self.send(run_id, call, send, **options)
+            if is_own or run_id == waited_for:
+                return answer
+            waited_for = run_id
 
-    async def claim(self, call: ToolCall, seen: Seen | None = None) -> str:
-        """The id of the run that answers this call.
-
-        `seen(id)` says whether the conversation shows that the model has the outcome of an earlier call, or asked for
-        both at once. Where it cannot tell (None), `delivered` decides.
-        """
+    async def _claim(self, call: ToolCall, seen: Seen | None) -> tuple[str, bool]:
+        """The id of the run that answers this call. With False, it is one that must be settled first."""
         series, polls = call.series, 0
         state = self.app.state(_state_name(series))
         while True:
@@ -111,27 +117,32 @@ class Guard:
             read = await state.aio.read()
             ledger = _Ledger(**read.value)
             if known := ledger.number_of(call.id):
-                return f"{series}/{known}"
+                return f"{series}/{known}", True
             run_id = f"{series}/{ledger.latest}"
             changes: dict[str, Any] = {} if ledger.latest else {"latest": 1}
-            if ledger.is_repeat(seen, run_id in delivering):
+            if ledger.latest and ledger.is_spent(await self._settled(run_id), seen, run_id in delivering):
                 blocker, status = await self._last_unsettled(series, ledger)
                 polls += status in (None, Status.QUEUED)
                 if status in _ENDED:
                     failed = [*ledger.failed, ledger.latest] if status is Status.FAILED else ledger.failed
                     changes = {"latest": ledger.latest + 1, "failed": failed[-_REMEMBERED_FAILURES:]}
                 elif status in (Status.UNKNOWN, Status.BLOCKED):
-                    return blocker  # sending it raises the error; the call gets a run of its own when asked again
+                    return blocker, False
                 elif polls < _POLLS_FOR_A_START:
                     await asyncio.sleep(_POLL_SECONDS)
                     continue
                 elif blocker != run_id:
-                    return blocker
+                    return blocker, False
             number = changes.get("latest", ledger.latest)
             if call.id is not None:
-                changes["calls"] = [*ledger.calls, [call.id, number]][-_REMEMBERED_CALLS:]
+                changes["calls"] = [*ledger.calls, [call.id, number]]
             if not changes or await _swap(state, changes, read.revision):
-                return f"{series}/{number}"
+                return f"{series}/{number}", True
+
+    async def _settled(self, run_id: str) -> Answer | None:
+        with contextlib.suppress(surefoot.OutcomeUnknown, surefoot.Blocked, TimeoutError):
+            return await self.peek(run_id)
+        return None
 
     async def _last_unsettled(self, series: str, ledger: _Ledger) -> tuple[str, Status | None]:
         """The latest run, unless an earlier one that had failed is being tried again by its own call."""
@@ -181,6 +192,13 @@ class Guard:
         finally:
             self._delivering.discard(run_id)
 
+    async def undelivered(self, run_id: str) -> None:
+        """The model never got it after all."""
+        series, _, number = run_id.rpartition("/")
+        state = self.app.state(_state_name(series))
+        while (read := await state.aio.read()).value.get("delivered") == int(number):
+            await _swap(state, {"delivered": 0}, read.revision)
+
     async def claimed(self, call: ToolCall) -> str | None:
         """The run that this very call has claimed, if any."""
         read = await self.app.state(_state_name(call.series)).aio.read()
@@ -216,18 +234,23 @@ class Guard:
             # Its record was pruned, or a business key has other arguments. Neither means that nothing happened.
             error = surefoot.Conflict(f"This call was not sent, as an earlier one may have done the job. {error}")
         elif status not in _ENDED:
+            await self.peek(run_id)  # whatever the error, such as a business key's conflict, an open call is held
             if status is None or not isinstance(error, surefoot.Conflict):
                 raise error
-            await self.peek(run_id)  # a business key with other arguments is held like any other call
-        if (
-            isinstance(error, surefoot.Cancelled)
-            and (record := await self._effect_record(run_id)).get("state") == "done"
-        ):
-            # The cancel came too late. A model that was told of it would take the call for undone.
-            result = record["result"]
-            is_whole = result is not None and '"$' not in json.dumps(result)
-            return Answer(run_id, result if is_whole else None, lacks_result=not is_whole)
+        if isinstance(error, surefoot.Cancelled):
+            return await self._after_cancel(run_id, error)
         return Answer(run_id, error=error)
+
+    async def _after_cancel(self, run_id: str, error: Exception) -> Answer:
+        """The call may have an outcome all the same. A model that was told of the cancel would take it for undone."""
+        record = await self._effect_record(run_id)
+        if record.get("state") == "failed" and record["settlements"]:
+            return Answer(run_id, error=surefoot.StepFailed(record["error"]))
+        if record.get("state") not in ("done", "needs_result"):
+            return Answer(run_id, error=error)
+        result = record["result"]  # in its stored form, and cut to a preview if it is long
+        is_whole = result is not None and not re.search(r'"\$\w+": ', json.dumps(result))
+        return Answer(run_id, result if is_whole else None, lacks_result=not is_whole)
 
     def _effect(self, tool: str, options: dict[str, Any], settle: Any) -> Any:
         async def body(surefoot_sender: _Sender, /, **arguments: Any) -> Any:
@@ -242,7 +265,7 @@ class Guard:
                 effect.lookup(settle=settle)(look_up)
             return effect
 
-        return registered(self.app, "tool", _readable(tool, 200), options | {"settle": settle}, register)
+        return registered(self.app, "tool", _readable(tool), options | {"settle": settle}, register)
 
 
 def in_workflow() -> bool:
@@ -274,6 +297,6 @@ def _normal(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _readable(text: str, length: int) -> str:
+def _readable(text: str) -> str:
     """Fit for an id. The digest beside it keeps apart whatever this makes alike."""
-    return "".join(char if char.isprintable() else "?" for char in text[:length]) or "?"
+    return re.sub(f"[{UNFIT}]", "?", text[:200]) or "?"

@@ -12,7 +12,10 @@ _lock = threading.Lock()
 def registered(
     app: surefoot.App, kind: str, name: str, options: Mapping[str, Any], register: Callable[[str], Any]
 ) -> Any:
-    """What `register(name)` returned the first time. Agents are often built anew for each request, on one app."""
+    """What `register(name)` returned the first time. Agents are often built anew for each request, on one app.
+
+    Names are stored, so they must not depend on which came first: only a tool's effect may ask for the bare name.
+    """
     with _lock:
         known = vars(app).setdefault("_integration_functions", {})  # on the app, so as to live exactly as long
         if (kind, name) not in known:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, TypedDict, TypeVar
 
 import surefoot
-from surefoot.integrations._guard import Answer, Guard, Seen, Send, ToolCall
+from surefoot.integrations._guard import Answer, Guard, Record, Seen, Send, ToolCall
 
 T = TypeVar("T")
 
@@ -64,30 +64,43 @@ class Tools:
             raise surefoot.Invalid(f"{call.tool} was not called: its key must be a non-empty string, not {run_id!r}.")
         return run_id
 
-    async def claim(self, call: ToolCall, seen: Seen) -> str:
-        return self.business_key(call) or await self.guard.claim(call, seen)
-
-    async def send(self, run_id: str, call: ToolCall, send: Send) -> Answer:
+    async def call(self, call: ToolCall, send: Send, seen: Seen, record: Record | None = None) -> Answer:
+        """Afterwards, call `delivered`."""
         options = self.options(call.tool)
         options.pop("key", None)
-        find = options.pop("lookup", None)
+        find: Any = options.get("lookup")
+        pauses: list[surefoot.NotApplied] = []
+
+        async def attempt() -> Any:
+            if pauses:  # `retries` must not run the tool on past its question
+                raise pauses[0]
+            try:
+                return await send()
+            except surefoot.NotApplied as error:
+                pauses.extend([error] if is_pause(error) else [])
+                raise
 
         async def lookup() -> Any:
             found = await in_thread(lambda: _call_with(find, call.arguments))
             return await found if inspect.isawaitable(found) else found
 
-        return await self.guard.send(run_id, call, send, lookup=lookup if find else None, **options)
+        options["lookup"] = find and lookup
+        if run_id := self.business_key(call):
+            return await self.guard.send(run_id, call, attempt, **options)
+        return await self.guard.call(call, attempt, seen=seen, record=record, **options)
 
-    async def delivered(self, run_id: str, tool: str) -> None:
-        if "key" not in self.options(tool):
-            await self.guard.delivered(run_id)
+    async def delivered(self, answer: Answer, tool: str) -> None:
+        if "key" not in self.options(tool) and not is_pause(answer.error):
+            await self.guard.delivered(answer.run_id)
 
-    async def call(self, call: ToolCall, send: Send, seen: Seen, is_paused: Callable[[], object]) -> Answer:
-        """`is_paused` tells afterwards whether the tool handed control back to its framework, to be called again."""
-        answer = await self.send(await self.claim(call, seen), call, send)
-        if not is_paused():
-            await self.delivered(answer.run_id, call.tool)
-        return answer
+
+def pause(why: str, **facts: Any) -> surefoot.NotApplied:
+    """Raise it if the tool has handed control back to its framework, which will call it again."""
+    return surefoot.NotApplied(why, is_pause=True, **facts)
+
+
+def is_pause(error: Exception | None) -> bool:
+    return getattr(error, "is_pause", False)
 
 
 def app_or_default(app: surefoot.App | None) -> surefoot.App:

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import surefoot
 from surefoot.integrations._extras import require
+from surefoot.integrations._lost_replies import REFUSALS
 
 if not find_spec("httpx"):
     require("http", "httpx2")
@@ -21,12 +22,10 @@ __all__ = ["REFUSALS", "guard"]
 
 Client = TypeVar("Client")
 
-# Left out: 408 and 409, which a provider also sends while it is still working on the same key.
-REFUSALS = frozenset({400, 401, 403, 404, 405, 406, 410, 411, 412, 413, 414, 415, 422, 428, 429, 431})
-
 _LIBRARIES = ("httpx2", "httpx")
 _READS = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY")
 _NOT_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "InvalidURL")
+_MOVED = (301, 307, 308)  # "send it elsewhere". After 302 or 303 the write is taken to be done.
 _EXCERPT = 300
 
 
@@ -56,7 +55,7 @@ def guard(
             return inner(request, **options)
         with write.traced(write.trace):
             response = inner(request, **options)
-        if response.is_error:
+        if _is_failure(response):
             response.close()
         return write.checked(response)
 
@@ -65,7 +64,7 @@ def guard(
             return await inner(request, **options)
         with write.traced(write.trace_async):
             response = await inner(request, **options)
-        if response.is_error:
+        if _is_failure(response):
             await response.aclose()
         return write.checked(response)
 
@@ -175,7 +174,7 @@ class _Write:
 
     def checked(self, response: Any) -> Any:
         """An error status must raise, or the effect would be recorded as applied."""
-        if not response.is_error:
+        if not _is_failure(response):
             return response
         answer = f"was answered with {response.status_code}"
         with contextlib.suppress(self._rules.library.ResponseNotRead):
@@ -193,6 +192,10 @@ class _Write:
             self._attempt.unrefuted -= 1
             if not self._attempt.unrefuted:
                 raise surefoot.NotApplied(f"{_label(self._request)} {what}") from cause
+
+
+def _is_failure(response: Any) -> bool:
+    return bool(response.is_error or response.status_code in _MOVED)
 
 
 def _label(request: Any) -> str:

@@ -22,6 +22,7 @@ from langgraph.types import Command, Interrupt
 import surefoot
 from surefoot.integrations import _tools
 from surefoot.integrations._guard import Answer, ToolCall
+from surefoot.integrations._lost_replies import raise_if_lost
 from surefoot.integrations._tools import ToolOptions, Tools
 
 __all__ = ["SurefootMiddleware"]
@@ -120,20 +121,25 @@ class _GuardedTool:
 
         async def send() -> Any:
             try:
-                returned.append(await invoke())
+                output = await invoke()
             except ParentCommand as command:
                 return _stored("parent_command", command.args[0], input["id"])
             except ToolException as error:
+                raise_if_lost(str(error))
                 return _tools.tagged("tool_exception", str(error))
             except Exception as error:
                 if not isinstance(error, GraphBubbleUp) and not _refused_input(error):
                     raise
                 unsent.append(error)
-                raise surefoot.NotApplied(f"The tool stopped with {type(error).__name__}.") from None
-            return _stored("output", returned[-1], input["id"])
+                raise _tools.pause(f"The tool stopped with {type(error).__name__}.") from None
+            if isinstance(output, ToolMessage) and output.status == "error":
+                raise_if_lost(output.text)
+            returned.append(output)
+            return _stored("output", output, input["id"])
 
         call = ToolCall(history.thread, self._name, self._arguments(input), history.call_id)
-        answer = await self._tools.call(call, send, history.seen, lambda: unsent)
+        answer = await self._tools.call(call, send, history.seen)
+        await self._tools.delivered(answer, self._name)
         if unsent and answer.error is not None:
             raise unsent[-1]
         self._run_id = answer.run_id
@@ -188,7 +194,7 @@ class _History:
             elif isinstance(message, ToolMessage) and message.tool_call_id in asked:
                 self._answers[asked[message.tool_call_id]] = message
 
-    def seen(self, call_id: str) -> bool | None:
+    def seen(self, call_id: str, outcome: Answer | None) -> bool | None:
         if call_id in self._siblings:
             return True
         if call_id not in self._answers:

@@ -27,6 +27,8 @@ def create_ticket(title: str) -> str:
     number = note("tickets", title)
     if title == "fatal":
         os.kill(os.getpid(), signal.SIGKILL)
+    if title == "faulty":
+        raise TimeoutError
     return f"T-{number}"
 
 

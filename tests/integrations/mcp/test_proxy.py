@@ -139,6 +139,20 @@ def test_each_deliberate_repeat_is_sent_however_soon_it_comes(rig, app):
     assert len(app.runs(status="succeeded")) == 20
 
 
+def test_the_stored_names_stay_as_they_are(programs, app):
+    """Holds are found by these, so a change would let an unknown call be sent again."""
+    proxy = programs.start("-m", "surefoot", "mcp", "--read-only", "look", "--", "cat")
+    client = End(proxy.stdout.buffer, proxy.stdin.buffer)
+    for tool in ("pay", "look"):
+        client.send(id=tool, method="tools/call", params={"name": tool, "arguments": {"cents": 5}})
+        client.hear()  # `cat` echoes the request, and then the reply
+        client.send(id=tool, result=DONE)
+        assert client.hear()["result"] == DONE
+    runs = {run.describe()["workflow"]: run for run in app.runs()}
+    assert (runs["pay"].id, runs["pay"].result()) == ("mcp-77af778b/pay/a1b1ca5eb6a2f9be/1", DONE)
+    assert runs["look (repeatable)"].id.startswith("mcp-77af778b/look/")
+
+
 def test_a_repeat_is_sent_after_the_first_was_pruned(rig, programs):
     rig.start()
     rig.served(1)
@@ -272,18 +286,16 @@ def test_a_cancel_from_outside_reaches_the_server(rig, app):
     rig.sent(1)
     run_that_is(app, "running").cancel()
     assert rig.server.hear()["params"]["requestId"] == 1
+    rig.server.send(id=1, error={"code": -32602, "message": "Cancelled"})
     assert rig.outcome() == "unknown"
     assert rig.held(2)
 
 
-@pytest.mark.parametrize("how", ["timeout", "cancel"])
-def test_a_late_result_settles_the_call_and_answers_the_next(rig, app, how):
-    rig.start(*["--timeout", "1"] * (how == "timeout"))
+def test_a_late_result_settles_the_call_and_answers_the_next(rig, app):
+    rig.start("--timeout", "1")
     rig.sent(1)
-    if how == "cancel":
-        rig.cancel(1)
     assert rig.server.hear()["method"] == "notifications/cancelled"
-    assert how == "cancel" or rig.outcome() == "unknown"
+    assert rig.outcome() == "unknown"
     assert rig.held(2)
     rig.server.send(id=1, result=DONE)
     run_that_is(app, "succeeded")
@@ -291,6 +303,50 @@ def test_a_late_result_settles_the_call_and_answers_the_next(rig, app, how):
     reply = rig.client.hear()
     assert (reply["id"], reply["result"]["content"]) == (3, DONE["content"])
     assert rig.is_quiet()
+
+
+def test_a_result_that_comes_after_the_client_cancelled_answers_its_next_call(rig, app):
+    long = {"content": [{"type": "text", "text": "x" * 5000}]}
+    rig.start()
+    rig.sent(1)
+    rig.cancel(1)
+    assert rig.server.hear()["method"] == "notifications/cancelled"
+    eventually(lambda: app.runs()[0].describe()["cancel"])
+    rig.server.send(id=1, result=long)
+    rig.call(2)
+    reply = rig.client.hear()
+    assert (reply["id"], reply["result"]["content"]) == (2, long["content"])
+    assert rig.served(3)["result"] == DONE
+
+
+@pytest.mark.parametrize(
+    ("how", "outcome", "finding"),
+    [
+        ("timeout", "not_applied", "duplicate"),
+        ("timeout", "fail", "contradiction"),
+        ("cancel", "not_applied", "contra"),
+    ],
+)
+def test_a_late_result_after_a_person_has_spoken_is_stored_and_reported(rig, app, how, outcome, finding):
+    rig.start(*["--timeout", "1"] * (how == "timeout"))
+    rig.sent(1)
+    if how == "cancel":
+        rig.cancel(1)
+    rig.server.hear()
+    assert how == "cancel" or rig.outcome() == "unknown"
+    assert rig.held(2)
+    run = run_that_is(app, "unknown")
+    run.resolve(outcome)
+    if outcome == "not_applied":
+        assert rig.served(3, result=FAILED)["result"] == FAILED
+    rig.server.send(id=1, result=DONE)
+    rig.end_server()
+    rig.proxy.stdin.close()
+    assert rig.proxy.wait() == 0
+    described = run.describe()
+    assert described["calls"][0]["attempts"][0]["result"] == DONE
+    assert described["attention"] and finding in described["findings"][-1]
+    assert finding in rig.proxy.stderr.read()
 
 
 def test_an_error_after_a_cancel_settles_nothing(rig):
@@ -303,11 +359,24 @@ def test_an_error_after_a_cancel_settles_nothing(rig):
     assert rig.held(2)
 
 
-def test_a_cancel_that_crosses_the_answer_makes_the_next_call_no_repeat(rig):
+def test_an_error_that_shows_that_the_tool_had_begun_is_unknown(rig):
+    rig.start()
+    rejected = {"code": -32602, "message": "MCP error -32602: Invalid tools/call result: expected text"}
+    unfit = {"content": [{"type": "text", "text": "MCP error -32602: Output validation error: …"}], "isError": True}
+    for id, reply in enumerate([{"error": rejected}, {"result": unfit}]):
+        assert rig.served(id, f"tool {id}", **reply)["result"]["_meta"]["surefoot/outcome"] == "unknown"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_cancel_that_crosses_the_answer_makes_the_next_call_no_repeat(rig, restarts):
     rig.start()
     rig.served(1)
     rig.cancel(1)
     rig.server.hear()
+    if restarts:
+        rig.proxy.terminate()
+        rig.proxy.wait()
+        rig.start()
     rig.call(2)
     assert rig.outcome() == "applied"
     assert rig.served(3)["result"] == DONE

@@ -79,14 +79,15 @@ def test_a_server_killed_after_writing_its_ticket_is_not_asked_for_it_again(app,
             assert is_held(await client.call_tool("create_ticket", {"title": "fatal"}))
             assert lines("tickets") == ["fatal"]
             assert (await client.call_tool("create_ticket", {"title": "other"})).content[0].text == "T-2"
+            assert is_held(await client.call_tool("create_ticket", {"title": "faulty"}))
         async with connect() as client:
             assert is_held(await client.call_tool("create_ticket", {"title": "fatal"}))
-            [run] = await app.aio.runs(status="unknown")
+            _, run = await app.aio.runs(status="unknown")
             await run.aio.resolve("applied", result="T-1")
             assert (await client.call_tool("create_ticket", {"title": "fatal"})).structured_content == {"result": "T-1"}
 
     asyncio.run(talk())
-    assert lines("tickets") == ["fatal", "other"]
+    assert lines("tickets") == ["fatal", "other", "faulty"]
 
 
 def test_the_server_is_told_of_a_cancel_and_of_a_timeout_and_neither_counts_as_not_applied(app, connect, lines):
@@ -108,9 +109,9 @@ def test_the_server_is_told_of_a_cancel_and_of_a_timeout_and_neither_counts_as_n
     assert [run.status() for run in app.runs()] == ["unknown", "unknown"]
 
 
-def test_the_example_makes_two_tickets_without_the_proxy_and_one_with_it(programs):
-    example = programs.start(HERE.parents[2] / "examples" / "mcp" / "client.py")
-    out, err = example.communicate()  # it starts ten programs in turn, so only the suite's own time limit applies
+@pytest.mark.parametrize(("options", "tickets"), [(["--plain"], 2), ([], 1)])
+def test_the_example_makes_two_tickets_without_the_proxy_and_one_with_it(programs, options, tickets):
+    example = programs.start(HERE.parents[2] / "examples" / "mcp" / "client.py", *options)
+    out, err = example.communicate()  # it starts several programs in turn, so only the suite's own time limit applies
     assert example.returncode == 0, err
-    assert [line.split()[1] for line in out.splitlines() if "tickets:" in line] == ["2", "1"]
-    assert "answer: T-1" in out
+    assert out.splitlines()[-1] == f"tickets: {tickets}"

@@ -57,7 +57,7 @@ class History:
                 if response.id in self.newest:
                     self.newest[response.id].response = event
 
-    def seen(self, asking: Asked, earlier: str) -> bool | None:
+    def seen(self, asking: Asked, earlier: str, outcome: object) -> bool | None:
         """A response may be another callback's doing, so it leaves the question open."""
         asked = self.calls.get(earlier)
         if asked is not None and asked.event is asking.event:

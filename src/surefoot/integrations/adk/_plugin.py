@@ -16,6 +16,7 @@ from google.genai import types
 import surefoot
 from surefoot.integrations import _tools
 from surefoot.integrations._guard import Answer, ToolCall
+from surefoot.integrations._lost_replies import mcp_error_text, raise_if_lost
 from surefoot.integrations._tools import ToolOptions, Tools
 from surefoot.integrations.adk._history import ABORTED, UNSETTLED, Asked, History, as_data
 
@@ -37,9 +38,8 @@ class SurefootPlugin(BasePlugin):
         *,
         read_only: Collection[str] = (),
         options: Mapping[str, ToolOptions] | None = None,
-        name: str = "surefoot",
     ) -> None:
-        super().__init__(name)
+        super().__init__("surefoot")
         self._tools = Tools(app, read_only, options)
 
     async def before_tool_callback(
@@ -67,18 +67,21 @@ class SurefootPlugin(BasePlugin):
 
         async def send() -> Any:
             try:
-                returned.append(await invoke())
+                result = await invoke()
+                raise_if_lost(_error_text(result))
+                returned.append(result)
             except BaseException as error:
                 if type(error).__name__ != "NodeInterruptedError":  # ADK does not export it
                     raise
                 paused.append(error)
             if paused or actions.requested_tool_confirmations or actions.requested_auth_configs:
                 paused.append(None)
-                raise surefoot.NotApplied("The tool paused to ask for input, confirmation or credentials.")
+                raise _tools.pause("The tool paused to ask for input, confirmation or credentials.")
             return _stored(returned[-1], actions, before)
 
         call = _tool_call(history, asked, context.get_invocation_context())
-        answer = await self._tools.call(call, send, partial(history.seen, asked), lambda: paused)
+        answer = await self._tools.call(call, send, partial(history.seen, asked))
+        await self._tools.delivered(answer, tool)
         if paused and paused[0] is not None:
             raise paused[0]
         if returned and (paused or answer.error is None):
@@ -145,7 +148,7 @@ class SurefootPlugin(BasePlugin):
         # The turn that was to follow them is over.
         event.actions.transfer_to_agent = event.actions.escalate = event.actions.skip_summarization = None
         response.response = _as_response(result)
-        await self._tools.delivered(answer.run_id, call.tool)
+        await self._tools.delivered(answer, call.tool)
         return True
 
 
@@ -188,6 +191,13 @@ def _defaults(context: InvocationContext, author: str, tool: str) -> dict[str, A
             parameters = inspect.signature(function).parameters.values()
             return {each.name: each.default for each in parameters if isinstance(each.default, str | int | float)}
     return {}
+
+
+def _error_text(result: Any) -> object:
+    """ADK's own tools return their errors."""
+    if isinstance(result, dict):
+        return mcp_error_text(result) or result.get("error")
+    return result if isinstance(result, str) and result.startswith("Error running sub-agent") else None
 
 
 def _tell_unknown(event: Event, response: types.FunctionResponse, message: str) -> None:

@@ -5,6 +5,7 @@ changes to shared keys commit together.
 """
 
 import json
+import re
 import time
 import uuid
 from hashlib import sha256
@@ -20,6 +21,7 @@ from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 import surefoot
+from surefoot.integrations._guard import UNFIT
 from surefoot.integrations._tools import app_or_default
 from surefoot.integrations.adk._history import as_data
 
@@ -105,8 +107,7 @@ class SurefootSessionService(BaseSessionService):
 
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
         prefix = _name(app_name, "session", *([] if user_id is None else [user_id]), "")
-        names = [map(unquote, name.split("/")[-2:]) for name in await self._app.aio.streams(prefix=prefix)]
-        found = [await self._load(app_name, user, id) for user, id in names]
+        found = [await self._load(app_name, *_parts(name)[-2:]) for name in await self._app.aio.streams(prefix=prefix)]
         ordered = sorted(filter(None, found), key=lambda each: (each.last_update_time, each.user_id, each.id))
         return ListSessionsResponse(sessions=ordered)
 
@@ -222,8 +223,12 @@ async def _project(stream: Any, projection: Any) -> tuple[dict[str, Any], int]:
 
 
 def _name(*parts: str) -> str:
-    escaped = ("".join(c if c.isprintable() and c not in "/%" else quote(c, "") for c in part) for part in parts)
+    escaped = (re.sub(f"[/%{UNFIT}]", lambda found: quote(found[0], "", errors="surrogatepass"), p) for p in parts)
     return "/".join(["adk", *escaped])
+
+
+def _parts(name: str) -> list[str]:
+    return [unquote(part, errors="surrogatepass") for part in name.split("/")]
 
 
 def _missing(session_id: str) -> Any:

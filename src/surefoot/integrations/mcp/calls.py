@@ -1,6 +1,7 @@
 """Gives a tool call its run, and tells the client what came of it."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import uuid
@@ -11,13 +12,15 @@ import surefoot
 from surefoot.integrations._guard import Answer, Guard, ToolCall
 from surefoot.integrations._registry import registered
 from surefoot.integrations.mcp import wire
-from surefoot.integrations.mcp.exchange import Exchange, storable
+from surefoot.integrations.mcp.exchange import Exchange
 from surefoot.integrations.mcp.policy import Policy
 
 log = logging.getLogger("surefoot.mcp")
 
 _LATE_REPLY_SECONDS = 3600.0
 _REMEMBERED_ANSWERS = 1000
+_POLL_SECONDS = 0.05
+_POLLS_FOR_A_RECEIPT = 200
 
 
 class Calls:
@@ -28,18 +31,16 @@ class Calls:
         self._policy = policy
         self._tell = tell
         self._guard = Guard(app)
-        self._deliveries: dict[str, asyncio.Future[None]] = {}  # by series
-        self._answered: dict[wire.Id | None, tuple[str, str]] = {}  # the series and the run of each recent request
-        self._unseen: dict[str, str] = {}  # for a series, the run whose answer the client threw away
+        self._marking: dict[str, asyncio.Future[None]] = {}  # by series: the last change to what the client has seen
+        self._answered: dict[wire.Id | None, str] = {}  # the run of each recent request
+        self._untold: dict[str, Any] = {}  # results by run: the record of a cancelled run shows only short ones
 
     async def answer(self, exchange: Exchange) -> None:
-        """Returns once the client has its answer, and any late reply has been dealt with."""
-        parked = None
+        """Returns once the client has its answer, and the server's reply has come or is no longer expected."""
+        is_effect = not self._policy.is_repeatable(exchange.tool)
+        cancelling = asyncio.ensure_future(self._cancel_with_the_client(exchange))
         try:
-            if self._policy.is_repeatable(exchange.tool):
-                await self._as_step(exchange)
-            else:
-                parked = await self._as_effect(exchange)
+            await (self._as_effect(exchange) if is_effect else self._as_step(exchange))
         except Exception as error:  # the store, or arguments that cannot be stored
             is_ours = isinstance(error, surefoot.Error)
             log.warning("The call of %r cannot be recorded: %r", exchange.tool, error, exc_info=not is_ours)
@@ -47,68 +48,106 @@ class Calls:
                 await self._say(exchange, "unknown", f"Do not retry. The call may or may not have happened. {error}")
             else:
                 await self._say(exchange, "not_sent", f"The call was not sent, because it cannot be recorded. {error}")
-        if exchange.attempt and not exchange.accepted:
+        finally:
+            cancelling.cancel()
+        if exchange.attempt and not exchange.reply.done():
             await asyncio.wait([exchange.reply], timeout=_LATE_REPLY_SECONDS)
-            if parked:
-                await self._settle_late(exchange, parked)
+            exchange.receive("No reply came within an hour")
+        if is_effect and exchange.is_called_off and exchange.heard:
+            await self._see_receipt_stored(exchange)
+
+    async def _cancel_with_the_client(self, exchange: Exchange) -> None:
+        await asyncio.wait([exchange.cancelled])
+        if exchange.run_id and not exchange.reply.done():
+            try:
+                await (await self._app.aio.get(exchange.run_id)).aio.cancel(by="the MCP client")
+            except surefoot.Error as error:
+                if not exchange.reply.done():
+                    log.warning("The cancel of run %r cannot be recorded: %r", exchange.run_id, error)
 
     def cancelled_too_late(self, id: wire.Id | None) -> None:
         """The client's cancel crossed our answer, which it will ignore. So its next identical call is no repeat."""
-        if id in self._answered:
-            series, run_id = self._answered.pop(id)
-            self._unseen[series] = run_id
+        if run_id := self._answered.pop(id, None):
+            self._mark(run_id, lambda: self._guard.undelivered(run_id))
+
+    async def drain(self) -> None:
+        if self._marking:
+            await asyncio.wait(self._marking.values())
 
     # Effects
 
-    async def _as_effect(self, exchange: Exchange) -> str | None:
-        """Returns the run's id if the call is held."""
+    async def _as_effect(self, exchange: Exchange) -> None:
         call = ToolCall(self._policy.name, exchange.tool, exchange.arguments)
-        series = call.series
-        if series in self._deliveries:  # the client can repeat a call before we have learnt that it got the last
-            await asyncio.wait([self._deliveries[series]])
-        run_id = self._unseen.pop(series, None) or await self._guard.claim(call)
+        if call.series in self._marking:  # the client can repeat a call before we have learnt that it got the last
+            await asyncio.wait([self._marking[call.series]])
         try:
-            answer = await self._guard.send(run_id, call, exchange.send, **self._policy.supervision)
+            answer = await self._guard.call(call, lambda: self._attempt(exchange), **self._policy.supervision)
         except (surefoot.OutcomeUnknown, surefoot.Blocked) as held:
-            text = str(held) if isinstance(held, surefoot.OutcomeUnknown) else f"Do not retry. {held}"
-            log.warning("%s", text if text.isprintable() else ascii(text))
-            if exchange.accepted:  # it is only the result that cannot be stored
-                await self._send(exchange, exchange.accepted)
-            else:
-                await self._say(exchange, "unknown", text, run_id)
-            return run_id
+            await self._hold(exchange, held)
+            return
         reply = exchange.accepted or self._from_record(exchange, answer)
         if reply.is_refusal:  # the same run will send it again
             await self._send(exchange, reply)
-            return None
-        delivery = self._deliveries[series] = asyncio.ensure_future(self._deliver(exchange, reply, series, run_id))
-        try:
-            await delivery
-        finally:
-            if self._deliveries.get(series) is delivery:
-                del self._deliveries[series]
-        return None
+        else:
+            await self._mark(answer.run_id, lambda: self._deliver(exchange, reply, answer.run_id))
 
-    async def _deliver(self, exchange: Exchange, reply: wire.Message, series: str, run_id: str) -> None:
-        self._answered[exchange.request.id] = series, run_id
+    async def _attempt(self, exchange: Exchange) -> Any:
+        result = await exchange.send()
+        if exchange.is_called_off:
+            self._untold[exchange.run_id] = result
+        return result
+
+    async def _hold(self, exchange: Exchange, held: surefoot.Error) -> None:
+        text = str(held) if isinstance(held, surefoot.OutcomeUnknown) else f"Do not retry. {held}"
+        log.warning("%s", text if text.isprintable() else ascii(text))
+        if exchange.accepted:  # it is only the result that cannot be stored
+            await self._send(exchange, exchange.accepted)
+        else:
+            await self._say(exchange, "unknown", text, getattr(held, "run_id", exchange.run_id or None))
+
+    async def _deliver(self, exchange: Exchange, reply: wire.Message, run_id: str) -> None:
+        if not exchange.cancelled.done():
+            self._answered[exchange.request.id] = run_id
         if len(self._answered) > _REMEMBERED_ANSWERS:
             del self._answered[next(iter(self._answered))]
         if await self._send(exchange, reply):
+            self._untold.pop(run_id, None)
             await self._guard.delivered(run_id)
 
-    async def _settle_late(self, exchange: Exchange, run_id: str) -> None:
-        """Only a success settles the call: after a cancel, an error may mean no more than "interrupted"."""
-        reply = exchange.heard
-        if reply and reply.is_final_result and not reply.result.get("isError"):
+    def _mark(self, run_id: str, change: Callable[[], Awaitable[None]]) -> asyncio.Future[None]:
+        """Make the changes of one series in order."""
+        series = run_id.rpartition("/")[0]
+        earlier = self._marking.get(series)
+
+        async def in_turn() -> None:
             try:
-                run = (await self._app.aio.get(run_id)).aio
-                await run.resolve("applied", result=storable(reply), attempt=exchange.attempt, by="the MCP server")
+                if earlier:
+                    await asyncio.wait([earlier])
+                await change()
             except surefoot.Error as error:
-                log.warning("Run %r was applied, says a late reply, but that was not recorded: %r", run_id, error)
+                log.warning("What the client has seen of run %r cannot be recorded: %r", run_id, error)
+            finally:
+                if self._marking.get(series) is marking:
+                    del self._marking[series]
+
+        marking = self._marking[series] = asyncio.ensure_future(in_turn())
+        return marking
+
+    async def _see_receipt_stored(self, exchange: Exchange) -> None:
+        """Nothing else waits for a late receipt's commit, and the proxy may be about to exit."""
+        with contextlib.suppress(surefoot.Error):
+            for _ in range(_POLLS_FOR_A_RECEIPT):
+                run = await (await self._app.aio.get(exchange.run_id)).aio.describe()
+                if run["calls"][0]["attempts"][exchange.attempt - 1]["stopped"]:
+                    for finding in run["findings"]:
+                        log.warning("A late result of run %r shows %r.", exchange.run_id, finding)
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
+        log.warning("A late reply for run %r may not have been recorded.", exchange.run_id)
 
     def _from_record(self, exchange: Exchange, answer: Answer) -> wire.Message:
         """The reply to a call that an earlier send, or a person, has answered."""
-        value = answer.value
+        value = self._untold.get(answer.run_id) if answer.lacks_result else answer.value
         if answer.error is not None:
             return _reply(exchange, "failed", wire.text_result(str(answer.error), isError=True), answer.run_id)
         if value is None:
@@ -126,7 +165,7 @@ class Calls:
 
     async def _as_step(self, exchange: Exchange) -> None:
         run_id = f"{self._policy.name}/{exchange.tool}/{uuid.uuid4().hex[:16]}"
-        workflow = registered(self._app, "repeatable tool", exchange.tool, {}, self._register_step)
+        workflow = registered(self._app, "workflow", f"{exchange.tool} (repeatable)", {}, self._register_step)
         try:
             await workflow.run(run_id, exchange, exchange.arguments)
         except Exception as error:
@@ -139,7 +178,7 @@ class Calls:
             await self._send(exchange, exchange.heard)
 
     def _register_step(self, name: str) -> Any:
-        @self._app.step(name=f"{name} (attempt)", ignore=("exchange",), **self._policy.supervision)
+        @self._app.step(name=f"{name} attempt", ignore=("exchange",), **self._policy.supervision)
         async def attempt(exchange: Exchange) -> Any:
             return await exchange.send()
 
@@ -156,7 +195,7 @@ class Calls:
 
     async def _send(self, exchange: Exchange, reply: wire.Message) -> bool:
         was_answered, exchange.is_answered = exchange.is_answered, True
-        return not (was_answered or exchange.is_cancelled) and await self._tell(reply.line)
+        return not (was_answered or exchange.cancelled.done()) and await self._tell(reply.line)
 
 
 def _reply(exchange: Exchange, outcome: str, result: dict[str, Any], run_id: str | None) -> wire.Message:

@@ -46,7 +46,9 @@ class Proxy:
         await asyncio.wait([relay])
         self._is_closing = True
         await self._server.stop(at_once=True)
-        unfinished: list[asyncio.Future[Any]] = [*self._tasks, self._client.write(b"")]
+        self._server_ended("was stopped")  # even if its last output is stuck behind a client that does not read
+        marked = asyncio.ensure_future(self._calls.drain())
+        unfinished: list[asyncio.Future[Any]] = [*self._tasks, marked, self._client.write(b"")]
         await asyncio.wait(unfinished, timeout=_CLOSING_SECONDS)
         if not relay.cancelled():
             relay.result()

@@ -24,7 +24,7 @@ from pydantic_ai.durable_exec import (
     ToolsetCallToolId,
 )
 from pydantic_ai.messages import AgentStreamEvent, PartDeltaEvent, PartStartEvent
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.run import AgentRunResult
 from pydantic_ai.tools import AgentDepsT
 from pydantic_ai.toolsets import AbstractToolset
@@ -33,7 +33,7 @@ import surefoot
 from surefoot.integrations._guard import in_workflow
 from surefoot.integrations._registry import registered
 from surefoot.integrations._tools import ToolOptions, Tools
-from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units
+from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units, stop_if_held
 
 __all__ = ["SurefootDurability", "durable_run"]
 
@@ -85,6 +85,12 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         async with self._units.agent_run(ctx):
             return await super().wrap_run(ctx, handler=handler)
+
+    async def before_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        stop_if_held()
+        return await super().before_model_request(ctx, request_context)
 
     def get_default_run_id(self) -> str | None:
         try:
@@ -188,7 +194,8 @@ async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **
             workflow
         )
 
-    stored = await registered(app, "agent", capability.name, {}, register).run(id, JSON_CODEC.dump(Any, prompt), run)
+    durable = registered(app, "agent", f"{capability.name}.run", {}, register)
+    stored = await durable.run(id, JSON_CODEC.dump(Any, prompt), run)
     return results[-1] if results else JSON_CODEC.load(result_type, stored)
 
 

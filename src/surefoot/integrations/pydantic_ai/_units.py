@@ -5,10 +5,9 @@ framework's control-flow exceptions are data.
 """
 
 import contextlib
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,8 @@ from pydantic_core import to_jsonable_python
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import ToolCall, in_workflow
+from surefoot.integrations._guard import Answer, ToolCall, in_workflow
+from surefoot.integrations._lost_replies import raise_if_lost
 from surefoot.integrations._registry import registered
 from surefoot.integrations._tools import Tools
 
@@ -28,14 +28,27 @@ Body = Callable[[], Awaitable[Any]]
 
 _KEPT_TYPES = (exceptions.AgentRunError, exceptions.UserError, exceptions.ModelRetry, exceptions.ToolFailed)
 _STEP_OPTIONS = ("retries", "backoff", "deadline", "timeout", "grace", "on_stall")
-_PAUSES = ("approval_required", "call_deferred")
-# Pydantic AI asks the model to try again after a tool's timeout, and after an MCP server's timeout or death.
-_LOST_REPLY = re.compile(
-    r"Timed out after \S+ seconds\.|Request \S+ timed out|Timed out while waiting.*|Connection closed"
-)
 
-# The calls of the current agent run that have their outcome: call id to tool and run id.
-_answered: ContextVar[dict[str, tuple[str, str]]] = ContextVar("surefoot.answered")
+
+@dataclass
+class _AgentRun:
+    """Its calls so far, by call id."""
+
+    answered: dict[str, tuple[Answer, str]] = field(default_factory=dict)  # with the tool's name
+    held: dict[str | None, Exception] = field(default_factory=dict)
+
+
+_agent_run: ContextVar[_AgentRun] = ContextVar("surefoot.agent_run")
+
+
+def _this_run() -> _AgentRun:
+    return _agent_run.get(None) or _AgentRun()
+
+
+def stop_if_held() -> None:
+    """A hook may have turned an unknown outcome into an ordinary result or error, which the model must not get."""
+    for error in _this_run().held.values():
+        raise error
 
 
 class Units:
@@ -61,18 +74,19 @@ class Units:
     @contextlib.asynccontextmanager
     async def agent_run(self, ctx: RunContext[Any]) -> AsyncIterator[None]:
         """The conversation keeps a tool's outcome only if the agent's run returns."""
-        answered: dict[str, tuple[str, str]] = {}
-        token = _answered.set(answered)
+        this_run = _AgentRun()
+        token = _agent_run.set(this_run)
         try:
             yield
+            stop_if_held()
         finally:
-            _answered.reset(token)
+            _agent_run.reset(token)
 
         async def mark() -> None:
-            for tool, run_id in answered.values():
-                await self.tools.delivered(run_id, tool)
+            for answer, tool in this_run.answered.values():
+                await self.tools.delivered(answer, tool)
 
-        if answered and not _in_a_body():  # a step may be tried again, with its conversation from the start
+        if this_run.answered and not _in_a_body():  # a step may be tried again, with its conversation from the start
             await self._step("surefoot.delivered", ctx.run_id, mark, {})
 
     async def call_tool(
@@ -82,26 +96,24 @@ class Units:
         name, place = history.tool_name or name, _place((ctx,))
         if not self.tools.is_effect(name, _function(tool)):
             options = {key: value for key, value in self.tools.options(name).items() if key in _STEP_OPTIONS}
-            return await self._step(name, place, body, options)
+            return await self._step(f"{name} (read-only)", place, body, options)
 
         async def send() -> Any:
             outcome = await body()
-            if outcome["kind"] in _PAUSES:
-                raise surefoot.NotApplied(f"The tool paused: {outcome['kind']}.", outcome=outcome)
+            if outcome["kind"] == "approval_required":  # a deferred call is not run again, and may have begun its work
+                raise _tools.pause("The tool paused to ask for approval.", outcome=outcome)
             _raise_if_unknown(outcome, arguments, kind)
             is_plain = outcome["kind"] == "tool_return" and not any(
                 outcome[key] for key in outcome.keys() - {"kind", "result"}
             )
             return _tools.plain(outcome["result"]) if is_plain else _tools.tagged("outcome", outcome)
 
-        data = to_jsonable_python(arguments, bytes_mode="base64", fallback=str)
-        call = ToolCall(ctx.conversation_id or ctx.run_id or "", name, data, history.call_id)
-        claim = partial(self.tools.claim, call, history.seen)
-        run_id = await self._step("surefoot.claim", place, claim, {"deadline": None})
-        answer = await self.tools.send(run_id, call, send)
+        call = ToolCall(ctx.conversation_id or ctx.run_id or "", name, _as_data(arguments), history.call_id)
+        record = partial(self._step, "surefoot.claim", place, options={"deadline": None})
+        answer = await self.tools.call(call, send, history.seen, record)
         if pause := getattr(answer.error, "outcome", None):
             return pause
-        _answered.get({})[history.call_id] = name, run_id
+        _this_run().answered[history.call_id] = answer, name
         form, content = _tools.unpack(answer)
         if form == "error":
             return {"kind": "tool_failed", "message": content}
@@ -132,8 +144,7 @@ def _place(facts: tuple[Any, ...]) -> list[Any]:
 
 def _raise_if_unknown(outcome: dict[str, Any], arguments: dict[str, Any], toolset_kind: str) -> None:
     """Pydantic AI makes a retry prompt of some errors after which the tool may have acted."""
-    if outcome["kind"] == "model_retry" and _LOST_REPLY.fullmatch(outcome["message"]):
-        raise TimeoutError(outcome["message"])
+    raise_if_lost(outcome.get("message"))
     if outcome["kind"] == "validation_error":
         # Only a dynamic toolset checks the arguments inside the unit. Otherwise this comes from the tool's body.
         inputs = [
@@ -149,7 +160,7 @@ class _History:
     def __init__(self, ctx: RunContext[Any]) -> None:
         self.call_id = f"{ctx.tool_call_id}@{ctx.run_id}:{ctx.run_step}"
         self.tool_name: str | None = None  # as the model knows it, with any prefix
-        self._seen: dict[str, bool] = {}
+        self._answers: dict[str, ToolReturnPart | RetryPromptPart | None] = {}
         asked: dict[str, str] = {}  # some models use the same call id in every response
         siblings: list[str] = []
         for message in ctx.messages:
@@ -159,21 +170,34 @@ class _History:
                     for call in message.tool_calls
                 }
                 asked |= ids
-                self._seen |= dict.fromkeys(ids.values(), False)
+                self._answers |= dict.fromkeys(ids.values())
                 for call in message.tool_calls:
                     if call.tool_call_id == ctx.tool_call_id:
                         self.call_id, self.tool_name, siblings = ids[call.tool_call_id], call.tool_name, [*ids.values()]
                 continue
             for part in message.parts:
                 if isinstance(part, ToolReturnPart | RetryPromptPart) and part.tool_call_id in asked:
-                    self._seen[asked[part.tool_call_id]] = getattr(part, "outcome", None) not in (
-                        "interrupted",
-                        "skipped",
-                    )
-        self._seen |= dict.fromkeys([*siblings, *_answered.get({})], True)
+                    is_outcome = getattr(part, "outcome", None) not in ("interrupted", "skipped")
+                    self._answers[asked[part.tool_call_id]] = part if is_outcome else None
+        self._certain = {*siblings, *_this_run().answered}
 
-    def seen(self, call_id: str) -> bool | None:
-        return self._seen.get(call_id)
+    def seen(self, call_id: str, outcome: Answer | None) -> bool | None:
+        """An answer that is not the tool's own may be a hook's doing, or was patched in for a dangling call."""
+        if call_id in self._certain:
+            return True
+        if call_id not in self._answers:
+            return None
+        part = self._answers[call_id]
+        if part is None or outcome is None:
+            return False
+        form, content = _tools.unpack(outcome)
+        if form == "outcome" and content["kind"] == "tool_return":
+            form, content = "value", getattr(_returned(content), "return_value", content["result"])
+        return True if form != "value" or _as_data(part.content) == _as_data(content) else None
+
+
+def _as_data(value: Any) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 
 
 @dataclass
@@ -185,6 +209,15 @@ class GuardedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
+        held = _this_run().held
+        held.pop(ctx.tool_call_id, None)
+        try:
+            return await self._guarded(name, tool_args, ctx, tool)
+        except _tools.HELD as error:
+            held[ctx.tool_call_id] = error
+            raise
+
+    async def _guarded(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
         call = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
         tools = self.units.tools
         if not in_workflow() and not tools.is_effect(_History(ctx).tool_name or name, _function(tool)):
