@@ -1,5 +1,10 @@
-"""A provider commits a refund and then drops the reply. Run: python examples/http/refund.py"""
+"""A provider commits a refund and then drops the reply.
 
+python examples/http/refund.py
+surefoot crashtest --provider dedupe -- python examples/http/refund.py
+"""
+
+import os
 import tempfile
 from contextlib import closing
 
@@ -30,5 +35,8 @@ def show(label: str, mode: str, dedupe_window: float | None) -> None:
         print(f"{label}: {outcome}. Requests: {len(provider.calls)}. Refunds: {len(provider.effects)}.")
 
 
-show("With keys", "dedupe", 24 * 3600)
-show("Without keys", "plain", None)
+if url := os.environ.get("SUREFOOT_PROVIDER_URL"):  # the crash test brings its own provider, and its own faults
+    print(refund_once("agent.db", url, 24 * 3600))
+else:
+    show("With keys", "dedupe", 24 * 3600)
+    show("Without keys", "plain", None)
