@@ -3,16 +3,18 @@
 After a deliberate addition, run `python -m tests.test_surface > tests/surface.txt`.
 """
 
+import contextlib
 import enum
 import importlib
 import inspect
 import re
+import tempfile
 from pathlib import Path
 
 import typer
 
 import surefoot
-from surefoot import cli
+from surefoot import cli, testing
 from surefoot.desk import Desk
 from surefoot.proof import pytest_plugin
 
@@ -42,7 +44,7 @@ def members(label, owner):
     ours = [each for each in kind.__mro__ if each.__module__.startswith("surefoot")]
     inherited = {name for each in kind.__mro__ if each not in ours for name in declared(each)}
     seam = set(dir(surefoot.runtime.seam.Seam)) - {"now", "monotonic"} if kind.__name__ == "VirtualClock" else set()
-    names = {name for each in ours for name in declared(each)}
+    names = {name for each in ours for name in declared(each)} | set(getattr(owner, "__dict__", ()))
     for name in sorted(name for name in names - inherited - seam if not name.startswith("_")):
         member = inspect.getattr_static(kind, name, None)
         yield f"{label}.{name}" + (signature(getattr(kind, name)) if inspect.isroutine(member) else "")
@@ -60,11 +62,30 @@ def python_names():
                 yield from (f"{label}.{member.name}" for member in value)
             elif not inspect.isfunction(value):
                 yield from members(label, value)
-    app = surefoot.App()
-    for label, value in {"app": app, "state": app.state("name"), "stream": app.stream("name")}.items():
-        yield from members(f"{label}.aio", value.aio)
-    yield from members("handle.aio", surefoot.runtime.handle.AsyncHandle)
-    yield from members("current()", surefoot.runtime.inside.Current)
+
+
+def reached_names():
+    """What is not imported, but handed out."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(surefoot.App(Path(folder, "store.db"))) as app,
+        testing.MockProvider() as provider,
+    ):
+        seen = []
+        look = app.effect(name="look")(lambda: seen.append(surefoot.current()))
+        look.once("id")
+        handle, state, stream = app.get("id"), app.state("name"), app.stream("name")
+        for label, value in {"app": app, "handle": handle, "state": state, "stream": stream}.items():
+            yield from (f"{label}.{name}" for name in vars(value) if not name.startswith("_"))
+            yield from members(f"{label}.aio", value.aio)
+        yield from members("current()", seen[0])
+        yield from members("projection", app.projection(initial=0, name="sum")(lambda value, event: value))
+        yield from members("clock.aio", testing.VirtualClock().aio)
+        yield from (f"provider.{name}" for name in sorted(vars(provider)) if not name.startswith("_"))
+        described = handle.describe()
+    call = described["calls"][0]
+    for label, fields in {"run": described, "call": call, "attempt": call["attempts"][0]}.items():
+        yield from (f"described {label} {name}" for name in sorted(fields))
     for kind in ("workflow", "step", "effect"):
         function = getattr(app, kind)(name=kind)(lambda: None)
         yield from (f"{kind}.{name}" for name in sorted(vars(function)) if not name.startswith("_"))
@@ -86,7 +107,7 @@ def routes():
 
 
 def surface():
-    return [*python_names(), *flags(), *routes()]
+    return [*python_names(), *reached_names(), *flags(), *routes()]
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -95,7 +116,7 @@ def test_the_public_surface_is_the_pinned_one():
 
 def test_the_manual_mentions_all_of_it():
     manual = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    lines = [line for line in surface() if not re.fullmatch(r"command \w+ \w+|surefoot\.Status\..*", line)]
+    lines = [line for line in surface() if not re.fullmatch(r"command \w+ \w+|surefoot\.Status\..*|described .*", line)]
     last_words = {re.split(r"[. ]|/api/", re.sub(r"(\(.*\)|/\{.*)$", "", line))[-1] for line in lines}
     assert sorted(word for word in last_words if word not in manual) == []
 
