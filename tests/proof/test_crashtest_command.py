@@ -12,14 +12,8 @@ import pytest
 
 from surefoot.cli import main
 from surefoot.proof.crashtest.options import Options
-from tests.support.victims import Victims
 
 NAIVE = "post('/refund', 'order-7')"
-
-
-@pytest.fixture
-def victims(tmp_path, tmp_path_factory):
-    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
 
 
 @pytest.fixture

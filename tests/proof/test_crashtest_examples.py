@@ -6,14 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.victims import Victims
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def victims(tmp_path, tmp_path_factory):
-    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
 
 
 @pytest.mark.parametrize("example", ["quickstart.py", "support_agent/batch.py"])

@@ -3,14 +3,9 @@
 import pytest
 
 from surefoot.proof.crashtest import syncs
-from tests.support.victims import Victims, verdicts
+from tests.support.victims import verdicts
 
 KEYED = "post('/refund', key='k')\n"
-
-
-@pytest.fixture
-def victims(tmp_path, tmp_path_factory):
-    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
 
 
 def judged(victims, program, at="after apply #1", **options):
@@ -97,8 +92,9 @@ class TestObserving:
         assert verdict == "diverged" and "--observe exited with status 1" in reason
 
     def test_a_parked_program_may_leave_nothing_to_observe(self, victims):
-        program = f"runs_so_far() == 1 or sys.exit(75)\n{KEYED}append('ledger')"
-        assert judged(victims, program, observe='cat "$SUREFOOT_TRIAL_DIR/ledger"', parked_exit=75)[0] == "parked"
+        program = f"runs_so_far() == 1 or sys.exit(75)\nappend('orders')\n{KEYED}append('ledger')"
+        observe = 'cd "$SUREFOOT_TRIAL_DIR"; cat orders ledger'
+        assert judged(victims, program, "before apply #1", observe=observe, parked_exit=75)[0] == "parked"
 
     def test_a_ledger_of_one_json_line_is_seen_to_repeat_it(self, victims):
         program = f"append('ledger', '{{\"cents\": 1200}}')\n{KEYED}"

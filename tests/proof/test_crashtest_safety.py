@@ -12,7 +12,7 @@ import pytest
 import surefoot
 from surefoot.proof.crashtest.guard import outside_host
 from tests.support.programs import PATIENCE, eventually
-from tests.support.victims import Victims, is_running
+from tests.support.victims import is_running
 
 # The guard is tested by raising the audit event alone. No connection is opened and no name is resolved.
 GUARD_PROBE = """
@@ -24,11 +24,6 @@ GUARD_PROBE = """
     else:
         post("/allowed", key="k")
 """
-
-
-@pytest.fixture
-def victims(tmp_path, tmp_path_factory):
-    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
 
 
 def one_trial(victims, command, **options):

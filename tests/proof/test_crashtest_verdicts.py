@@ -4,7 +4,7 @@ import pytest
 
 import surefoot
 from surefoot.proof.crashtest import syncs
-from tests.support.victims import Victims, verdicts
+from tests.support.victims import verdicts
 
 needs_strace = pytest.mark.skipif(bool(syncs.why_unavailable()), reason=syncs.why_unavailable())
 
@@ -27,11 +27,6 @@ TWO_EFFECTS = """
 
     support.run("ticket")
 """
-
-
-@pytest.fixture
-def victims(tmp_path, tmp_path_factory):
-    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
 
 
 def test_receipts_in_memory_duplicate(victims):

@@ -21,7 +21,7 @@ _SHORTEST_ID = 8  # shorter values may agree by chance
 class Clean(NamedTuple):
     points: list[Point]
     evidence: Evidence
-    earlier: list[Observed]  # the world before the run, and then after each effect
+    earlier: list[Observed]  # the world before the run, and then on each side of each effect
 
 
 class Comparison(NamedTuple):

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,13 +30,14 @@ class Entry(NamedTuple):
 class Crasher:
     """Whoever announces a point waits for the answer, so the program stands still there while it is killed."""
 
-    def __init__(self, target: Point | None, syncs: SyncLog | None, after_effect: Callable[[], object] | None) -> None:
+    def __init__(self, target: Point | None, syncs: SyncLog | None, look: Callable[[], object] | None) -> None:
         self.points: list[Point] = []
         self.entries: list[Entry] = []
         self.crashed_at: Point | None = None
         self._target = target
         self._syncs = syncs
-        self._after_effect = after_effect
+        self._look = look  # called on each side of each effect
+        self._looking_since = self._seconds_looked = 0.0
         self._counts: Counter[str] = Counter()
         self._process: Process | None = None
         self._lock = threading.Lock()
@@ -59,9 +61,16 @@ class Crasher:
                 self._pass(Point(place, self._counts[place], detail))
             if self.crashed_at is None and entry is not None:
                 self.entries.append(entry)
-            if self._after_effect and (place == "after apply" or place.startswith("after effect ")):
-                self._after_effect()
+            if self._look and kind_of(place) != "commit":
+                since = self._looking_since = time.monotonic()
+                self._look()
+                self._seconds_looked += time.monotonic() - since
+                self._looking_since = 0.0
             return self.crashed_at is not None
+
+    def clock(self) -> float:
+        """Stands still while the harness keeps the program waiting for a look."""
+        return (self._looking_since or time.monotonic()) - self._seconds_looked
 
     def follow_syncs(self) -> None:
         """strace kills only the process that syncs. The rest of the command must follow it."""

@@ -38,14 +38,16 @@ class Process:
             )
         self._lock = threading.Lock()
 
-    def wait(self, timeout: float, poll: Callable[[], object] | None = None) -> int | None:
+    def wait(
+        self, timeout: float, poll: Callable[[], object] | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> int | None:
         """The command's exit status, or None if the time ran out. Call it once."""
         assert self._warden.stdout is not None
-        deadline = time.monotonic() + timeout
+        deadline = clock() + timeout
         with self._warden.stdout as reports:
             ended = select.poll()
             ended.register(reports, select.POLLIN)
-            while (left := deadline - time.monotonic()) > 0:
+            while (left := deadline - clock()) > 0:
                 if ended.poll(1000 * min(left, _POLL_SECONDS if poll else _LONGEST_SELECT)):
                     return int(reports.readline() or -9)
                 if poll:

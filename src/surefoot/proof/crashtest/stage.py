@@ -102,7 +102,7 @@ class Stage:
                 )
 
     def launch(
-        self, target: Point | None = None, *, list_syncs: bool = False, after_effect: Callable[[], object] | None = None
+        self, target: Point | None = None, *, list_syncs: bool = False, look: Callable[[], object] | None = None
     ) -> Launch:
         """Run the program until it ends, hangs or is killed at the target."""
         sync_target = target if target and target.kind == "sync" else None
@@ -110,14 +110,16 @@ class Stage:
         if list_syncs or sync_target:
             path = self._file("syncs")
             command, log = [*syncs.traced(path, sync_target), *command], syncs.SyncLog(path)
-        crasher = Crasher(target, log, after_effect)
+        crasher = Crasher(target, log, look)
         orders = self._own / "orders"
         with contextlib.closing(crasher):
             orders.write_bytes(msgspec.json.encode(Orders(crasher.port, self._skip, self._theatre.guard)))
             self._crasher = crasher
             process = crasher.aim(lambda: self._start(command, self._file("output")))
             try:
-                status = process.wait(self._options.timeout, crasher.follow_syncs if sync_target else None)
+                status = process.wait(
+                    self._options.timeout, crasher.follow_syncs if sync_target else None, crasher.clock
+                )
             finally:
                 self._theatre.processes.end(process)
                 self._crasher = None

@@ -86,7 +86,7 @@ class Sweep:
         with self._theatre.stage() as stage:
             earlier = [stage.observe()]  # it may well fail, with nothing to look at yet
             look = None if is_first else lambda: earlier.append(stage.observe())
-            launch = stage.launch(list_syncs=is_first and self._lists_syncs, after_effect=look)
+            launch = stage.launch(list_syncs=is_first and self._lists_syncs, look=look)
             if launch.status != 0:
                 which = "The clean run" if is_first else "The first clean run passed, but the second"
                 advice = "" if is_first else " Does it need --reset to start afresh?"

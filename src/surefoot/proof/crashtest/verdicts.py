@@ -14,6 +14,7 @@ def judge(trial: Evidence, baseline: Baseline, options: Options) -> tuple[Verdic
     found, stores, clean = baseline.compare(trial), trial.stores, baseline.clean.stores
     rerun = "the rerun " + ending(trial.status, options.timeout)
     unsettled = "".join(f"; {each}" for each in (*stores.blocked, *stores.unknown, *stores.unfinished)[:2])
+    shows_unknown, says_unknown = len(stores.unknown) > len(clean.unknown), trial.status == options.parked_exit
     if found.effects.repeated:
         return "duplicated", f"repeated: {listed(found.effects.repeated)}"
     if trial.status is None:
@@ -22,13 +23,13 @@ def judge(trial: Evidence, baseline: Baseline, options: Options) -> tuple[Verdic
         return "diverged", _instead(found.effects)
     if found.untied:
         return "diverged", f"found {listed(found.untied)}, which were one value in the clean run"
-    if found.is_new_problem:
+    if found.is_new_problem and (shows_unknown or says_unknown or not found.effects.missing):
         return "diverged", found.observe_problem
     if len(stores.blocked) > len(clean.blocked):
         return "stuck", rerun + unsettled
-    if len(stores.unknown) > len(clean.unknown):
+    if shows_unknown:
         return "parked", listed(stores.unknown)
-    if trial.status == options.parked_exit:
+    if says_unknown:
         return "parked", f"{rerun}, which is its word that an outcome is unknown"
     if trial.status != 0:
         last_words = trial.output.strip().rpartition("\n")[2]
