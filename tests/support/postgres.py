@@ -23,6 +23,9 @@ PASSWORD = "pw-never-shown"
 
 
 def postgres_program(name):
+    """From the folder in POSTGRES_BIN, or else Debian's newest, or else the PATH."""
+    if chosen := os.environ.get("POSTGRES_BIN"):
+        return str(Path(chosen, name))
     folders = sorted(glob.glob("/usr/lib/postgresql/*/bin"), key=lambda path: -float(Path(path).parent.name))
     return find_program(name, *folders)
 
