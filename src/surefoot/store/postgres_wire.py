@@ -137,7 +137,7 @@ class Wire:
             self._selector.modify(self._socket, selectors.EVENT_READ)
 
     def _wait(self) -> None:
-        self._selector.select()
+        self._selector.select(0.1)  # not for ever: TLS may hold input that the socket no longer shows
         self._pgconn.consume_input()
 
     def _receive(self) -> Iterator[PGresult]:
