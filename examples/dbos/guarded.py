@@ -34,7 +34,8 @@ def handle_return(order: str) -> str:
 
 if __name__ == "__main__":
     order = sys.argv[1]
-    DBOS(config={"name": "refunds", "system_database_url": os.environ.get("DBOS_DATABASE_URL", "sqlite:///dbos.db")})
+    file = os.path.join(os.environ.get("SUREFOOT_TRIAL_DIR", "."), "dbos.db")
+    DBOS(config={"name": "refunds", "system_database_url": os.environ.get("DBOS_DATABASE_URL", f"sqlite:///{file}")})
     DBOS.launch()
     try:
         if "--rewind" in sys.argv:  # DBOS keeps a failure until it is told to go back

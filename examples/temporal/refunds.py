@@ -13,22 +13,24 @@ from temporalio.worker import Worker
 @workflow.defn
 class Refund:
     @workflow.run
-    async def run(self, order: str) -> str:
+    async def run(self, order: str, final_errors: list[str]) -> str:
         return await workflow.execute_activity(
             "refund_order",
             order,
             start_to_close_timeout=timedelta(seconds=5),
-            retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=2)),
+            retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=2), non_retryable_error_types=final_errors),
         )
 
 
 async def main(activity, order: str) -> None:
     client = await Client.connect(os.environ.get("TEMPORAL_ADDRESS", "127.0.0.1:7233"))
-    queue = f"refunds-{order}"
+    # Each trial of `surefoot crashtest` needs a workflow of its own, and has nobody to resolve an unknown outcome.
+    trial = os.environ.get("SUREFOOT_TRIAL_DIR", "")
+    id, arguments = order + trial, [order, ["OutcomeUnknown"] if trial else []]
     with ThreadPoolExecutor(100) as threads:
         async with Worker(
             client,
-            task_queue=queue,
+            task_queue=id,
             workflows=[Refund],
             activities=[activity],
             activity_executor=threads,
@@ -36,5 +38,7 @@ async def main(activity, order: str) -> None:
         ):
             joining = WorkflowIDConflictPolicy.USE_EXISTING
             print(
-                await client.execute_workflow(Refund.run, order, id=order, task_queue=queue, id_conflict_policy=joining)
+                await client.execute_workflow(
+                    Refund.run, args=arguments, id=id, task_queue=id, id_conflict_policy=joining
+                )
             )

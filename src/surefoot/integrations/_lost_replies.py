@@ -22,7 +22,7 @@ _WORDINGS = (
     rf"MCP tool '.*' (timed out\.|failed with (?!JSON-RPC error {_REFUSED_BY_JSON_RPC}))",
     # ADK's MCP, agent and OpenAPI tools
     rf"MCP tool execution failed: (?!MCP error {_REFUSED_BY_JSON_RPC}: (?!Invalid tools/call result))",
-    r"Unexpected error during MCP tool execution: |Error running sub-agent: ",
+    r"Unexpected error during MCP tool execution: (?!Failed to create MCP session)|Error running sub-agent: ",
     r"Tool \S+ execution failed\..* Execution Error: Request timed out \((?!Connect|Pool)",
     rf"Tool \S+ execution failed\..* Execution Error: Status Code: (?!{'|'.join(map(str, REFUSALS))})",
 )
