@@ -18,7 +18,7 @@ from surefoot.testing import MockProvider
 def refund_once(store: str, url: str, dedupe_window: float | None) -> str:
     with closing(surefoot.App(store)) as app, guard(httpx2.Client(base_url=url, trust_env=False)) as client:
 
-        @app.effect(dedupe_window=dedupe_window)
+        @app.effect(name="refund", dedupe_window=dedupe_window)
         def refund(order: str, cents: int) -> str:
             return client.post("/refunds", json={"order": order, "cents": cents}).json()["id"]
 
