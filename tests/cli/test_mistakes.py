@@ -40,6 +40,7 @@ WRONG_CALLS = {
     "watch ticket --after -1": "--after",
     "show " + "x" * 600: "limit is 512",
     "show \udcff": "surrogate",
+    "retry \udcff": "surrogate",
     "show ticket --tenant other": "check the tenant",
     "runs --tenant=": "non-empty",
     "runs --status stuck": "Use one of",

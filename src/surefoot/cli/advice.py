@@ -135,8 +135,8 @@ def _wait(target: Target, call: Call, whole: bool) -> Iterator[Text]:
 
 
 def retry_cautions(target: Target) -> list[Text]:
-    engine, cautions = target.place.engine, []
-    for run, call in block(engine.read(lambda reader: preview_retry(reader, engine, target.ref))).left_applied:
+    engine, key, cautions = target.place.engine, target.place.key("run", target.id), []
+    for run, call in block(engine.read(lambda reader: preview_retry(reader, engine, key))).left_applied:
         where = "" if run.ref == target.ref else f" of run {run.ref.id!r}"
         warning = f"Warning: {named(call)}{where} was applied after the failed call."
         cautions.append(

@@ -6,7 +6,6 @@ import msgspec
 
 from surefoot.core import codec
 from surefoot.core.errors import Conflict, Invalid
-from surefoot.core.events import RunRef
 from surefoot.core.limits import check_id
 from surefoot.core.run import Call, Run
 from surefoot.desk.runs import RunRequest
@@ -78,8 +77,7 @@ async def retry(source: Source, ask: Retry, by: str) -> None:
 
 
 def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:
-    key = source.place(ask).key("run", ask.id)
-    preview = preview_retry(reader, source.engine, RunRef(key.tenant, key.name))
+    preview = preview_retry(reader, source.engine, source.place(ask).key("run", ask.id))
     effects = [
         _about(run, call)
         | {"key": call.intent.key, "arguments": codec.preview(run.arguments_of(call), 2000), "unknown": call.is_unknown}

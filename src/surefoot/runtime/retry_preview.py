@@ -4,8 +4,8 @@ import contextlib
 from typing import NamedTuple
 
 from surefoot.core import commands, fold
+from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, NotFound
-from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run
 from surefoot.core.status import Status
 from surefoot.runtime import sight
@@ -19,17 +19,18 @@ class RetryPreview(NamedTuple):
     left_applied: list[tuple[Run, Call]]  # made on seeing the failure, such as an undo, and not taken back
 
 
-def preview_retry(reader: Reader, engine: Engine, ref: RunRef) -> RetryPreview:
+def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     """Raises what the retry itself would, if it is refused."""
     preview = RetryPreview([], [])
-    runs, visited = [sight.look(reader, engine, run_key(ref)).verified()], {ref}
+    first = sight.look(reader, engine, key).verified()
+    runs, visited = [first], {first.ref}
     for run in runs:
         children = [(call, call.child) for call in run.calls.values() if call.child]  # the fold forgets reopened ones
         preview.left_applied.extend((run, call) for call in _applied_after_failure(run))
         try:
             _fold_retry(run)
         except Conflict:
-            if run.ref == ref:
+            if run is first:
                 raise
         for call in run.calls.values():
             if call.outcome is None and call.intent and not call.problem:
