@@ -53,3 +53,14 @@ def test_a_growing_conversation_costs_linear_space(app, raw, calls):
     chat.run("id", ["y" * 800_000])
     [(stored,)] = raw.sql("SELECT sum(length(body)) FROM events")
     assert stored < 1.1 * (800_000 + calls * 5000)
+
+
+def test_a_floor_without_its_hash_blocks_the_state(app, raw, programs):
+    app.state("notes").set({"n": 1}, expect=0)
+    app.state("notes").add("n")
+    raw.sql("UPDATE streams SET floor = 1")
+    with pytest.raises(Blocked):
+        app.state("notes").read()
+    for command in ("verify", "export"):
+        done = programs.surefoot(command)
+        assert done.returncode == 1 and "Traceback" not in done.stderr

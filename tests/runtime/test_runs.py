@@ -332,8 +332,11 @@ def test_tenants_do_not_see_each_other_and_handles_keep_their_scope(app):
     with app.using(tenant="acme"):
         assert flow.run("id", 1) == ["acme", 1]
         handle = app.get("id")
-    with pytest.raises(NotFound, match="not in this tenant"):
+    with pytest.raises(NotFound, match="not in this tenant") as elsewhere:
         app.get("id")
+    with pytest.raises(NotFound) as nowhere:
+        app.get("other")
+    assert str(elsewhere.value) == str(nowhere.value).replace("other", "id")
     assert app.runs() == []
     assert flow.run("id", 2) == ["default", 2]
     assert handle.result() == ["acme", 1]

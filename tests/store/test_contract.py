@@ -154,7 +154,7 @@ def test_names_are_only_text(db, ticks):
     db.write(lambda writer: writer.renew("it's ? %s", [(key, 1) for key in keys], 50))
     for key in keys:
         assert db.write(lambda writer, key=key: writer.lock(key)).lease_until == ticks.now + 50
-        assert names(db, name=key.name) == names(db, tenant=key.tenant) == [key.name]
+        assert names(db, tenant=key.tenant) == [key.name]
 
 
 def test_the_longest_name_fits_even_if_it_cannot_be_compressed(db):
@@ -341,7 +341,7 @@ def test_search_filters_and_pages_newest_first(db):
     assert (names(db, prefix="pay"), names(db, prefix="pay%")) == (["payx3", "pay%2"], ["pay%2"])
     assert names(db, contains="PAY") == ["payx3", "École!", "pay%2", "Pay_1"]
     assert [names(db, contains=part) for part in ("_", "%", "!", "É")] == [["Pay_1"], ["pay%2"], ["École!"], ["École!"]]
-    assert names(db, contains="é") == names(db, name="a\0b") == names(db, prefix="a\0b") == []
+    assert names(db, contains="é") == names(db, prefix="a\0b") == []
     assert names(db, statuses=["unknown", "queued"]) == ["payx3", "École!", "Pay_1"]
     assert (names(db, attention=True), names(db, owned=True)) == (["Pay_1"], ["pay%2"])
     assert db.read(lambda reader: reader.counts()) == {

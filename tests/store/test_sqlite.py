@@ -85,18 +85,21 @@ def test_reading_creates_no_store(app, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_read_only_folder(programs, tmp_path):
-    agent = programs.write("""
+@pytest.mark.parametrize(("mode", "use"), [(0o555, 'workflow(name="flow")(lambda: None).run("id")'), (0, "runs()")])
+def test_a_read_only_or_closed_folder(programs, tmp_path, mode, use):
+    folder = tmp_path / "closed"
+    folder.mkdir()
+    agent = programs.write(f"""
         import surefoot.store.sqlite
         if os.geteuid() == 0:
             os.seteuid(65534)
-        surefoot.App().workflow(name="flow")(lambda: None).run("id")
+        surefoot.App({str(folder / "a.db")!r}).{use}
     """)
-    tmp_path.chmod(0o555)
+    folder.chmod(mode)
     try:
         assert "is read-only. Make the file and its folder writable" in programs.run(agent).stderr
     finally:
-        tmp_path.chmod(0o755)
+        folder.chmod(0o755)
 
 
 def test_a_locked_store_is_reported_and_works_once_it_is_free(store, programs, monkeypatch):

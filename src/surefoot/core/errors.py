@@ -76,6 +76,15 @@ class Unreachable(StoreError):
     """The store's server has never answered this process: it is down, or the address is wrong."""
 
 
+def not_found(what: str, name: str, tenant: str, *listed_by: str) -> NotFound:
+    """The same whether or not another tenant has the name, since tenants must not learn of each other's."""
+    listing = " and ".join(f"`surefoot {command}`" for command in listed_by)
+    return NotFound(
+        f"There is no {what} {name!r} in tenant {tenant!r}. "
+        f"If it exists, it is not in this tenant: check the tenant, or see {listing}."
+    )
+
+
 # Stored failures, pickles and tracebacks then hold the public name, which can never move.
 for _kind in (Error, *Error.__subclasses__()):
     _kind.__module__ = "surefoot"

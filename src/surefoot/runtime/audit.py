@@ -7,7 +7,7 @@ from typing import TypeVar
 from surefoot.core import chain, checkpoint, events, fold, state
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
-from surefoot.core.errors import Blocked, NotFound
+from surefoot.core.errors import Blocked, not_found
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
@@ -214,11 +214,7 @@ def named(reader: Reader, tenant: str, name: str) -> list[Head]:
     """The run and the stream of this name, whichever exist."""
     if found := reader.heads([Key(tenant, "run", name), Key(tenant, "stream", name)]):
         return list(found.values())
-    is_elsewhere = reader.search(Query(name=name, deleted=True, limit=1))
-    hint = (
-        "It is not in this tenant; check --tenant." if is_elsewhere else "See `surefoot runs` and `surefoot streams`."
-    )
-    raise NotFound(f"There is no run or stream {name!r} in tenant {tenant!r}. {hint}")
+    raise not_found("run or stream", name, tenant, "runs", "streams")
 
 
 def in_batches(engine: Engine, query: Query, look: Callable[[Reader, Head], T]) -> Iterator[list[T]]:

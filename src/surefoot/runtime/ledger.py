@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from surefoot.core import chain, commands, events, fold, updates
 from surefoot.core.chain import Envelope, Key, Record, Validator
-from surefoot.core.errors import Blocked, Conflict, NotFound
+from surefoot.core.errors import Blocked, Conflict, NotFound, not_found
 from surefoot.core.events import Event, RunRef
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
@@ -15,7 +15,7 @@ from surefoot.core.status import Status, status_of, summarize
 from surefoot.runtime.engine import new_stamp
 from surefoot.runtime.seam import log
 from surefoot.store import history
-from surefoot.store.contract import Append, Query, Reader, Writer
+from surefoot.store.contract import Append, Reader, Writer
 
 if TYPE_CHECKING:
     from surefoot.runtime.engine import Engine
@@ -59,7 +59,7 @@ class Ledger:
     def load(self, reader: Reader) -> "Ledger":
         """Catch up with the store. Raises `NotFound` if there is no such run, and `Blocked` if it is damaged."""
         self.refresh(reader)
-        return self._required(reader)
+        return self._required()
 
     def refresh(self, reader: Reader) -> None:
         self._catch_up(reader, reader.heads([self.key]).get(self.key))
@@ -83,7 +83,7 @@ class Ledger:
         return self
 
     def lock_existing(self, writer: Writer) -> "Ledger":
-        return self.lock(writer)._required(writer)
+        return self.lock(writer)._required()
 
     def other(self, ref: RunRef) -> "Ledger":
         """Another run, to be written in the same transaction and announced with this one."""
@@ -101,15 +101,13 @@ class Ledger:
             return None
         return events.OwnerLost(since=min(now, max(now - lapsed_for, self.run.latest)), is_dead=is_dead)
 
-    def _required(self, reader: Reader) -> "Ledger":
+    def _required(self) -> "Ledger":
         if self.head is not None and self.head.deleted:
             raise NotFound(
                 f"Run {self.key.name!r} was pruned. Only its id is kept, so that it is never used again.", pruned=True
             )
         if not self.exists:
-            elsewhere = reader.search(Query(space="run", name=self.key.name, limit=1))
-            hint = " It is not in this tenant; check the tenant." if elsewhere else " List runs with `surefoot runs`."
-            raise NotFound(f"There is no run {self.key.name!r} in tenant {self.key.tenant!r}.{hint}")
+            raise not_found("run", self.key.name, self.key.tenant, "runs")
         return self
 
     def refuse_if_pruned(self) -> None:

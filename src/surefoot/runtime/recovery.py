@@ -7,12 +7,12 @@ from typing import TypeVar
 from surefoot.core import chain, checkpoint, state, streams
 from surefoot.core.chain import Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
-from surefoot.core.errors import Blocked, NotFound
+from surefoot.core.errors import Blocked, NotFound, not_found
 from surefoot.core.listing import Head
 from surefoot.core.state import Change, Position
 from surefoot.core.streams import Event
 from surefoot.store import history
-from surefoot.store.contract import Query, Reader, Writer
+from surefoot.store.contract import Reader, Writer
 from surefoot.store.sql import PAGE_BYTES
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def find(reader: Reader, key: Key, kind: str | None = None) -> Head | None:
 def require(reader: Reader, key: Key, kind: str | None = None) -> Head:
     head = find(reader, key, kind)
     if head is None:
-        raise missing(key, bool(reader.search(Query(space="stream", name=key.name, limit=1))))
+        raise missing(key)
     return head
 
 
@@ -40,9 +40,8 @@ def lock_if_there(writer: Writer, key: Key) -> Head | None:
     return find(writer, key) and writer.lock(key)
 
 
-def missing(key: Key, is_elsewhere: bool = False) -> NotFound:
-    hint = "It is not in this tenant; check the tenant." if is_elsewhere else "List them with `surefoot streams`."
-    return NotFound(f"There is no stream {key.name!r} in tenant {key.tenant!r}. {hint}")
+def missing(key: Key) -> NotFound:
+    return not_found("stream", key.name, key.tenant, "streams")
 
 
 def floor_of(head: Head) -> Link:

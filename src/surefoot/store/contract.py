@@ -36,7 +36,6 @@ class Query:
 
     tenant: str | None = None
     space: Space | None = None
-    name: str | None = None
     prefix: str | None = None
     contains: str | None = None  # in the name or the workflow, ignoring ASCII case
     statuses: Sequence[str] = ()

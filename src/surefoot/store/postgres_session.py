@@ -113,7 +113,7 @@ class Session(SqlSession):
         return self._clock()
 
     def search(self, query: Query) -> list[Head]:
-        is_storable = "\0" not in f"{query.tenant}{query.name}{query.prefix}{query.contains}"
+        is_storable = "\0" not in f"{query.tenant}{query.prefix}{query.contains}"
         return super().search(query) if is_storable else []
 
     def expect(self, keys: Sequence[Key]) -> None:

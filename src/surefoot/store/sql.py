@@ -21,7 +21,7 @@ _KEYS_A_STATEMENT = 500
 
 
 def head_from(row: Sequence[Any]) -> Head:
-    floor = Link(row[7], row[8]) if row[7] else None
+    floor = Link(row[7], row[8] or b"") if row[7] else None
     summary = Summary(row[13], row[14], row[15], bool(row[16]), *row[17:22]) if row[14] else None
     return Head(Key(*row[:3]), row[3], row[4], Link(row[5], row[6]), floor, bool(row[9]), summary, *row[10:13])
 
@@ -72,7 +72,6 @@ class SqlSession(ABC):
         filters: list[tuple[object, str, tuple[Any, ...]]] = [
             (query.tenant is not None, "tenant = ?", (query.tenant,)),
             (query.space, "space = ?", (query.space,)),
-            (query.name is not None, "name = ?", (query.name,)),
             (query.prefix, "substr(name, 1, ?) = ?", (len(query.prefix or ""), query.prefix)),
             (pattern, f"({like.format('name')} OR {like.format('workflow')})", (pattern, pattern)),
             (status, "status = ?", (status,)),

@@ -84,9 +84,9 @@ class _Session(SqlSession):
         return self._clock()
 
     def source(self, query: Query) -> str:
-        if query.name is None and query.attention:
+        if query.attention:
             return "streams INDEXED BY streams_by_attention"
-        return "streams INDEXED BY streams_by_owner" if query.name is None and query.owned else "streams"
+        return "streams INDEXED BY streams_by_owner" if query.owned else "streams"
 
     def lock(self, key: Key) -> Head | None:
         rows = self.rows(_HEAD, key)  # a write transaction already excludes every other

@@ -24,7 +24,11 @@ _FAULTS: list[tuple[tuple[type[BaseException], ...], bool, str]] = [
     ((apsw.BusyError, apsw.LockedError, TimeoutError), True, "is locked. Close or resume the program that holds it"),
     ((apsw.FullError,), True, "cannot grow: the disk is full. Free some space"),
     ((apsw.IOError, apsw.ProtocolError), True, "cannot be read or written. Check that the disk is not full or failing"),
-    ((apsw.ReadOnlyError, PermissionError), False, "is read-only. Make the file and its folder writable"),
+    (
+        (apsw.ReadOnlyError, PermissionError),
+        False,
+        "is read-only. Make the file and its folder writable",
+    ),
     ((FileNotFoundError, NotADirectoryError), False, "is in a folder that does not exist. Create the folder"),
     ((IsADirectoryError,), False, "is a folder. Name a file"),
     ((apsw.CantOpenError, OSError), False, "cannot be opened. Check that its folder is writable and has space"),
@@ -148,9 +152,12 @@ class SqliteFile:
         return connection
 
     def _open(self, create: bool) -> None:
-        if not create and not os.path.exists(self.path):
-            raise formats.no_store(self.path)
-        guard = Guard(self.path, create=create)
+        try:
+            guard = Guard(self.path, create=create)
+        except (FileNotFoundError, NotADirectoryError):
+            if create:
+                raise
+            raise formats.no_store(self.path) from None
         try:
             guard.begin_write(BUSY_SECONDS)
             try:
