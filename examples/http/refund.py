@@ -35,8 +35,8 @@ def show(label: str, mode: str, dedupe_window: float | None) -> None:
         print(f"{label}: {outcome}. Requests: {len(provider.calls)}. Refunds: {len(provider.effects)}.")
 
 
-if url := os.environ.get("SUREFOOT_PROVIDER_URL"):  # the crash test brings its own provider, and its own faults
-    print(refund_once("agent.db", url, 24 * 3600))
+if "SUREFOOT_TRIAL_DIR" in os.environ:  # the crash test brings its own provider, and its own faults
+    print(refund_once("agent.db", os.environ["SUREFOOT_PROVIDER_URL"], 24 * 3600))
 else:
     show("With keys", "dedupe", 24 * 3600)
     show("Without keys", "plain", None)
