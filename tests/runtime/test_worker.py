@@ -18,6 +18,21 @@ def test_concurrency_is_limited(clock, app):
     assert max(most) == 3 and {each.status() for each in handles} == {"succeeded"}
 
 
+def test_runs_are_taken_in_the_order_in_which_they_fell_due(clock, app):
+    ran = []
+    note = app.step(name="note")(lambda: ran.append(surefoot.current().run_id))
+    one, other = (app.workflow(name=name)(lambda: note()) for name in ("one", "other"))
+    app.workflow(name="sleeper")(lambda: [surefoot.sleep(5), note()]).start("woken")
+    with app.worker():
+        clock.advance(1)
+    for flow, id in ((one, "z"), (other, "y"), (one, "x")):
+        flow.start(id)
+        clock.advance(3)
+    with app.worker(concurrency=1):
+        clock.advance(1)
+    assert ran == ["z", "y", "woken", "x"]
+
+
 def test_a_worker_on_the_callers_loop_serves_every_tenant(app):
     @app.workflow
     async def flow():

@@ -402,7 +402,7 @@ def test_reserving_takes_the_longest_due_and_hides_them_for_a_while(db, ticks):
 
 
 def test_the_backlog_counts_what_is_due_and_since_when(db):
-    add_run(db, A, due=0.0, changed=7.0)
+    add_run(db, A, due=1.0, changed=7.0)
     add_run(db, B._replace(tenant="other"), due=5.0)
     add_run(db, C, due=5000.0)
     backlogs = db.read(lambda reader: [reader.backlog(tenant) for tenant in (None, "default", "none")])

@@ -101,6 +101,15 @@ class Session(SqlSession):
         self._forget_heads()
         self._unsent += [statement(_dialect(sql), each) for each in parameters]
 
+    def all_rows(self, sql: str, parameters: Iterable[Sequence[Any]]) -> list[Any]:
+        self._queue_held()
+        queries = [statement(_dialect(sql), each) for each in parameters]
+        if not queries:
+            return []
+        start = len(self._unsent)
+        self._unsent += queries
+        return [row for result in self._send()[start:] for row in self._wire.rows(result)]
+
     def commit(self) -> bool:
         """False if the server rolled back instead."""
         self._queue_held()

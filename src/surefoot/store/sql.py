@@ -47,6 +47,10 @@ class SqlSession(ABC):
     @abstractmethod
     def drop_events(self, serial: int, upto: int | None) -> None: ...
 
+    def all_rows(self, sql: str, parameters: Iterable[Sequence[Any]]) -> list[Any]:
+        """The rows of one query, asked with each set of parameters."""
+        return [row for each in parameters for row in self.rows(sql, each)]
+
     def expect(self, keys: Sequence[Key]) -> None:  # noqa: B027
         """Only a store with row locks has anything to gain."""
 
@@ -123,6 +127,8 @@ class SqlSession(ABC):
         columns: dict[str, Any] = summary._asdict() | {"attention": int(summary.attention)}
         if summary.owner is None:
             columns |= {"lease_until": 0.0, "pulse": b""}
+            if summary.due == 0:  # at once, but behind whatever fell due earlier
+                columns["due"] = self.now()
         elif lease is None:
             del columns["due"]  # while a run is owned, it is due when its lease lapses
         else:
@@ -154,9 +160,8 @@ class SqlSession(ABC):
 
     def _due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, lock: str) -> list[Key]:
         select = "SELECT due, tenant, space, name FROM streams WHERE {} ORDER BY due LIMIT ?" + lock
-        now, rows = self.now(), []
-        for workflow in workflows:
-            rows += self.rows(select.format("workflow = ? AND due <= ?"), (workflow, now, limit))
+        now = self.now()
+        rows = self.all_rows(select.format("workflow = ? AND due <= ?"), [(each, now, limit) for each in workflows])
         if owners:
             orphaned = f"owner IN ({marks(owners)}) AND workflow || '' IN ({marks(workflows)})"  # by the owner index
             rows += self.rows(select.format(orphaned), (*owners, *workflows, limit))
