@@ -8,7 +8,7 @@ import surefoot
 from surefoot import Conflict, NotFound, Snapshot
 from surefoot.cli import meter
 from surefoot.runtime import audit
-from tests.support.programs import eventually
+from tests.support.programs import eventually, freeze_outside_a_commit
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -113,13 +113,15 @@ def test_verify_mentions_a_runs_findings_and_prune_keeps_it(cli, app, programs):
 
         @app.effect
         def send():
-            os.kill(os.getpid(), signal.SIGSTOP)
+            print("sending", flush=True)
+            sys.stdin.read()
             return "sent"
 
         send.once("late")
     """)
     frozen = programs.start(program)
-    os.waitpid(frozen.pid, os.WUNTRACED)
+    frozen.stdout.readline()
+    freeze_outside_a_commit(frozen, app)
     eventually(lambda: app.get("late").status() == "unknown")
     app.get("late").resolve("fail")
     frozen.send_signal(signal.SIGCONT)

@@ -12,7 +12,7 @@ import pytest
 
 import surefoot
 from tests.support.lines import read_until
-from tests.support.programs import PATIENCE
+from tests.support.programs import PATIENCE, freeze_outside_a_commit
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_piped_it_tells_of_a_frozen_owner_then_a_dead_one_then_the_end(programs,
     owner = programs.start(agent)
     owner.stdout.readline()
     next(each for each in app.get("r").watch() if each.kind == "progress")
-    owner.send_signal(signal.SIGSTOP)
+    freeze_outside_a_commit(owner, app)
     watcher = programs.start("-m", "surefoot", "watch", "r")
     said = read_until(watcher.stdout, "refund (call 1) is making no progress")
     owner.kill()

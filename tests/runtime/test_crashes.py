@@ -7,7 +7,7 @@ import time
 import pytest
 
 from surefoot import Conflict
-from tests.support.programs import eventually
+from tests.support.programs import eventually, freeze_outside_a_commit
 
 REFUNDER = """
     app = surefoot.App(lease=600)
@@ -225,12 +225,6 @@ TWO_STEPS = """
     except surefoot.Conflict as error:
         print(error)
 """
-
-
-def freeze_outside_a_commit(process, app):
-    """A process that is frozen inside a SQLite commit would keep the whole file locked."""
-    app._place().engine.is_open or app.runs()
-    app._place().engine.store.write(lambda writer: process.send_signal(signal.SIGSTOP) or time.sleep(0.05))
 
 
 @pytest.mark.parametrize("where", ["in a step", "between steps"])

@@ -1,6 +1,7 @@
 """Real child processes for tests: started, killed and reaped by their ids."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -71,6 +72,17 @@ class Programs:
 
     def surefoot(self, *arguments, **environment):
         return self.run("-m", "surefoot", *arguments, **environment)
+
+
+def freeze_outside_a_commit(process, app):
+    """A process that is frozen inside a SQLite commit would keep the whole file locked."""
+
+    def freeze(writer):
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+
+    app.runs()
+    app._place().engine.store.write(freeze)
 
 
 def is_suspended(handle):
