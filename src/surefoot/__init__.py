@@ -18,10 +18,10 @@ from surefoot.core.status import Status
 from surefoot.core.streams import ANY, Event, Snapshot
 from surefoot.core.updates import Update
 from surefoot.runtime.app import App
-from surefoot.runtime.handle import Handle
 from surefoot.runtime.inside import aio, current, emit, now, patched, progress, sleep, uuid, wait
-from surefoot.runtime.state import State
-from surefoot.runtime.stream import Stream
+from surefoot.runtime.outside.handle import Handle
+from surefoot.runtime.streams.state import State
+from surefoot.runtime.streams.stream import Stream
 
 __all__ = [
     "ANY",

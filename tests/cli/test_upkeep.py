@@ -7,7 +7,7 @@ import pytest
 import surefoot
 from surefoot import Conflict, NotFound, Snapshot
 from surefoot.cli import meter
-from surefoot.runtime import audit
+from surefoot.runtime.upkeep import audit
 from tests.support.programs import eventually, freeze_outside_a_commit
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)

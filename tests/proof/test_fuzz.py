@@ -17,8 +17,8 @@ import pytest
 import surefoot
 from surefoot.core import codec, shapes
 from surefoot.proof.check import fixture
-from surefoot.runtime import audit, exporting, importing
-from surefoot.runtime.delivery import Delivery
+from surefoot.runtime.upkeep import audit, exporting, importing
+from surefoot.runtime.upkeep.delivery import Delivery
 from surefoot.store import open_store
 from surefoot.store.contract import Query
 

@@ -7,9 +7,9 @@ import pytest
 
 from surefoot.core import events, moves
 from surefoot.proof.simulator import Rule, simulate
-from surefoot.runtime.attempt import Attempt
-from surefoot.runtime.execution import Execution
 from surefoot.runtime.flow import Promise
+from surefoot.runtime.owner.attempt import Attempt
+from surefoot.runtime.owner.execution import Execution
 from surefoot.store import committer
 from surefoot.store.sql import SqlSession
 

@@ -15,7 +15,7 @@ from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, wait_id
 from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
 from surefoot.runtime.flow import block
-from surefoot.runtime.retry_preview import preview_retry
+from surefoot.runtime.outside.retry_preview import preview_retry
 
 _ARGUMENTS_SHOWN = 4000
 _MOST_OTHER_RUNS = 20

@@ -10,9 +10,9 @@ from rich.text import Text
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, urgency, why_not_taken
-from surefoot.runtime import sight
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import block
+from surefoot.runtime.outside import sight
 from surefoot.store.contract import Query, Reader
 
 _WIDEST_COLUMN = 40

@@ -19,8 +19,8 @@ from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status, named, pulse_of
 from surefoot.core.updates import Update
 from surefoot.runtime.flow import block
-from surefoot.runtime.sight import Sight
-from surefoot.runtime.watch import Follower
+from surefoot.runtime.outside.sight import Sight
+from surefoot.runtime.outside.watch import Follower
 
 Tick = tuple[list[Update], Sight]
 

@@ -23,9 +23,9 @@ from surefoot.core import report
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.limits import check_id
-from surefoot.runtime import sight
 from surefoot.runtime.flow import block
-from surefoot.runtime.watch import POLICIES
+from surefoot.runtime.outside import sight
+from surefoot.runtime.outside.watch import POLICIES
 from surefoot.store.contract import Query
 
 _ROWS = 50

@@ -16,8 +16,8 @@ from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.listing import Head
 from surefoot.core.streams import Event, check_reached
-from surefoot.runtime import recovery
 from surefoot.runtime.flow import block
+from surefoot.runtime.streams import recovery
 from surefoot.store import history
 from surefoot.store.contract import Query, Reader
 

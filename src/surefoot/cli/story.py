@@ -13,7 +13,7 @@ from surefoot.core.events import Event
 from surefoot.core.limits import shorten
 from surefoot.core.run import Attempt, Call, Run
 from surefoot.core.status import named, pulse_of
-from surefoot.runtime.sight import Sight
+from surefoot.runtime.outside.sight import Sight
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
 _ATTEMPTS_SHOWN = 5

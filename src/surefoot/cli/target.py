@@ -8,10 +8,10 @@ from surefoot.cli.common import open_place
 from surefoot.core import commands
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
-from surefoot.runtime import sight
 from surefoot.runtime.flow import block
-from surefoot.runtime.handle import Handle
 from surefoot.runtime.ledger import Ledger, Listener
+from surefoot.runtime.outside import sight
+from surefoot.runtime.outside.handle import Handle
 from surefoot.runtime.place import Place
 from surefoot.store import is_url
 

@@ -13,9 +13,9 @@ from surefoot.cli.meter import Meter
 from surefoot.cli.words import counted
 from surefoot.core.errors import Error, Invalid, StoreError
 from surefoot.core.limits import check_id, check_tenant
-from surefoot.runtime import exporting, importing
-from surefoot.runtime.delivery import Delivery
 from surefoot.runtime.flow import block
+from surefoot.runtime.upkeep import exporting, importing
+from surefoot.runtime.upkeep.delivery import Delivery
 
 NamesArgument = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Runs, states or streams.")]
 AnyTenantOption = Annotated[

@@ -15,11 +15,11 @@ from surefoot.cli.words import counted
 from surefoot.core.chain import Key, Link
 from surefoot.core.cloudevents import KeptHead
 from surefoot.core.errors import Blocked, Invalid, NotFound, StoreError
-from surefoot.runtime import delivery, event_files
 from surefoot.runtime.engine import Engine
 from surefoot.runtime.flow import block
-from surefoot.runtime.pruning import USUAL_DAYS, Decision, Pruner
-from surefoot.runtime.verifying import Finding, Verification
+from surefoot.runtime.upkeep import delivery, event_files
+from surefoot.runtime.upkeep.pruning import USUAL_DAYS, Decision, Pruner
+from surefoot.runtime.upkeep.verifying import Finding, Verification
 
 _UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_LISTED = 20

@@ -10,11 +10,11 @@ from surefoot.core.limits import check_id
 from surefoot.core.run import Call, Run
 from surefoot.desk.runs import RunRequest
 from surefoot.desk.source import Count, Json, Source
-from surefoot.runtime import operator
 from surefoot.runtime.flow import drive
-from surefoot.runtime.handle import AsyncHandle
 from surefoot.runtime.ledger import Ledger
-from surefoot.runtime.retry_preview import preview_retry
+from surefoot.runtime.outside import operator
+from surefoot.runtime.outside.handle import AsyncHandle
+from surefoot.runtime.outside.retry_preview import preview_retry
 from surefoot.store.contract import Reader, Writer
 
 

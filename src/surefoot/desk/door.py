@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from surefoot.core.errors import Invalid
-from surefoot.runtime.operator import whoami
+from surefoot.runtime.outside.operator import whoami
 
 Identify = Callable[[Request], str | Awaitable[str | None] | None]
 

@@ -11,8 +11,8 @@ from surefoot.core import report
 from surefoot.core.limits import check_id
 from surefoot.core.status import BY_URGENCY, Status
 from surefoot.desk.source import Ask, Json, PageSize, Source
-from surefoot.runtime import sight
 from surefoot.runtime.engine import Engine
+from surefoot.runtime.outside import sight
 from surefoot.store import is_url
 from surefoot.store.contract import Query, Reader
 

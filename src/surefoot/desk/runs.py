@@ -15,8 +15,9 @@ from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS
 from surefoot.desk.captions import caption
 from surefoot.desk.source import Ask, Count, Json, Source
 from surefoot.desk.story import Feed, Story
-from surefoot.runtime import feed, sight
 from surefoot.runtime.ledger import Ledger, Listener
+from surefoot.runtime.outside import sight
+from surefoot.runtime.owner import feed
 from surefoot.store import history
 from surefoot.store.contract import Reader
 

@@ -16,7 +16,7 @@ from surefoot.core.status import Pulse, Status, has_stopped, status_of, summariz
 from surefoot.core.updates import FeedItem, Update
 from surefoot.desk.captions import caption
 from surefoot.desk.source import Json
-from surefoot.runtime.sight import Sight
+from surefoot.runtime.outside.sight import Sight
 
 Feed = Sequence[tuple[int, FeedItem]]
 

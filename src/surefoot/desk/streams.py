@@ -16,7 +16,8 @@ from surefoot.core.streams import Event
 from surefoot.desk.listing import tenants
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Ask, Count, Json, PageSize, Source
-from surefoot.runtime import audit, recovery
+from surefoot.runtime.streams import recovery
+from surefoot.runtime.upkeep import audit
 from surefoot.store import history
 from surefoot.store.contract import Query, Reader
 

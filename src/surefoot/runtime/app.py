@@ -12,16 +12,18 @@ from surefoot.core.schemas import Schemas
 from surefoot.core.status import urgency
 from surefoot.core.streams import Event
 from surefoot.core.updates import Update
-from surefoot.runtime import handle, named, seam, sight, typed
+from surefoot.runtime import seam, typed
 from surefoot.runtime.definition import Definition, ExceptionOption, Kind, policy_from
 from surefoot.runtime.engine import Engine, Settings
 from surefoot.runtime.flow import block, drive
 from surefoot.runtime.functions import decorate
-from surefoot.runtime.handle import Handle
+from surefoot.runtime.outside import handle, sight
+from surefoot.runtime.outside.handle import Handle
 from surefoot.runtime.place import Place
-from surefoot.runtime.projection import Projection
-from surefoot.runtime.state import State
-from surefoot.runtime.stream import Entry, Stream, append_all
+from surefoot.runtime.streams import named
+from surefoot.runtime.streams.projection import Projection
+from surefoot.runtime.streams.state import State
+from surefoot.runtime.streams.stream import Entry, Stream, append_all
 from surefoot.runtime.worker import Worker
 from surefoot.store import is_url
 from surefoot.store.contract import Query

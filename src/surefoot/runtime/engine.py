@@ -17,7 +17,7 @@ from surefoot.core.errors import NoStore, StoreError
 from surefoot.core.updates import Update
 from surefoot.runtime import seam
 from surefoot.runtime.flow import Promise, first
-from surefoot.runtime.supervisor import Supervisor
+from surefoot.runtime.owner.supervisor import Supervisor
 from surefoot.runtime.watcher import Watcher
 from surefoot.store.committer import Committer, Write
 from surefoot.store.contract import Append, Reader, Store, Writer

@@ -12,17 +12,17 @@ from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, Out
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
 from surefoot.core.status import STUCK, status_of
-from surefoot.runtime import children
 from surefoot.runtime.definition import Definition
-from surefoot.runtime.execution import Execution
 from surefoot.runtime.flow import Either, Promise, block, drive, first, launch
-from surefoot.runtime.halts import Halt
-from surefoot.runtime.handle import Handle
-from surefoot.runtime.invocation import Transaction
 from surefoot.runtime.ledger import Ledger
-from surefoot.runtime.obtain import obtain
+from surefoot.runtime.outside.handle import Handle
+from surefoot.runtime.owner import children
+from surefoot.runtime.owner.execution import Execution
+from surefoot.runtime.owner.halts import Halt
+from surefoot.runtime.owner.invocation import Transaction
+from surefoot.runtime.owner.obtain import obtain
+from surefoot.runtime.owner.request import Binding, Request
 from surefoot.runtime.place import Place
-from surefoot.runtime.request import Binding, Request
 from surefoot.runtime.scope import SCOPE, Scope, workflow_calls
 from surefoot.store.contract import Writer
 

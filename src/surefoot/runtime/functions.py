@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import Duration, seconds
-from surefoot.runtime import entry, handle
+from surefoot.runtime import entry
 from surefoot.runtime.definition import Definition
 from surefoot.runtime.flow import awaitable, block, blocking, drive
+from surefoot.runtime.outside import handle
+from surefoot.runtime.owner.work import Work
 from surefoot.runtime.scope import workflow_calls
-from surefoot.runtime.work import Work
 
 if TYPE_CHECKING:
     from surefoot.runtime.app import App

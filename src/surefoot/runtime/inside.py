@@ -13,8 +13,8 @@ from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, 
 from surefoot.core.replay import PATCHED
 from surefoot.runtime import seam
 from surefoot.runtime.flow import awaitable, block, blocking, drive, first
+from surefoot.runtime.owner.waits import Wait
 from surefoot.runtime.scope import SCOPE, Scope, workflow_calls
-from surefoot.runtime.waits import Wait
 
 T = TypeVar("T")
 

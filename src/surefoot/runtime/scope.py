@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from surefoot.core.events import Site
 
 if TYPE_CHECKING:
-    from surefoot.runtime.attempt import Attempt
-    from surefoot.runtime.calls import Calls
-    from surefoot.runtime.execution import Execution
     from surefoot.runtime.inside import Current
+    from surefoot.runtime.owner.attempt import Attempt
+    from surefoot.runtime.owner.calls import Calls
+    from surefoot.runtime.owner.execution import Execution
 
 
 class Scope:

@@ -5,7 +5,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypedDi
 
 from surefoot.core.limits import Duration
 from surefoot.runtime.definition import ExceptionOption
-from surefoot.runtime.handle import Handle
+from surefoot.runtime.outside.handle import Handle
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -13,14 +13,14 @@ import msgspec
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, Error, StoreError, Unreachable
 from surefoot.core.status import WorkerReport
-from surefoot.runtime import sight
 from surefoot.runtime.definition import Definition
 from surefoot.runtime.flow import Promise, block, drive, first, launch
-from surefoot.runtime.obtain import obtain
+from surefoot.runtime.outside import sight
+from surefoot.runtime.owner.obtain import obtain
+from surefoot.runtime.owner.request import Request
+from surefoot.runtime.owner.supervisor import MAX_ABANDONED_THREADS
 from surefoot.runtime.place import Place
-from surefoot.runtime.request import Request
 from surefoot.runtime.seam import log
-from surefoot.runtime.supervisor import MAX_ABANDONED_THREADS
 from surefoot.store.contract import Reader, Writer
 
 POLL_SECONDS = 0.1

@@ -15,7 +15,7 @@ from surefoot.core.limits import check_id, check_tenant
 from surefoot.core.plain_events import PlainEvent, Row, plain_event
 from surefoot.proof.check.projection import Fold, Projection
 from surefoot.proof.check.values import plain
-from surefoot.runtime.event_files import read_rows
+from surefoot.runtime.upkeep.event_files import read_rows
 
 Version = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 

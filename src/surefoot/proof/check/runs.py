@@ -22,15 +22,15 @@ from surefoot.core.replay import Ticket
 from surefoot.core.status import ENDED, Status
 from surefoot.runtime import seam
 from surefoot.runtime.app import App
-from surefoot.runtime.conductor import Conductor
 from surefoot.runtime.courier import courier_for
 from surefoot.runtime.engine import Engine
-from surefoot.runtime.execution import Execution
 from surefoot.runtime.flow import Promise, drive, first, launch
-from surefoot.runtime.halts import Halt, Unwind
 from surefoot.runtime.ledger import Ledger
+from surefoot.runtime.owner.conductor import Conductor
+from surefoot.runtime.owner.execution import Execution
+from surefoot.runtime.owner.halts import Halt, Unwind
+from surefoot.runtime.owner.request import Request
 from surefoot.runtime.place import Place
-from surefoot.runtime.request import Request
 from surefoot.store import history, open_store
 from surefoot.store.contract import Append, Query, Reader, Store, Writer
 

@@ -15,9 +15,10 @@ from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, Status
 from surefoot.proof.crashtest.crasher import Entry
-from surefoot.runtime import recovery, sight
 from surefoot.runtime.app import App
 from surefoot.runtime.flow import block
+from surefoot.runtime.outside import sight
+from surefoot.runtime.streams import recovery
 from surefoot.store import history
 from surefoot.store.contract import Query, Reader
 

@@ -9,7 +9,7 @@ from surefoot.core.run import Run
 from surefoot.core.status import ENDED, Status, summarize
 from surefoot.proof.simulator.agent import TALLY
 from surefoot.proof.simulator.model import Model, Rule
-from surefoot.runtime import recovery
+from surefoot.runtime.streams import recovery
 from surefoot.store import history
 from surefoot.store.contract import Query, Reader
 

@@ -1,0 +1,1 @@
+"""Drives a run that this process has claimed. Start at `obtain`."""

@@ -1,0 +1,1 @@
+"""States, streams and projections."""
