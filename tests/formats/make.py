@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 
 import surefoot
@@ -79,6 +80,8 @@ def main(stem, *rest):
     seam.current.new_owner = lambda: "host"
     seam.current.is_dead = lambda owner: not app._place().engine.supervisor.executions()
     traceback.format_exception = lambda error: ["(a traceback)"]
+    # Its leases have lapsed and its runs are due on any machine, even one whose clock is slow.
+    time.time = lambda now=time.time: now() - 3 * 365 * 86400
     if stem == "--crash":
         world["send"] = lambda what: os.kill(os.getpid(), signal.SIGKILL)
         simple.run(*rest or ["crashed"], "i")
