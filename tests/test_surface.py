@@ -17,6 +17,8 @@ import surefoot
 from surefoot import cli, testing
 from surefoot.desk import Desk
 from surefoot.proof import pytest_plugin
+from surefoot.proof.crashtest.results import Trial
+from surefoot.proof.provider import ProviderCall
 
 ROOT = Path(__file__).parent.parent
 INTEGRATIONS = ("adk", "http", "langgraph", "otel", "pydantic_ai")
@@ -81,6 +83,8 @@ def reached_names():
         yield from members("current()", seen[0])
         yield from members("projection", app.projection(initial=0, name="sum")(lambda value, event: value))
         yield from members("clock.aio", testing.VirtualClock().aio)
+        yield from members("trial", Trial)
+        yield from members("provider call", ProviderCall)
         yield from (f"provider.{name}" for name in sorted(vars(provider)) if not name.startswith("_"))
         described = handle.describe()
     call = described["calls"][0]
