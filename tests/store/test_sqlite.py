@@ -211,3 +211,28 @@ def test_an_append_costs_the_same_among_many_streams(store, appends):
     others = [Key("default", "run", f"other{number}") for number in range(2000)]
     opened.append([Append(key, "run", origin(key), [(1, b"body", b"hash")]) for key in others])
     assert 0 < instructions("many") <= few + 2
+
+
+def test_an_append_never_joins_a_transaction_that_was_left_open(store):
+    opened, key = open_store(store), Key("default", "run", "id")
+    opened._file._writer.execute("BEGIN IMMEDIATE; INSERT INTO workers VALUES ('half', 0, x'')")
+    assert opened.append([Append(key, "run", origin(key), [(1, b"body", b"hash")])]) == [True]
+    assert opened.read(lambda reader: (reader.events(key, 0, 5), reader.workers())) == ([(1, b"body", b"hash")], [])
+
+
+def test_a_large_commit_needs_no_temporary_folder(programs):
+    agent = programs.write("""
+        app = surefoot.App()
+
+        @app.effect
+        async def send(number):
+            return "x" * 100_000
+
+        @app.workflow
+        async def flow():
+            return len(await asyncio.gather(*map(send, range(30))))
+
+        print(asyncio.run(flow.run("id")))
+    """)
+    done = programs.run(agent, SQLITE_TMPDIR="/proc/self/fd")  # it passes for writable, but takes no file
+    assert done.stdout == "30\n", done.stderr

@@ -70,7 +70,7 @@ class Wire:
         self._decoder = Transformer(connection)
         self._may_prepare = may_prepare
         self._prepared: dict[bytes, bytes] = {}  # names, by statement
-        self._names = (b"surefoot_%d" % number for number in itertools.count())
+        self._numbers = itertools.count()
         self._socket = self._pgconn.socket
         self._selector = _Selector()
         self._selector.register(self._socket, selectors.EVENT_READ)
@@ -111,7 +111,7 @@ class Wire:
         for sql, values, formats, _ in bundle:
             name = self._prepared.get(sql) or fresh.get(sql)
             if name is None and may_prepare:
-                name = fresh[sql] = next(self._names)
+                name = fresh[sql] = b"surefoot_%d" % next(self._numbers)
                 pgconn.send_prepare(name, sql)
                 requests.append(sql)
             if name is None:

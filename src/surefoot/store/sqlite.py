@@ -1,5 +1,6 @@
 """The store on one SQLite file, in WAL mode with every commit synced."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -59,7 +60,8 @@ class SqliteStore:
         def vacuum(connection: apsw.Connection) -> None:
             pages, free, size = map(connection.pragma, ("page_count", "freelist_count", "page_size"))
             if free > pages / 5 and (pages - free) * size < _MOST_BYTES_TO_COPY:
-                connection.execute("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                with contextlib.closing(self._file.connect()) as other:  # the writer would make its copy in memory
+                    other.execute("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
         self._file.transact(vacuum, write=True, is_whole=True)
 

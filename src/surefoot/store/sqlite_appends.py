@@ -20,6 +20,7 @@ _IS_KEY = "tenant = new.tenant AND space = new.space AND name = new.name"
 
 # The last five columns are set on an append's first record only. Rows without a hash are padding.
 SET_UP = f"""
+    PRAGMA temp_store = MEMORY;  -- a commit must not depend on a writable temporary folder
     CREATE TEMP VIEW appends (tenant, space, name, revision, id, hash, body, kind, after, after_hash, last, last_hash)
         AS SELECT {", ".join(["NULL"] * _WIDTH)};
     CREATE TEMP TRIGGER append INSTEAD OF INSERT ON appends WHEN new.hash NOTNULL BEGIN

@@ -74,6 +74,8 @@ class SqliteFile:
                 if write:
                     guard.begin_write(BUSY_SECONDS)
                 try:
+                    if connection.in_transaction:  # a second interrupt cut a rollback short
+                        connection.execute("ROLLBACK")
                     if is_whole:
                         result = work(connection, *args)
                     else:
@@ -105,7 +107,7 @@ class SqliteFile:
             if self._guard is None:
                 self.open(create=False)
             assert self._guard is not None and self._writer is not None
-            connection = self._writer if write else self._idle.pop() if self._idle else self._connect()
+            connection = self._writer if write else self._idle.pop() if self._idle else self.connect()
             self._lent += 1
             return self._guard, connection
 
@@ -138,7 +140,7 @@ class SqliteFile:
                 guard.close()
             self._idle, self._writer, self._stale = [], None, False
 
-    def _connect(self) -> apsw.Connection:
+    def connect(self) -> apsw.Connection:
         connection = apsw.Connection(self.path, flags=apsw.SQLITE_OPEN_READWRITE, vfs=self._vfs)
         connection.set_busy_timeout(int(BUSY_SECONDS * 1000))
         try:
@@ -162,7 +164,7 @@ class SqliteFile:
             guard.begin_write(BUSY_SECONDS)
             try:
                 self._refuse_foreign(guard.header(), create)
-                self._writer = self._connect()
+                self._writer = self.connect()
                 self._prepare(self._writer)
                 guard.protect(BUSY_SECONDS)
             finally:
