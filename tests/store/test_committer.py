@@ -153,5 +153,6 @@ def test_a_job_that_raises_keeps_nothing_and_spares_its_batch(app):
     refused, other = engine.submit(refuse), engine.submit(lambda writer: writer.save_worker("other", b"{}"))
     engine.flush(inline=True)
     eventually(lambda: refused.done and other.done)
-    assert (str(refused.error), other.error) == ("refused", None)
+    with pytest.raises(surefoot.Conflict, match="refused"):
+        refused.result()
     assert len(app.stream("kept").events()) == len(engine.store.read(lambda reader: reader.workers())) == 1

@@ -18,6 +18,7 @@ Space = Literal["run", "stream"]
 
 HASH_BYTES = 16
 _REMEMBERED = 4096
+_EMPTY = blake2b(digest_size=HASH_BYTES)
 
 
 class Key(NamedTuple):
@@ -56,7 +57,9 @@ class Inconsistent(Exception):
 
 
 def checksum(data: bytes) -> bytes:
-    return blake2b(data, digest_size=HASH_BYTES).digest()
+    hasher = _EMPTY.copy()  # quicker than making one
+    hasher.update(data)
+    return hasher.digest()
 
 
 def origin(key: Key) -> Link:
@@ -65,7 +68,7 @@ def origin(key: Key) -> Link:
 
 
 def link_hash(previous: bytes, revision: int, body: bytes) -> bytes:
-    return blake2b(b"%b%d:%b" % (previous, revision, body), digest_size=HASH_BYTES).digest()
+    return checksum(b"%b%d:%b" % (previous, revision, body))
 
 
 def seal(after: Link, envelopes: Iterable[Envelope]) -> list[Record]:

@@ -24,26 +24,21 @@ Flow = Coroutine[Any, Any, T]
 
 
 class Promise(Generic[T]):
-    """A value to come. The first to settle it wins. Never settle one while holding a lock: flows run at once.
+    """A value to come. Once it is settled, it stays so. Never settle one while holding a lock: flows run at once.
 
     `start`, if set, is called by whoever first waits. Its argument says that the waiter's thread may do the work.
     """
 
-    __slots__ = ("_callbacks", "_outcomes", "done", "start")
+    __slots__ = ("_callbacks", "_outcome", "done", "start")
 
     def __init__(self, start: Callable[[bool], object] | None = None) -> None:
         self.start = start
         self.done = False
-        self._outcomes: list[tuple[Any, BaseException | None]] = []
         self._callbacks: list[Callable[[], object]] = []
-
-    @property
-    def error(self) -> BaseException | None:
-        return self._outcomes[0][1]
 
     def settle(self, value: Any = None, error: BaseException | None = None) -> None:
         if not self.done:
-            self._outcomes.append((value, error))  # of two racing threads, the first to append wins
+            self._outcome: tuple[Any, BaseException | None] = (value, error)
             self.done = True
             if self._callbacks:
                 self._notify()
@@ -66,7 +61,7 @@ class Promise(Generic[T]):
             callback()
 
     def result(self) -> T:
-        value, error = self._outcomes[0]
+        value, error = self._outcome
         if error is not None:
             raise error
         return value  # type: ignore[no-any-return]
@@ -165,15 +160,15 @@ def _settled(promise: Promise[Any]) -> asyncio.Future[None]:
 def launch(flow: Flow[T]) -> Promise[T]:
     runner = _Runner(flow)
     runner.resume()
-    return runner.ended
+    return runner
 
 
-class _Runner(Generic[T]):
-    __slots__ = ("ended", "flow")
+class _Runner(Promise[T]):
+    __slots__ = ("flow",)
 
     def __init__(self, flow: Flow[T]) -> None:
+        Promise.__init__(self)
         self.flow = flow
-        self.ended: Promise[T] = Promise()
 
     def resume(self) -> None:
         try:
@@ -186,7 +181,7 @@ class _Runner(Generic[T]):
         else:
             step.then(self.resume)
             return
-        self.ended.settle(*outcome)
+        self.settle(*outcome)
 
 
 def blocking(make_flow: Callable[P, Flow[T]]) -> Callable[P, T]:

@@ -37,7 +37,7 @@ class Body:
         self._on_end = on_end
         self._task: asyncio.Task[None] | None = None
         self._is_over = False
-        self._stray: list[bool] = []
+        self._stray: list[bool] | None = None  # popped once, by whichever thread comes first
         self.is_abandoned = False
 
     def start(self, inline: bool = False) -> None:
@@ -64,11 +64,12 @@ class Body:
             courier_for(self._loop).post(self._cancel)
             return
         self._engine.supervisor.thread_abandoned(what)
-        self._stray.append(True)
+        self._stray = [True]
         if self._is_over:
             self._uncount()
 
     def _uncount(self) -> None:
+        assert self._stray is not None
         try:
             self._stray.pop()
         except IndexError:

@@ -4,10 +4,12 @@ The hot path is a bare append on the known head. Whenever that will not do (some
 changes, another stream is written too), the same entries go through a transaction that catches up first.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from surefoot.core import chain, events, fold, moves
+from surefoot.core.chain import Record
 from surefoot.core.errors import Conflict
 from surefoot.core.events import Event
 from surefoot.runtime.engine import new_stamp
@@ -105,15 +107,17 @@ class Journal:
         )
 
     def _appending(self, entries: list[_Entry], quiet: list[Event], time: float, append: Append) -> Write:
-        def done(is_stored: bool, error: BaseException | None) -> None:
-            if error is None and not is_stored:
-                self._transact(entries)
-                return
-            if error is None:
-                self._ledger.appended(quiet, time, append.records[-1])
-            self._finish(entries, [True] * len(entries), error)
+        return Write(append, functools.partial(self._appended, entries, quiet, time, append.records[-1]), True)
 
-        return Write(append, done, True)
+    def _appended(
+        self, entries: list[_Entry], quiet: list[Event], time: float, last: Record, is_stored: bool, error: Any
+    ) -> None:
+        if error is None and not is_stored:
+            self._transact(entries)
+            return
+        if error is None:
+            self._ledger.appended(quiet, time, last)
+        self._finish(entries, [True] * len(entries), error)
 
     def _transact(self, entries: list[_Entry]) -> None:
         def done(permitted: list[bool], error: BaseException | None) -> None:

@@ -80,14 +80,13 @@ class Work(Invocation):
                 move = moves.next_move(run, call, self.definition.policy, seam.now())
                 if move is Move.DONE or not execution.wants(ticket, move):
                     return
-                is_held = move is Move.START and not moves.may_start(run)
-                changed = execution.changed() if is_held or not isinstance(move, Move) else None
-            if is_held:
-                execution.hold()
+                is_due = type(move) is Move and (move is not Move.START or moves.may_start(run))
+                changed = None if is_due else execution.changed()
             if changed is not None:
-                await first(
-                    changed, timeout=None if isinstance(move, Move) else max(move - seam.now(), 0.001), clock=seam
-                )
+                if move is Move.START:
+                    execution.hold()
+                pause = None if isinstance(move, Move) else max(move - seam.now(), 0.001)
+                await first(changed, timeout=pause, clock=seam)
             elif call is None:
                 await Attempt(execution, self, ticket, 1, True).run()
             elif move is Move.START or move is Move.RESEND:
