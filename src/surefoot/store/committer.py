@@ -14,7 +14,7 @@ from surefoot.store.contract import Append, Reader, Store, Writer
 
 Job = Callable[[Writer], Any]
 
-_BATCH = 1000
+_BATCH = 500  # so that a batch of appends fits one SQLite statement
 _LONGEST_PAUSE = 0.5
 _READS = {*vars(Reader), "expect", "lock"}
 
