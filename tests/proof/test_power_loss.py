@@ -87,14 +87,14 @@ def test_no_cut_loses_an_acknowledged_event_intent_or_result(tmp_path, survives)
 
 
 def test_synchronous_normal_loses_acknowledged_writes(tmp_path, monkeypatch):
-    connect = SqliteFile._connect
+    connect = SqliteFile.connect
 
     def connect_carelessly(self):
         connection = connect(self)
         connection.pragma("synchronous", "NORMAL")
         return connection
 
-    monkeypatch.setattr(SqliteFile, "_connect", connect_carelessly)
+    monkeypatch.setattr(SqliteFile, "connect", connect_carelessly)
     assert {name for broken in sweep(tmp_path, none_survive) for name in broken} == {"events", "intents", "results"}
 
 
