@@ -7,9 +7,12 @@ import pytest
 
 from surefoot.core import events, moves
 from surefoot.proof.simulator import Rule, simulate
+from surefoot.proof.simulator.model import Model
+from surefoot.proof.simulator.world import World
 from surefoot.runtime.flow import Promise
 from surefoot.runtime.owner.attempt import Attempt
 from surefoot.runtime.owner.execution import Execution
+from surefoot.runtime.owner.handover import Handover
 from surefoot.store import committer
 from surefoot.store.sql import SqlSession
 
@@ -32,6 +35,15 @@ def test_a_seed_repeats_exactly_in_another_process():
     assert (ran.returncode, ran.stderr) == (0, "")
     assert ran.stdout.splitlines()[:-2] == [line for trace in traces for line in trace]
     assert traces[0] != traces[1]
+
+
+def test_a_timeout_that_a_slow_scheduler_makes_expire_on_replay_is_no_violation(monkeypatch):
+    monkeypatch.setattr(World, "latency", lambda self: self.random.uniform(0, 0.2 if self.chance(0.1) else 0.001))
+    with monkeypatch.context() as strictly:
+        strictly.setattr(Model, "timed_out", lambda *_: None)
+        blocked = next(outcome for outcome in map(simulate, range(400)) if outcome.violations)
+    assert {each.rule for each in blocked.violations} == {Rule.REPLAYS}
+    assert not simulate(blocked.seed).violations
 
 
 def no_fencing(monkeypatch):
@@ -71,6 +83,18 @@ def failed_commits_assumed_lost(monkeypatch):
     monkeypatch.setattr(committer, "_is_stored", lambda writer, key, record: False)
 
 
+def replays_answered_late(monkeypatch):
+    deliver = Handover.deliver_soon
+
+    def dawdle(self):
+        if self._replay.unmatched:
+            self._execution.engine.seam.later(0.2, lambda: deliver(self))
+        else:
+            deliver(self)
+
+    monkeypatch.setattr(Handover, "deliver_soon", dawdle)
+
+
 def listings_keep_their_reason(monkeypatch):
     summarize = SqlSession.summarize
 
@@ -88,6 +112,7 @@ def listings_keep_their_reason(monkeypatch):
         (no_intent_before_the_call, Rule.NO_REPEAT),
         (every_provider_assumed_to_dedupe, Rule.NO_REPEAT),
         (failed_commits_assumed_lost, Rule.REPLAYS),
+        (replays_answered_late, Rule.REPLAYS),
         (listings_keep_their_reason, Rule.LISTED),
     ],
     ids=lambda each: getattr(each, "__name__", None) or each.name,

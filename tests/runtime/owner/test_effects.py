@@ -1,6 +1,7 @@
 """How an effect's outcome is told and settled, within one process. Kills are in test_crashes."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -272,6 +273,30 @@ def test_cancelling_an_await_does_not_cancel_an_effect(app):
         asyncio.run(flow.run("id"))
     app.get("id").retry()
     assert (asyncio.run(flow.run("id")), sent, timeouts) == ("receipt", [1], [1, 1])
+
+
+def test_a_timeout_that_expires_only_on_replay_blocks_the_run_and_sends_nothing(tmp_path):
+    app = surefoot.App(tmp_path / "store.db", replay_timeout=0.2)
+    send, keys = scripted(app, "receipt", ConnectionError())
+    limits = [60, 0, 60]  # no time left is what a replay that was held up finds
+
+    @app.workflow
+    async def flow():
+        try:
+            async with asyncio.timeout(limits.pop(0)):
+                receipt = await send.aio("refund")
+        except TimeoutError:
+            receipt = "late"
+        return await send.aio(receipt)
+
+    with contextlib.closing(app):
+        with pytest.raises(OutcomeUnknown):
+            asyncio.run(flow.run("id"))
+        app.get("id").resolve("applied", result="told")
+        with pytest.raises(Blocked, match="late"):
+            asyncio.run(flow.run("id"))
+        app.get("id").retry()
+        assert (asyncio.run(flow.run("id")), len(keys)) == ("told", 2)
 
 
 def test_cancelling_the_await_of_a_lone_effect(app):

@@ -168,10 +168,18 @@ class _Performance:
                 inner = instruction.parts[0][0]
                 if kind == "wait_for_twice":  # the identical call takes up an effect whose await was cancelled
                     with contextlib.suppress(TimeoutError):
-                        return await asyncio.wait_for(self._perform(inner, place, name), instruction.seconds)
+                        return await self._within(instruction.seconds, inner, place, name)
                     name += "+" if inner.kind == "step" else ""
-                result = await asyncio.wait_for(self._perform(inner, place, name), instruction.seconds)
+                result = await self._within(instruction.seconds, inner, place, name)
         return result
+
+    async def _within(self, seconds: float, instruction: Instruction, place: str, name: str) -> object:
+        began = asyncio.get_running_loop().time()
+        try:
+            return await asyncio.wait_for(self._perform(instruction, place, name), seconds)
+        except TimeoutError:
+            self._model.timed_out(surefoot.current().run_id, began)
+            raise
 
     async def _branch(self, instruction: Instruction, place: str) -> object:
         tasks = [

@@ -74,6 +74,7 @@ class Model:
         self._world = world
         self._owners: dict[str, str] = {}
         self._claimed: dict[str, float] = {}
+        self._outrun: set[str] = set()  # runs in which a timeout beat their present owner's event loop
         self._intents: dict[tuple[str, int], float] = {}
 
     @property
@@ -104,9 +105,11 @@ class Model:
             self.require(owner == self._actor, Rule.FENCED, detail)
         if isinstance(event, events.Claimed):
             self._owners[run], self._claimed[run] = process_of(event.owner), self._world.time
+            self._outrun.discard(run)
         elif isinstance(event, events.Blocked) and owner == self._actor and self._world.running:
-            # A pause in the middle of a replay can outlast `replay_timeout`, or a `wait_for` that was met live.
-            self.require(self._world.running.paused_until > self._claimed[run], Rule.REPLAYS, f"{run}: {event.reason}")
+            # A delay in the middle of a replay can outlast `replay_timeout`, or a `wait_for` that was met live.
+            was_delayed = self._world.running.paused_until > self._claimed[run] or run in self._outrun
+            self.require(was_delayed, Rule.REPLAYS, f"{run}: {event.reason}")
         elif isinstance(event, events.OwnerLost | events.Released | events.Finished):
             self._owners.pop(run, None)
         elif isinstance(event, events.Intent):
@@ -114,6 +117,12 @@ class Model:
             is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
         history.append(event)
+
+    def timed_out(self, run: str, began: float) -> None:
+        """A limit that passed without the loop once being idle was lost to the scheduler, not to the runtime."""
+        process = self._world.running
+        if process and self._owners.get(run) == self._actor and process.loop.busy_since <= began:
+            self._outrun.add(run)
 
     def step_began(self, run: str, name: str) -> None:
         self.note("step", name)

@@ -155,6 +155,7 @@ class _Loop(asyncio.BaseEventLoop):
         self._process = process
         self._selector = types.SimpleNamespace(select=lambda timeout: [])
         self._has_turn = False
+        self._last_turn = self.busy_since = 0.0
 
     def time(self) -> float:
         return self._process.world.time
@@ -174,13 +175,15 @@ class _Loop(asyncio.BaseEventLoop):
     def _write_to_self(self) -> None:
         if not self._has_turn:
             self._has_turn = True
+            if self.time() > self._last_turn:
+                self.busy_since = self.time()
             self._process.spawn(self._turn)
 
     def _process_events(self, events: object) -> None:
         pass
 
     def _turn(self) -> None:
-        self._has_turn = False
+        self._has_turn, self._last_turn = False, self.time()
         self.stop()
         self.run_forever()
 
