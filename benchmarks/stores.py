@@ -17,7 +17,7 @@ import surefoot
 from benchmarks.workload import REPLY
 from surefoot.core import chain, events, fold, moves
 from surefoot.core.status import summarize
-from surefoot.store import history, open_store
+from surefoot.store import open_store, paging
 from surefoot.store.contract import Append
 
 TENANT = "default"
@@ -92,7 +92,7 @@ def _await_rest(handle, status):
 
 
 def _events(reader, id):
-    envelopes = [chain.decode_envelope(body) for _, body, _ in history.records(reader, chain.Key(TENANT, "run", id))]
+    envelopes = [chain.decode_envelope(body) for _, body, _ in paging.records(reader, chain.Key(TENANT, "run", id))]
     return [(events.unwrap(envelope), envelope) for envelope in envelopes]
 
 

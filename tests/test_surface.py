@@ -41,13 +41,15 @@ def declared(kind):
 
 
 def members(label, owner):
-    """Only what Surefoot itself defines, not what it inherits from a framework or from its own private seam."""
+    """Only what Surefoot itself defines, not what it inherits from a framework or from its own private system."""
     kind = owner if isinstance(owner, type) else type(owner)
     ours = [each for each in kind.__mro__ if each.__module__.startswith("surefoot")]
     inherited = {name for each in kind.__mro__ if each not in ours for name in declared(each)}
-    seam = set(dir(surefoot.runtime.seam.Seam)) - {"now", "monotonic"} if kind.__name__ == "VirtualClock" else set()
+    system = (
+        set(dir(surefoot.engine.system.System)) - {"now", "monotonic"} if kind.__name__ == "VirtualClock" else set()
+    )
     names = {name for each in ours for name in declared(each)} | set(getattr(owner, "__dict__", ()))
-    for name in sorted(name for name in names - inherited - seam if not name.startswith("_")):
+    for name in sorted(name for name in names - inherited - system if not name.startswith("_")):
         member = inspect.getattr_static(kind, name, None)
         yield f"{label}.{name}" + (signature(getattr(kind, name)) if inspect.isroutine(member) else "")
 

@@ -1,5 +1,10 @@
 """Durable runs and guarded side effects for AI agents. Names that the reference does not list are private."""
 
+from surefoot.api.app import App
+from surefoot.api.handle import Handle
+from surefoot.api.inside import aio, current, emit, now, patched, progress, sleep, uuid, wait
+from surefoot.api.streams.state import State
+from surefoot.api.streams.stream import Stream
 from surefoot.core.errors import (
     Blocked,
     Cancelled,
@@ -17,11 +22,6 @@ from surefoot.core.report import Pending
 from surefoot.core.status import Status
 from surefoot.core.streams import ANY, Event, Snapshot
 from surefoot.core.updates import Update
-from surefoot.runtime.app import App
-from surefoot.runtime.inside import aio, current, emit, now, patched, progress, sleep, uuid, wait
-from surefoot.runtime.outside.handle import Handle
-from surefoot.runtime.streams.state import State
-from surefoot.runtime.streams.stream import Stream
 
 __all__ = [
     "ANY",

@@ -5,12 +5,12 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from surefoot.core.errors import Invalid
+from surefoot.engine import system
 from surefoot.proof.clock import VirtualClock
 from surefoot.proof.crashtest.options import DEFAULT_TIMEOUT, Options
 from surefoot.proof.crashtest.points import KINDS
 from surefoot.proof.crashtest.results import Report as CrashReport
 from surefoot.proof.provider import MockProvider, Mode
-from surefoot.runtime import seam
 
 __all__ = ["CrashReport", "MockProvider", "VirtualClock", "crashtest", "virtual_clock"]
 
@@ -19,7 +19,7 @@ __all__ = ["CrashReport", "MockProvider", "VirtualClock", "crashtest", "virtual_
 def virtual_clock() -> Iterator[VirtualClock]:
     """Stores that an app first uses inside this block run on a clock that moves only by `advance`."""
     clock = VirtualClock()
-    with seam.installed(clock):
+    with system.installed(clock):
         yield clock
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import surefoot
 from surefoot import Conflict, NotFound, Snapshot
+from surefoot.admin import audit
 from surefoot.cli import meter
-from surefoot.runtime.upkeep import audit
 from tests.support.programs import eventually, freeze_outside_a_commit
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -238,12 +238,12 @@ def test_pruning_gives_the_space_back(cli, app, store, order):
 def test_a_kill_while_pruning_leaves_the_run_whole_or_a_tombstone(app, order, programs):
     program = programs.write("""
         from surefoot.cli import main
-        from surefoot.runtime import seam
+        from surefoot.engine import system
         from surefoot.store.sql import SqlSession
 
         if sys.argv[1] == "midway":
             SqlSession.delete = lambda session, key, tombstone: session.rows("DELETE FROM events") or die()
-        seam.current.point = lambda name: name == sys.argv[1] and die()
+        system.current.point = lambda name: name == sys.argv[1] and die()
         main(["prune", "order-9"])
     """)
     order.run("order-9", 10)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import surefoot
-from surefoot.runtime.engine import Engine
+from surefoot.engine.engine import Engine
 from tests.support.programs import PATIENCE, eventually, is_suspended
 from tests.support.raw import Raw
 

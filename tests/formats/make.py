@@ -13,7 +13,7 @@ import time
 import traceback
 
 import surefoot
-from surefoot.runtime import seam
+from surefoot.engine import system
 from tests.formats import program
 from tests.formats.program import AWKWARD, Stocked, app, eventful, level, parent, send, simple, world
 from tests.support.programs import eventually
@@ -77,8 +77,8 @@ def make_streams(command):
 
 def main(stem, *rest):
     # Nothing about the machine that made the files goes into them.
-    seam.current.new_owner = lambda: "host"
-    seam.current.is_dead = lambda owner: not app._place().engine.supervisor.executions()
+    system.current.new_owner = lambda: "host"
+    system.current.is_dead = lambda owner: not app._place().engine.supervisor.executions()
     traceback.format_exception = lambda error: ["(a traceback)"]
     # Its leases have lapsed and its runs are due on any machine, even one whose clock is slow.
     time.time = lambda now=time.time: now() - 3 * 365 * 86400

@@ -15,10 +15,10 @@ from typing import Any
 import pytest
 
 import surefoot
+from surefoot.admin import audit, exporting, importing
+from surefoot.admin.delivery import Delivery
 from surefoot.core import codec, shapes
 from surefoot.proof.check import fixture
-from surefoot.runtime.upkeep import audit, exporting, importing
-from surefoot.runtime.upkeep.delivery import Delivery
 from surefoot.store import open_store
 from surefoot.store.contract import Query
 

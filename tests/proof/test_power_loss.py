@@ -5,8 +5,8 @@ import apsw
 import pytest
 
 import surefoot
+from surefoot.engine import system
 from surefoot.proof.power_loss import Disk, OnDisk, half_survive, none_survive
-from surefoot.runtime import seam
 from surefoot.store.sqlite_file import SqliteFile
 
 
@@ -26,7 +26,7 @@ def record(disk, path):
     def note(**counts):
         promised.append(promised[-1]._replace(position=disk.position, **counts))
 
-    with seam.installed(OnDisk(disk.name)):
+    with system.installed(OnDisk(disk.name)):
         app = surefoot.App(path)
 
         @app.effect

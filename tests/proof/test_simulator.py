@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 
 from surefoot.core import events, moves
+from surefoot.engine.flow import Promise
+from surefoot.engine.owner.attempt import Attempt
+from surefoot.engine.owner.execution import Execution
+from surefoot.engine.owner.handover import Handover
 from surefoot.proof.simulator import Rule, simulate
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.world import World
-from surefoot.runtime.flow import Promise
-from surefoot.runtime.owner.attempt import Attempt
-from surefoot.runtime.owner.execution import Execution
-from surefoot.runtime.owner.handover import Handover
 from surefoot.store import committer
 from surefoot.store.sql import SqlSession
 
@@ -88,7 +88,7 @@ def replays_answered_late(monkeypatch):
 
     def dawdle(self):
         if self._replay.unmatched:
-            self._execution.engine.seam.later(0.2, lambda: deliver(self))
+            self._execution.engine.system.later(0.2, lambda: deliver(self))
         else:
             deliver(self)
 

@@ -15,7 +15,7 @@ from surefoot import Invalid, StoreError
 from surefoot.core.chain import Key, Link, link_hash, link_of, origin
 from surefoot.core.errors import NoStore
 from surefoot.core.listing import Summary
-from surefoot.store import history, open_store, postgres_schema, sqlite_schema
+from surefoot.store import open_store, paging, postgres_schema, sqlite_schema
 from surefoot.store.contract import Append, Checkpoint, Query, WorkerRow
 from surefoot.store.sql import PAGE_BYTES
 from tests.support.raw import Raw
@@ -60,7 +60,7 @@ def head(db, key):
 
 
 def bodies(db, key):
-    return db.read(lambda reader: [body for _, body, _ in history.records(reader, key)])
+    return db.read(lambda reader: [body for _, body, _ in paging.records(reader, key)])
 
 
 def names(db, **query):

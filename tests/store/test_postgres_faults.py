@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import surefoot
-from surefoot.runtime import worker
+from surefoot.api import worker
 from surefoot.store.postgres import PostgresStore
 from tests.support.postgres import Bouncer, Cluster, Proxy
 from tests.support.programs import eventually

@@ -8,14 +8,14 @@ import urllib.request
 from pathlib import Path
 
 import surefoot
-from surefoot.runtime import seam
+from surefoot.engine import system
 from tests.support.programs import eventually
 
 EFFECTS = ("reserve", "charge", "notify")
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class Remote(seam.Seam):
+class Remote(system.System):
     def is_dead(self, owner):
         """Across hosts there is no proof of death, so only the lease moves a run."""
         return False
@@ -81,7 +81,7 @@ def fail_over(programs, provider, app, lease, stop_signal, runs=10):
 
 
 def main(lease):
-    with seam.installed(Remote()):
+    with system.installed(Remote()):
         app = surefoot.App(lease=lease)
         define(app)
         with app.worker():

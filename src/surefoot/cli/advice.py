@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec import Raw
 from rich.text import Text
 
+from surefoot.api.retry_preview import preview_retry
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
@@ -14,8 +15,7 @@ from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, wait_id
 from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
-from surefoot.runtime.flow import block
-from surefoot.runtime.outside.retry_preview import preview_retry
+from surefoot.engine.flow import block
 
 _ARGUMENTS_SHOWN = 4000
 _MOST_OTHER_RUNS = 20

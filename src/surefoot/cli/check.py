@@ -10,6 +10,8 @@ from typing import Annotated
 import msgspec
 import typer
 
+from surefoot.api.app import resolve_address
+from surefoot.api.loading import load_app
 from surefoot.cli.common import JsonOption, console, plain, print_json
 from surefoot.cli.worksheet import markdown as as_markdown
 from surefoot.cli.worksheet import print_worksheet
@@ -19,8 +21,6 @@ from surefoot.proof.check import fixture as fixtures
 from surefoot.proof.check import worksheet
 from surefoot.proof.check.boundaries import Boundary
 from surefoot.proof.check.runs import check_runs
-from surefoot.runtime.app import resolve_address
-from surefoot.runtime.loading import load_app
 
 _STARTER = Path("inventory.toml")
 _SUBJECT_SECONDS = 120.0

@@ -9,9 +9,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from surefoot.runtime.app import App
-from surefoot.runtime.flow import block
-from surefoot.runtime.place import Place
+from surefoot.api.app import App
+from surefoot.api.place import Place
+from surefoot.engine.flow import block
 
 StoreOption = Annotated[
     str | None,

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from surefoot.api.app import App
+from surefoot.api.loading import load_app
 from surefoot.cli.common import StoreOption, console, printable, warn
 from surefoot.core.errors import Invalid
-from surefoot.runtime.app import App
-from surefoot.runtime.flow import block
-from surefoot.runtime.loading import load_app
+from surefoot.engine.flow import block
 
 
 def desk(

@@ -7,35 +7,35 @@ from dataclasses import replace
 from rich.cells import cell_len
 from rich.text import Text
 
+from surefoot.api import describe
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, urgency, why_not_taken
-from surefoot.runtime.engine import Engine
-from surefoot.runtime.flow import block
-from surefoot.runtime.outside import sight
+from surefoot.engine.engine import Engine
+from surefoot.engine.flow import block
 from surefoot.store.contract import Query, Reader
 
 _WIDEST_COLUMN = 40
 
 
-def most_urgent(engine: Engine, query: Query, limit: int | None) -> list[sight.Listed]:
+def most_urgent(engine: Engine, query: Query, limit: int | None) -> list[describe.Listed]:
     if limit is None:
-        return sorted(block(sight.every_run(engine, query)), key=lambda each: urgency(each.summary))
+        return sorted(block(describe.every_run(engine, query)), key=lambda each: urgency(each.summary))
 
-    def read(reader: Reader) -> list[sight.Listed]:
-        found: dict[int, sight.Listed] = {}
+    def read(reader: Reader) -> list[describe.Listed]:
+        found: dict[int, describe.Listed] = {}
         for attention in (True, False):
             for rank in BY_URGENCY:
                 statuses = [status.value for status in rank if status in (query.statuses or rank)]
                 if statuses and len(found) < limit:
                     narrowed = replace(query, statuses=statuses, attention=attention, limit=limit)
-                    found |= {each.head.serial: each for each in sight.page(reader, engine, narrowed)}
+                    found |= {each.head.serial: each for each in describe.page(reader, engine, narrowed)}
         return list(found.values())[:limit]
 
     return block(engine.read(read))
 
 
-def table(runs: list[sight.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
+def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
     rows = [[Text(title, "dim") for title in ("TENANT", "RUN", "WORKFLOW", "STATUS", "CHANGED", "")]]
     for head, summary in runs:
         cells = [plain(head.key.tenant), plain(head.key.name, "bold" * summary.attention), plain(summary.workflow)]
@@ -60,7 +60,7 @@ def totals(reader: Reader) -> Counter[str]:
 
 
 def about_workers(reader: Reader, engine: Engine, tenant: str | None) -> list[Text]:
-    workers, now = sight.live_workers(reader, engine), engine.seam.now()
+    workers, now = describe.live_workers(reader, engine), engine.system.now()
     lines = []
     for id, worker in workers.items():
         is_frozen = worker.idle_for > FROZEN_AFTER

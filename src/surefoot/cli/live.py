@@ -11,6 +11,8 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
+from surefoot.api.describe import RunView
+from surefoot.api.watch import Follower
 from surefoot.cli import advice, story, words
 from surefoot.cli.common import console, plain
 from surefoot.cli.target import Target
@@ -18,11 +20,9 @@ from surefoot.core import report
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status, named, pulse_of
 from surefoot.core.updates import Update
-from surefoot.runtime.flow import block
-from surefoot.runtime.outside.sight import Sight
-from surefoot.runtime.outside.watch import Follower
+from surefoot.engine.flow import block
 
-Tick = tuple[list[Update], Sight]
+Tick = tuple[list[Update], RunView]
 
 _POLL_SECONDS = 0.1
 _LOG_LAG_SECONDS = 0.5  # a live owner logs a stall within this time, and it should not be told twice
@@ -39,14 +39,14 @@ _STYLES = dict.fromkeys(("stalled", "gave_up", "unknown", "owner_lost", "error",
 
 def follow(target: Target, after: int, policy: str) -> Iterator[Tick]:
     """The new updates and the run as it stands, several times a second, until it ends."""
-    engine, ledger = target.place.engine, target.ledger()
-    follower = Follower(engine, ledger.key, after, policy)
+    engine, history = target.place.engine, target.history()
+    follower = Follower(engine, history.key, after, policy)
     news, tell_at = "", math.inf
     while True:
         updates, began = block(engine.read(follower.poll)), time.monotonic()
-        seen, pause = target.look(ledger), _POLL_SECONDS
+        seen, pause = target.look(history), _POLL_SECONDS
         if seen.verified().revision != seen.head.link.revision:  # it holds a lost owner that the log does not
-            ledger, pause = target.ledger(), max(pause, 4 * (time.monotonic() - began))
+            history, pause = target.history(), max(pause, 4 * (time.monotonic() - began))
         after = updates[-1].cursor if updates else after
         if news != (news := _unlogged(seen)):
             tell_at = began + _LOG_LAG_SECONDS
@@ -58,7 +58,7 @@ def follow(target: Target, after: int, policy: str) -> Iterator[Tick]:
         time.sleep(pause)
 
 
-def _unlogged(seen: Sight) -> str:
+def _unlogged(seen: RunView) -> str:
     """What no event will announce: a frozen or dead owner cannot write, and nor can a missing worker."""
     listed, summary = seen.head.summary, seen.summary
     if listed and (listed.status, listed.reason) == (summary.status, summary.reason):
@@ -66,7 +66,7 @@ def _unlogged(seen: Sight) -> str:
     return re.sub(r"waited \d+", "", f"{summary.status} {summary.reason}")
 
 
-def _as_update(seen: Sight, cursor: int) -> Update:
+def _as_update(seen: RunView, cursor: int) -> Update:
     key, summary = seen.head.key, seen.summary
     return Update(
         cursor=cursor,
@@ -121,7 +121,7 @@ def _line(update: Update) -> Text:
     return Text.assemble((f"{words.time_of_day(update.time)}  ", "dim"), (words.sentence(update), style))
 
 
-def _panel(seen: Sight, run: Run, emitted: dict[tuple[int | None, int | None], str]) -> Panel:
+def _panel(seen: RunView, run: Run, emitted: dict[tuple[int | None, int | None], str]) -> Panel:
     done = report.work_done(run)
     heartbeat = f"heartbeat {words.span(seen.store_now - seen.head.heartbeat)} ago" if run.owner else "no owner"
     lines = [
@@ -140,7 +140,7 @@ def _panel(seen: Sight, run: Run, emitted: dict[tuple[int | None, int | None], s
     return Panel(Group(*lines), border_style=words.COLOURS.get(seen.summary.status, "dim"))
 
 
-def _open_call(seen: Sight, run: Run, call: Call, heartbeat: str) -> Iterator[Text]:
+def _open_call(seen: RunView, run: Run, call: Call, heartbeat: str) -> Iterator[Text]:
     attempt = f", attempt {len(call.attempts)}" if call.attempts else ""
     state = report.call_state(run, call, pulse_of(seen.head, call), seen.now).replace("_", " ")
     yield Text.assemble(plain(named(call), "bold"), f"{attempt}: ", words.status_text(state))

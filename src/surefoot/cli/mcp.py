@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
+from surefoot.api.app import App
 from surefoot.cli.common import StoreOption, TenantOption
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, optional_seconds
+from surefoot.engine.flow import block
 from surefoot.integrations.mcp.policy import Policy
 from surefoot.integrations.mcp.proxy import Proxy, report_stall
-from surefoot.runtime.app import App
-from surefoot.runtime.flow import block
 
 _LONGEST_NAME = 200
 

@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from surefoot.api import describe
+from surefoot.api.watch import POLICIES
 from surefoot.cli import listing, live, words
 from surefoot.cli.common import (
     JsonOption,
@@ -23,9 +25,7 @@ from surefoot.core import report
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.limits import check_id
-from surefoot.runtime.flow import block
-from surefoot.runtime.outside import sight
-from surefoot.runtime.outside.watch import POLICIES
+from surefoot.engine.flow import block
 from surefoot.store.contract import Query
 
 _ROWS = 50
@@ -48,7 +48,9 @@ def runs(
     json: JsonOption = False,
 ) -> None:
     """List runs, with those that need a person first."""
-    statuses = sight.parse_statuses([name.strip().lower() for each in status or () for name in each.split(",")] or None)
+    statuses = describe.parse_statuses(
+        [name.strip().lower() for each in status or () for name in each.split(",")] or None
+    )
     query = Query(None if all_tenants else tenant, statuses=statuses, prefix=prefix and check_id(prefix, "prefix"))
     most = (None if json else _ROWS) if limit is None else limit or None
     place = open_place(store, tenant)
@@ -66,7 +68,7 @@ def runs(
     where = "" if all_tenants else f" in tenant {tenant!r}"
     lines = [plain(f"No runs{' match' * is_filtered}{where}.")]
     if shown:
-        lines = list(listing.table(shown, engine.seam.now(), tenants=all_tenants))
+        lines = list(listing.table(shown, engine.system.now(), tenants=all_tenants))
     notes = []
     if is_cut:
         total = "that match" if is_filtered else f"of {totals.total() if all_tenants else totals[tenant]:,} runs"
@@ -91,7 +93,7 @@ def show(
     """Tell a run's story, and what it needs next."""
     target = open_target(run, store, tenant)
     story = Story(target, whole=all)
-    seen = target.look(target.ledger(None if json else story.hear))
+    seen = target.look(target.history(None if json else story.hear))
     if json:
         print_json(seen.describe())
     verified = seen.verified()

@@ -9,6 +9,7 @@ import msgspec
 import typer
 from rich.cells import cell_len
 
+from surefoot.api.streams import recovery
 from surefoot.cli import words
 from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_place, plain, print_json, printable
 from surefoot.core import codec, patch
@@ -16,9 +17,8 @@ from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.listing import Head
 from surefoot.core.streams import Event, check_reached
-from surefoot.runtime.flow import block
-from surefoot.runtime.streams import recovery
-from surefoot.store import history
+from surefoot.engine.flow import block
+from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _WIDEST_NAME = 60
@@ -35,7 +35,7 @@ def streams(
     query = Query(tenant, "stream", prefix=prefix and check_id(prefix, "prefix"))
 
     def read(reader: Reader) -> tuple[list[Head], bool]:
-        heads = sorted(history.all_heads(reader.search, query), key=lambda head: head.key.name)
+        heads = sorted(paging.all_heads(reader.search, query), key=lambda head: head.key.name)
         return heads, not heads and not prefix and bool(reader.search(Query(space="stream", limit=1)))
 
     heads, has_others = block(open_place(store, tenant).engine.read(read))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Raw
 from rich.text import Text
 
+from surefoot.api.describe import RunView
 from surefoot.cli import advice, words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
@@ -13,7 +14,6 @@ from surefoot.core.events import Event
 from surefoot.core.limits import shorten
 from surefoot.core.run import Attempt, Call, Run
 from surefoot.core.status import named, pulse_of
-from surefoot.runtime.outside.sight import Sight
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
 _ATTEMPTS_SHOWN = 5
@@ -47,7 +47,7 @@ class Story:
         if line := _happening(run, event):
             self._happenings[run.revision] = (event.since if isinstance(event, events.OwnerLost) else time, line)
 
-    def tell(self, seen: Sight, run: Run) -> Iterator[Text]:
+    def tell(self, seen: RunView, run: Run) -> Iterator[Text]:
         yield words.headline(run.ref.id, seen.summary)
         yield plain(words.invocation(run.start.workflow, self._value(run.start.arguments, 600)))
         yield from self._background(seen, run)
@@ -59,7 +59,7 @@ class Story:
     def _value(self, value: Raw, length: int = _VALUE_SHOWN) -> str:
         return bytes(value).decode() if self._whole else codec.preview(value, length)
 
-    def _background(self, seen: Sight, run: Run) -> Iterator[Text]:
+    def _background(self, seen: RunView, run: Run) -> Iterator[Text]:
         tenant = "" if run.ref.tenant == "default" else f", in tenant {run.ref.tenant!r}"
         parent = f", by run {run.start.parent.id!r}" if run.start.parent else ""
         age = words.span(seen.now - run.created)
@@ -68,7 +68,7 @@ class Story:
             beat = words.span(seen.store_now - seen.head.heartbeat)
             yield plain(f"Held by {words.process(run.owner)}. Its last heartbeat was {beat} ago.", "dim")
 
-    def _timeline(self, seen: Sight, run: Run) -> Iterator[Text]:
+    def _timeline(self, seen: RunView, run: Run) -> Iterator[Text]:
         calls = {call.revision: call for call in run.calls.values()}
         revisions = sorted(calls.keys() | self._happenings.keys())
         still_open = {call.revision for index in (run.troubled, run.in_flight, run.waits) for call in index.values()}
@@ -93,7 +93,7 @@ class Story:
             )
             yield from (Text.assemble(_INDENT, plain(line, "dim")) for line in self._details(seen, run, call))
 
-    def _call(self, seen: Sight, run: Run, call: Call) -> Text:
+    def _call(self, seen: RunView, run: Run, call: Call) -> Text:
         if call.waiting:
             subject = repr(call.site.name) if call.site.kind == "wait" else f"until {_until(call)}"
         else:
@@ -108,7 +108,7 @@ class Story:
             outcome = plain("woke" if call.site.kind == "sleep" else self._value(call.outcome.value), "green")
         return Text.assemble(plain(subject, "bold" if call.intent else ""), (" -> ", "dim"), outcome)
 
-    def _details(self, seen: Sight, run: Run, call: Call) -> Iterator[str]:
+    def _details(self, seen: RunView, run: Run, call: Call) -> Iterator[str]:
         if call.child:
             yield f"as run {call.child.id!r}"
         if call.answer:
@@ -149,7 +149,7 @@ class Story:
         yield from [Text(), *lines] if lines else ()
 
 
-def in_flight(seen: Sight, call: Call) -> str:
+def in_flight(seen: RunView, call: Call) -> str:
     pulse = pulse_of(seen.head, call)
     progress = words.milestone(pulse.message, pulse.done, pulse.total) if pulse else ""
     age = words.span(seen.now - (pulse.progressed if pulse else call.attempts[-1].began))

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from surefoot.api import describe
+from surefoot.api.handle import Handle
+from surefoot.api.place import Place
 from surefoot.cli.common import open_place
 from surefoot.core import commands
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
-from surefoot.runtime.flow import block
-from surefoot.runtime.ledger import Ledger, Listener
-from surefoot.runtime.outside import sight
-from surefoot.runtime.outside.handle import Handle
-from surefoot.runtime.place import Place
+from surefoot.engine.flow import block
+from surefoot.engine.history import History, Listener
 from surefoot.store import is_url
 
 
@@ -29,11 +29,11 @@ class Target(NamedTuple):
     def handle(self) -> Handle[Any]:
         return Handle(self.place, self.id)
 
-    def ledger(self, listener: Listener | None = None) -> Ledger:
-        return Ledger(self.place.engine, self.place.key("run", self.id), listener)
+    def history(self, listener: Listener | None = None) -> History:
+        return History(self.place.engine, self.place.key("run", self.id), listener)
 
-    def look(self, ledger: Ledger | None = None) -> sight.Sight:
-        return block(self.place.engine.read(lambda reader: sight.look_through(reader, ledger or self.ledger())))
+    def look(self, history: History | None = None) -> describe.RunView:
+        return block(self.place.engine.read(lambda reader: describe.look_through(reader, history or self.history())))
 
     def run(self) -> Run:
         return self.look().verified()

@@ -8,14 +8,14 @@ from typing import IO, Annotated
 
 import typer
 
+from surefoot.admin import exporting, importing
+from surefoot.admin.delivery import Delivery
 from surefoot.cli.common import JsonOption, StoreOption, console, open_place, print_json, warn
 from surefoot.cli.meter import Meter
 from surefoot.cli.words import counted
 from surefoot.core.errors import Error, Invalid, StoreError
 from surefoot.core.limits import check_id, check_tenant
-from surefoot.runtime.flow import block
-from surefoot.runtime.upkeep import exporting, importing
-from surefoot.runtime.upkeep.delivery import Delivery
+from surefoot.engine.flow import block
 
 NamesArgument = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Runs, states or streams.")]
 AnyTenantOption = Annotated[
@@ -105,4 +105,4 @@ def _import(path: str | None, stream: str | None, store: str | None, tenant: str
             delivery.read(file)
         engine = open_place(store, tenant or "default", create=True).engine
         with Meter("Stored") as meter:
-            return block(engine.commit(lambda writer: importing.store(writer, delivery, engine.seam.now(), meter)))
+            return block(engine.commit(lambda writer: importing.store(writer, delivery, engine.system.now(), meter)))

@@ -8,18 +8,18 @@ from typing import Annotated, Any
 
 import typer
 
+from surefoot.admin import delivery, event_files
+from surefoot.admin.formats.cloudevents import KeptHead
+from surefoot.admin.pruning import USUAL_DAYS, Decision, Pruner
+from surefoot.admin.verifying import Finding, Verification
 from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_place, plain, print_json
 from surefoot.cli.meter import Meter
 from surefoot.cli.transfer import AnyTenantOption, NamesArgument, opened
 from surefoot.cli.words import counted
 from surefoot.core.chain import Key, Link
-from surefoot.core.cloudevents import KeptHead
 from surefoot.core.errors import Blocked, Invalid, NotFound, StoreError
-from surefoot.runtime.engine import Engine
-from surefoot.runtime.flow import block
-from surefoot.runtime.upkeep import delivery, event_files
-from surefoot.runtime.upkeep.pruning import USUAL_DAYS, Decision, Pruner
-from surefoot.runtime.upkeep.verifying import Finding, Verification
+from surefoot.engine.engine import Engine
+from surefoot.engine.flow import block
 
 _UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_LISTED = 20

@@ -13,14 +13,14 @@ from typing import Annotated
 
 import typer
 
+from surefoot.api.loading import load_app
+from surefoot.api.worker import Worker
 from surefoot.cli import words
 from surefoot.cli.common import printable
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import seconds
 from surefoot.core.updates import Update
-from surefoot.runtime.loading import load_app
-from surefoot.runtime.seam import log
-from surefoot.runtime.worker import Worker
+from surefoot.engine.system import log
 
 _ROUTINE = frozenset(("claimed", "waiting", "resumed", "resolved", "end"))
 _WORRYING = frozenset(("owner_lost", "error", "stalled", "gave_up", "stale", "set_aside", "unknown", "blocked"))

@@ -14,6 +14,7 @@ from surefoot.core.failures import Failure
 
 CallKind = Literal["step", "effect", "child", "wait", "sleep", "note"]
 ABSENT = codec.ABSENT
+RULES = 2  # what a new run follows; docs/storage.md says what each number means
 
 
 class RunRef(msgspec.Struct, frozen=True, array_like=True, order=True):
@@ -51,6 +52,7 @@ class Started(Event, kw_only=True):
     once: bool = False  # the run is a single effect
     portable: bool = True  # a worker could supply every argument
     parent: RunRef | None = None
+    rules: int = 1  # a run keeps the rules of the release that started it
 
 
 class Claimed(Event, kw_only=True):

@@ -4,17 +4,17 @@ from typing import Any, Literal
 
 import msgspec
 
+from surefoot.api import operator
+from surefoot.api.handle import AsyncHandle
+from surefoot.api.retry_preview import preview_retry
 from surefoot.core import codec
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.run import Call, Run
 from surefoot.desk.runs import RunRequest
 from surefoot.desk.source import Count, Json, Source
-from surefoot.runtime.flow import drive
-from surefoot.runtime.ledger import Ledger
-from surefoot.runtime.outside import operator
-from surefoot.runtime.outside.handle import AsyncHandle
-from surefoot.runtime.outside.retry_preview import preview_retry
+from surefoot.engine.flow import drive
+from surefoot.engine.history import History
 from surefoot.store.contract import Reader, Writer
 
 
@@ -62,18 +62,18 @@ async def cancel(source: Source, ask: RunRequest, by: str) -> None:
 
 async def retry(source: Source, ask: Retry, by: str) -> None:
     """Checked and stored in one transaction, so that it sends nothing that the person was not shown."""
-    ledger, who = Ledger(source.engine, source.place(ask).key("run", ask.id)), check_id(by, "person's name")
+    history, who = History(source.engine, source.place(ask).key("run", ask.id)), check_id(by, "person's name")
 
     def job(writer: Writer) -> None:
-        writer.lock(ledger.key)
+        writer.lock(history.key)
         if unseen := [each for each in resends(writer, source, ask)["effects"] if each["key"] not in ask.resend]:
             named = ", ".join(f"{each['name']} in run {each['id']!r} (key {each['key']})" for each in unseen)
             raise Conflict(f"A retry could send again: {named}. To allow that, list each key in `resend`.")
-        operator.retry(writer, ledger, who)
+        operator.retry(writer, history, who)
 
-    await source.read(ledger.load)
+    await source.read(history.load)
     await drive(source.engine.commit(job))
-    ledger.committed()
+    history.committed()
 
 
 def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:

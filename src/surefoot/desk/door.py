@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from surefoot.api.operator import whoami
 from surefoot.core.errors import Invalid
-from surefoot.runtime.outside.operator import whoami
 
 Identify = Callable[[Request], str | Awaitable[str | None] | None]
 

@@ -8,11 +8,11 @@ from typing import Literal
 import msgspec
 from starlette.responses import StreamingResponse
 
+from surefoot.api.watch import Follower
 from surefoot.core.errors import Error
 from surefoot.core.report import describe_update
 from surefoot.desk.runs import RunRequest
 from surefoot.desk.source import Json, Source
-from surefoot.runtime.outside.watch import Follower
 
 # A feed ends by itself and its client reconnects, so a host app's shutdown never waits long for one.
 _LIFETIME = 20.0

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import msgspec
 
+from surefoot.api import describe
 from surefoot.core import report
 from surefoot.core.limits import check_id
 from surefoot.core.status import BY_URGENCY, Status
 from surefoot.desk.source import Ask, Json, PageSize, Source
-from surefoot.runtime.engine import Engine
-from surefoot.runtime.outside import sight
+from surefoot.engine.engine import Engine
 from surefoot.store import is_url
 from surefoot.store.contract import Query, Reader
 
@@ -38,20 +38,20 @@ def runs(reader: Reader, source: Source, ask: RunsAsk) -> Json:
     query = Query(tenant, contains=search, attention=ask.attention)
     groups = [(ask.status,)] if ask.status else BY_URGENCY if ask.attention else [()]
     first, before = map(int, ask.page.split(".")) if ask.page else (0, None)
-    found: list[tuple[str, sight.Listed]] = []
+    found: list[tuple[str, describe.Listed]] = []
     for number, statuses in enumerate(groups):
         if number >= first and len(found) <= ask.limit:
             start = before if number == first else None
             narrowed = replace(query, statuses=list(map(str, statuses)), before=start, limit=ask.limit + 1 - len(found))
-            found += [(f"{number}.{each.head.serial}", each) for each in sight.page(reader, engine, narrowed)]
+            found += [(f"{number}.{each.head.serial}", each) for each in describe.page(reader, engine, narrowed)]
     stored = reader.counts()
     return {
         "runs": [report.listed(*each) for _, each in found[: ask.limit]],
         "next": found[ask.limit - 1][0] if len(found) > ask.limit else None,
         "counts": _counts(reader, engine, stored, tenant),
         "tenants": tenants(source, stored),
-        "workers": len(sight.live_workers(reader, engine)),
-        "now": engine.seam.now(),
+        "workers": len(describe.live_workers(reader, engine)),
+        "now": engine.system.now(),
     }
 
 
@@ -64,7 +64,7 @@ def _counts(reader: Reader, engine: Engine, stored: dict[tuple[str, str], int], 
     for (holder, status), count in stored.items():
         counts[status] += count if tenant in (None, holder) else 0
     # A dead or frozen owner cannot update its listing.
-    for head, seen in sight.page(reader, engine, Query(tenant, owned=True, limit=_OWNED_RECOUNTED)):
+    for head, seen in describe.page(reader, engine, Query(tenant, owned=True, limit=_OWNED_RECOUNTED)):
         counts[head.summary.status if head.summary else ""] -= 1
         counts[seen.status] += 1
     return {status.value: counts[status] for status in Status}

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from surefoot.api import describe
 from surefoot.core import chain, events, fold
 from surefoot.core.chain import Envelope, Key, Validator
 from surefoot.core.errors import Blocked, NotFound
@@ -15,10 +16,9 @@ from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS
 from surefoot.desk.captions import caption
 from surefoot.desk.source import Ask, Count, Json, Source
 from surefoot.desk.story import Feed, Story
-from surefoot.runtime.ledger import Ledger, Listener
-from surefoot.runtime.outside import sight
-from surefoot.runtime.owner import feed
-from surefoot.store import history
+from surefoot.engine.history import History, Listener
+from surefoot.engine.owner import feed
+from surefoot.store import paging
 from surefoot.store.contract import Reader
 
 _FEED_ITEMS = 3000
@@ -36,13 +36,13 @@ class RunAsk(RunRequest, kw_only=True):
 
 
 class _Kept(NamedTuple):
-    ledger: Ledger
+    history: History
     story: Story
     since: float
 
 
 def described(reader: Reader, source: Source, ask: RunRequest) -> Json:
-    return sight.look(reader, source.engine, source.place(ask).key("run", ask.id)).describe()
+    return describe.look(reader, source.engine, source.place(ask).key("run", ask.id)).describe()
 
 
 class RunReader:
@@ -60,20 +60,20 @@ class RunReader:
         # Starting afresh now and then finds damage to events that were already verified.
         if kept is None or time.monotonic() - kept.since > _TRUSTED_SECONDS:
             story = Story(head.link.revision)
-            kept = _Kept(Ledger(source.engine, key, story.hear), story, time.monotonic())
-        seen = sight.look_through(reader, kept.ledger)
-        if seen.run is not None and seen.run.revision == kept.ledger.link.revision:
+            kept = _Kept(History(source.engine, key, story.hear), story, time.monotonic())
+        seen = describe.look_through(reader, kept.history)
+        if seen.run is not None and seen.run.revision == kept.history.link.revision:
             self._kept = kept
         elif seen.run is not None:  # the loss of its owner was folded, though nobody has recorded it yet
             kept.story.crashes.append(seen.run.changed)
         scene = kept.story.scene(seen, _feed(reader, key), ask.updates, ask.last_call)
-        return scene | {"verified": kept.ledger.link.revision}
+        return scene | {"verified": kept.history.link.revision}
 
 
 def _head(reader: Reader, source: Source, key: Key) -> Head:
     head = reader.heads([key]).get(key)
     if head is None or head.deleted:
-        Ledger(source.engine, key).load(reader)  # raises, saying why
+        History(source.engine, key).load(reader)  # raises, saying why
     assert head is not None
     return head
 
@@ -98,7 +98,7 @@ def _replay(reader: Reader, key: Key, upto: int | None, listener: Listener) -> t
         listener(folded[0], event, envelope.time)
 
     validator = Validator(key, apply)
-    validator.feed(history.records(reader, key, 0, upto))
+    validator.feed(paging.records(reader, key, 0, upto))
     return validator, folded
 
 
@@ -136,5 +136,5 @@ def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
         _replay(reader, key, None, lambda *told: steps.append(caption(*told)))[0].finish(head.link)
     except Blocked as damage:
         error = str(damage)
-    delivered = list(map(plain_record, history.records(reader, key)))
+    delivered = list(map(plain_record, paging.records(reader, key)))
     return {"steps": steps, "events": delivered, "final": described(reader, source, ask), "error": error}

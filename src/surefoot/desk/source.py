@@ -6,11 +6,11 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from surefoot.api.place import Place
 from surefoot.core.errors import NotFound
 from surefoot.core.limits import check_tenant
-from surefoot.runtime.engine import Engine
-from surefoot.runtime.flow import drive
-from surefoot.runtime.place import Place
+from surefoot.engine.engine import Engine
+from surefoot.engine.flow import drive
 from surefoot.store.contract import Reader
 
 T = TypeVar("T")

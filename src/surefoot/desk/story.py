@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from surefoot.api.describe import RunView
 from surefoot.core import events, report, updates
 from surefoot.core.chain import Key, Link
 from surefoot.core.events import Event
@@ -16,7 +17,6 @@ from surefoot.core.status import Pulse, Status, has_stopped, status_of, summariz
 from surefoot.core.updates import FeedItem, Update
 from surefoot.desk.captions import caption
 from surefoot.desk.source import Json
-from surefoot.runtime.outside.sight import Sight
 
 Feed = Sequence[tuple[int, FeedItem]]
 
@@ -48,16 +48,16 @@ class Story:
             self._updates += updates.from_event(run, event, time, before, self._status)
             self.transitions.append(caption(run, event, time))
 
-    def sight_at(self, run: Run, feed: Feed, now: float) -> Sight:
+    def sight_at(self, run: Run, feed: Feed, now: float) -> RunView:
         """The run at a past or modelled moment. The feed stands in for the lease and the pulse of that moment."""
         summary = summarize(run)
         beat = max((item.time for _, item in feed if item.kind == "heartbeat"), default=0.0)
         pulse = msgspec.json.encode([_pulse(call, feed) for call in run.in_flight.values()])
         key, link = Key(run.ref.tenant, "run", run.ref.id), Link(run.revision, b"")
         head = Head(key, "run", 0, link, None, False, summary, now, max(beat, self.claimed), pulse)
-        return Sight(head, summary, run, now, now)
+        return RunView(head, summary, run, now, now)
 
-    def scene(self, seen: Sight, feed: Feed, policy: str, last_call: int | None = None) -> Json:
+    def scene(self, seen: RunView, feed: Feed, policy: str, last_call: int | None = None) -> Json:
         run = seen.run
         if run is None:
             return seen.describe() | {"transitions": list(self.transitions), "now": seen.now}

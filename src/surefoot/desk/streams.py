@@ -5,6 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from surefoot.admin import audit
+from surefoot.api.streams import recovery
 from surefoot.core import checkpoint, codec, patch, report, streams
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Error
@@ -16,9 +18,7 @@ from surefoot.core.streams import Event
 from surefoot.desk.listing import tenants
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Ask, Count, Json, PageSize, Source
-from surefoot.runtime.streams import recovery
-from surefoot.runtime.upkeep import audit
-from surefoot.store import history
+from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _REVISIONS_SHOWN = 20
@@ -193,7 +193,7 @@ def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
         final["value"] = msgspec.Raw(stored_form(recovery.state_at(reader, head).value))
     return {
         "steps": _told(head, events),
-        "events": list(map(plain_record, history.records(reader, head.key, floor))),
+        "events": list(map(plain_record, paging.records(reader, head.key, floor))),
         "final": final,
         "error": verification(reader, source, ask)["damage"],
     }

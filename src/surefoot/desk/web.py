@@ -12,13 +12,13 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from surefoot.api.app import App
 from surefoot.core.errors import Error, Invalid, NotFound, StoreError
 from surefoot.core.limits import check_tenant
 from surefoot.desk import actions, lab, listing, pages, runs, streams
 from surefoot.desk.door import Door, Identify
 from surefoot.desk.feeds import Feeds, UpdatesAsk
 from surefoot.desk.source import Json, Source
-from surefoot.runtime.app import App
 from surefoot.store.contract import Reader
 
 A = TypeVar("A")

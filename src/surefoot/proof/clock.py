@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.core.limits import Duration, seconds
-from surefoot.runtime import loops
-from surefoot.runtime.flow import block, drive, first
-from surefoot.runtime.seam import Awaited, Seam, Task, Timer, run_guarded
+from surefoot.engine import loops
+from surefoot.engine.flow import block, drive, first
+from surefoot.engine.system import Awaited, System, Task, Timer, run_guarded
 from surefoot.store import open_store
 from surefoot.store.contract import Store
 
@@ -20,7 +20,7 @@ _COARSE_STEPS = 200
 _STUCK_SECONDS = 5.0  # real time after which a thread is taken to be blocked on something of its own
 
 
-class VirtualClock(Seam):
+class VirtualClock(System):
     """Deadlines, leases, sleeps and waits follow this clock. Tools wait on it with `sleep` or `aio.sleep`."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class VirtualClock(Seam):
             if task := timer.task:
                 run_guarded(task)
 
-    # The seam
+    # The system
 
     def open_store(self, address: str, *, create: bool) -> Store:
         return open_store(address, create=create, clock=self.now)

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import apsw
 
-from surefoot.runtime.seam import Seam
+from surefoot.engine.system import System
 from surefoot.store.contract import Store
 from surefoot.store.sqlite import SqliteStore
 
@@ -119,7 +119,7 @@ def _apply(change: Operation, content: bytearray) -> None:
     content[change.offset : end] = change.data
 
 
-class OnDisk(Seam):
+class OnDisk(System):
     """While it is installed, apps open their SQLite stores through the disk of this name."""
 
     def __init__(self, vfs: str) -> None:

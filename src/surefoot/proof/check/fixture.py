@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from surefoot.admin.event_files import read_rows
+from surefoot.admin.formats.plain_events import PlainEvent, Row, plain_event
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, check_tenant
-from surefoot.core.plain_events import PlainEvent, Row, plain_event
 from surefoot.proof.check.projection import Fold, Projection
 from surefoot.proof.check.values import plain
-from surefoot.runtime.upkeep.event_files import read_rows
 
 Version = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 

@@ -13,6 +13,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from surefoot.api.app import App
+from surefoot.api.place import Place
 from surefoot.core import chain, events
 from surefoot.core.chain import Record
 from surefoot.core.errors import Blocked, NotFound
@@ -20,18 +22,16 @@ from surefoot.core.listing import Head
 from surefoot.core.moves import Move
 from surefoot.core.replay import Ticket
 from surefoot.core.status import ENDED, Status
-from surefoot.runtime import seam
-from surefoot.runtime.app import App
-from surefoot.runtime.courier import courier_for
-from surefoot.runtime.engine import Engine
-from surefoot.runtime.flow import Promise, drive, first, launch
-from surefoot.runtime.ledger import Ledger
-from surefoot.runtime.owner.conductor import Conductor
-from surefoot.runtime.owner.execution import Execution
-from surefoot.runtime.owner.halts import Halt, Unwind
-from surefoot.runtime.owner.request import Request
-from surefoot.runtime.place import Place
-from surefoot.store import history, open_store
+from surefoot.engine import system
+from surefoot.engine.courier import courier_for
+from surefoot.engine.engine import Engine
+from surefoot.engine.flow import Promise, drive, first, launch
+from surefoot.engine.history import History
+from surefoot.engine.owner.conductor import Conductor
+from surefoot.engine.owner.execution import Execution
+from surefoot.engine.owner.halts import Halt, Unwind
+from surefoot.engine.owner.request import Request
+from surefoot.store import open_store, paging
 from surefoot.store.contract import Append, Query, Reader, Store, Writer
 
 Verdict = Literal["fits", "blocked", "not checked"]
@@ -61,7 +61,7 @@ def check_runs(
     wanted = set(Status) - (ENDED if not finished else {Status.CANCELLED})
     with contextlib.closing(open_store(address, create=False)) as source:
         query = Query(tenant, "run", statuses=[status.value for status in wanted])
-        heads = source.read(lambda reader: list(history.all_heads(reader.search, query)))[::-1]
+        heads = source.read(lambda reader: list(paging.all_heads(reader.search, query)))[::-1]
         with tempfile.TemporaryDirectory(prefix="surefoot-") as folder, _disarmed(app, folder) as scratch:
             patience = timeout or app._settings.replay_timeout
             settings = dataclasses.replace(app._settings, observers=(), replay_timeout=patience)
@@ -91,14 +91,14 @@ class _Rehearsal:
         return [found[index] for index in sorted(found)]
 
     async def _replay(self, head: Head) -> tuple[Verdict, str]:
-        engine, ledger = self._engine, Ledger(self._engine, head.key)
+        engine, history = self._engine, History(self._engine, head.key)
         try:
-            records = self._source.read(lambda reader: _until_its_end(reader, Ledger(engine, head.key)))
+            records = self._source.read(lambda reader: _until_its_end(reader, History(engine, head.key)))
         except Blocked as damage:
             return "blocked", str(damage)
-        await drive(engine.commit(lambda writer: _copy_and_claim(writer, ledger, records)))
-        ledger.committed()
-        start = ledger.run.start
+        await drive(engine.commit(lambda writer: _copy_and_claim(writer, history, records)))
+        history.committed()
+        start = history.run.start
         definition, kind = self._app._registry.get(start.workflow), "effect" if start.once else "workflow"
         if definition is None or definition.kind != kind:
             return "blocked", f"the app has no {kind} named {start.workflow!r}. After a rename, keep the old name="
@@ -109,29 +109,29 @@ class _Rehearsal:
         context.run(_refused.set, refused)
         request = Request(engine, head.key, definition, None, context)
         request.loop = asyncio.get_running_loop() if definition.is_async else None
-        verdict = await _play(_DryExecution(request, ledger, engine.seam.monotonic()))
+        verdict = await _play(_DryExecution(request, history, engine.system.monotonic()))
         if refused:
             return "not checked", f"it calls {refused[0]} from a thread of its own, where no history answers"
         return verdict
 
 
-def _until_its_end(reader: Reader, ledger: Ledger) -> list[Record]:
+def _until_its_end(reader: Reader, history: History) -> list[Record]:
     """The verified history, less the events from the one that ended the run."""
-    run = ledger.load(reader).run
-    records = list(history.records(reader, ledger.key, 0, ledger.link.revision))
+    run = history.load(reader).run
+    records = list(paging.records(reader, history.key, 0, history.link.revision))
     if run.end is None:
         return records
     ending = events.TYPE_NAMES[events.Claimed if run.start.once else events.Finished]
     return records[: max(at for at, body, _ in records if chain.decode_envelope(body).type == ending) - 1]
 
 
-def _copy_and_claim(writer: Writer, ledger: Ledger, records: list[Record]) -> None:
-    engine = ledger.engine
-    writer.append([Append(ledger.key, "run", chain.origin(ledger.key), records)])
-    if ledger.lock(writer).run.owner is not None:
-        ledger.record(events.OwnerLost(since=engine.seam.now()))
-    ledger.record(events.Claimed(owner=engine.owner, fence=ledger.run.fence + 1))
-    ledger.save(writer, engine.settings.lease)
+def _copy_and_claim(writer: Writer, history: History, records: list[Record]) -> None:
+    engine = history.engine
+    writer.append([Append(history.key, "run", chain.origin(history.key), records)])
+    if history.lock(writer).run.owner is not None:
+        history.record(events.OwnerLost(since=engine.system.now()))
+    history.record(events.Claimed(owner=engine.owner, fence=history.run.fence + 1))
+    history.save(writer, engine.settings.lease)
 
 
 class _DryExecution(Execution):
@@ -148,7 +148,7 @@ class _DryExecution(Execution):
         if calls is None or (calls.handover.courier or self.request.loop) is None:
             return False  # a plain `def` shows it by returning, or by making a call that has no result
         with self.mutex:
-            turn = calls.replay.next_turn(self.ledger.run, calls.handover.timer.recorded_turns)
+            turn = calls.replay.next_turn(self.history.run, calls.handover.timer.recorded_turns)
             return not (calls.replay.unmatched or turn)
 
     def turn_taken(self) -> Promise[None]:
@@ -161,7 +161,7 @@ class _DryExecution(Execution):
 
 
 async def _play(execution: _DryExecution) -> tuple[Verdict, str]:
-    clock, longest = execution.engine.seam, 2 * execution.engine.settings.replay_timeout + _SPARE_SECONDS
+    clock, longest = execution.engine.system, 2 * execution.engine.settings.replay_timeout + _SPARE_SECONDS
     until, was_played = clock.monotonic() + longest, False
     launch(Conductor(execution).conduct())
     while not execution.stopping.done and clock.monotonic() < until:
@@ -189,7 +189,7 @@ def _refuse(name: str) -> NoReturn:
     raise RuntimeError(f"{name} was not run, because this is a check.")
 
 
-class _ScratchSeam(seam.Seam):
+class _ScratchSystem(system.System):
     def __init__(self, address: str) -> None:
         super().__init__()
         self._address = address
@@ -218,5 +218,5 @@ def _disarmed(app: App, folder: str) -> Iterator[str]:
     for each in app._registry.values():
         if each.kind != "workflow":
             each.fn, each.lookup = _refusing(each.name, each.fn), each.lookup and _refusing(each.name, each.lookup)
-    with seam.installed(_ScratchSeam(scratch)), contextlib.closing(app):
+    with system.installed(_ScratchSystem(scratch)), contextlib.closing(app):
         yield scratch

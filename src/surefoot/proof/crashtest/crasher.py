@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from surefoot.engine.trial import Announcement
 from surefoot.proof.crashtest.points import Point, kind_of
 from surefoot.proof.crashtest.processes import Process
 from surefoot.proof.crashtest.syncs import SyncLog
-from surefoot.runtime.trial import Announcement
 
 _LONGEST_ANNOUNCEMENT = 65536
 _ANNOUNCEMENT_SECONDS = 30.0

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from surefoot.api import describe
+from surefoot.api.app import App
+from surefoot.api.streams import recovery
 from surefoot.core import codec
 from surefoot.core.errors import Error, NoStore
 from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, Status
+from surefoot.engine.flow import block
 from surefoot.proof.crashtest.crasher import Entry
-from surefoot.runtime.app import App
-from surefoot.runtime.flow import block
-from surefoot.runtime.outside import sight
-from surefoot.runtime.streams import recovery
-from surefoot.store import history
+from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _FRAMEWORKS_OWN = ("adk/", "tool-calls/")  # the integrations' records of turns, to which a restart rightly adds
@@ -78,15 +78,15 @@ def read_stores(folder: Path) -> Stores:
     return stores
 
 
-def _read(app: App) -> tuple[list[sight.Sight], list[str]]:
+def _read(app: App) -> tuple[list[describe.RunView], list[str]]:
     engine = app._place().engine
 
-    def read(reader: Reader) -> tuple[list[sight.Sight], list[str]]:
-        runs, streams = (list(history.all_heads(reader.search, Query(space=each))) for each in ("run", "stream"))
+    def read(reader: Reader) -> tuple[list[describe.RunView], list[str]]:
+        runs, streams = (list(paging.all_heads(reader.search, Query(space=each))) for each in ("run", "stream"))
         data = [
             line for head in streams if not head.key.name.startswith(_FRAMEWORKS_OWN) for line in _data(reader, head)
         ]
-        return [sight.look(reader, engine, head.key) for head in runs], data
+        return [describe.look(reader, engine, head.key) for head in runs], data
 
     return block(engine.read(read))
 
@@ -103,7 +103,7 @@ def _data(reader: Reader, head: Head) -> Iterator[str]:
             yield f"{named}: {event.type} {_canonical(plain(event.data))}"
 
 
-def _note(stores: Stores, seen: sight.Sight) -> None:
+def _note(stores: Stores, seen: describe.RunView) -> None:
     run, status = seen.run, seen.summary.status
     named = f"run {seen.head.key.name} {status}"
     if status in ENDED and run is not None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from surefoot.core.errors import Invalid
+from surefoot.engine.trial import Orders, harness_folder, stand_in
 from surefoot.proof.crashtest import evidence, guard, syncs
 from surefoot.proof.crashtest.crasher import Crasher, Entry
 from surefoot.proof.crashtest.evidence import Evidence, Observed
@@ -21,7 +22,6 @@ from surefoot.proof.crashtest.points import Point
 from surefoot.proof.crashtest.processes import Process, Processes
 from surefoot.proof.crashtest.wording import ending
 from surefoot.proof.provider import MockProvider, Moment, ProviderCall
-from surefoot.runtime.trial import Orders, harness_folder, stand_in
 from surefoot.store import is_url
 
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from surefoot.api.streams import recovery
 from surefoot.core import chain, codec, events, fold
 from surefoot.core.errors import Blocked
 from surefoot.core.listing import Head
@@ -9,8 +10,7 @@ from surefoot.core.run import Run
 from surefoot.core.status import ENDED, Status, summarize
 from surefoot.proof.simulator.agent import TALLY
 from surefoot.proof.simulator.model import Model, Rule
-from surefoot.runtime.streams import recovery
-from surefoot.store import history
+from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _TALLY = chain.Key("default", "stream", TALLY)
@@ -18,7 +18,7 @@ _TALLY = chain.Key("default", "stream", TALLY)
 
 def restless(reader: Reader, may_park: bool) -> list[Head]:
     """The runs that have neither ended nor parked."""
-    heads = history.all_heads(reader.search, Query(space="run"))
+    heads = paging.all_heads(reader.search, Query(space="run"))
     return [head for head in heads if not _is_at_rest(head, may_park)]
 
 
@@ -33,7 +33,7 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
     for head in restless(reader, may_park):
         model.require(False, Rule.ENDS, f"{head.key.name} is left as {head.summary}")
     stored: Counter[tuple[str, type]] = Counter()
-    for head in history.all_heads(reader.search, Query(space="run")):
+    for head in paging.all_heads(reader.search, Query(space="run")):
         try:
             run, told = _rebuild(reader, head)
         except Blocked as damage:
@@ -69,5 +69,5 @@ def _rebuild(reader: Reader, head: Head) -> tuple[Run, list[events.Event]]:
         else:
             runs.append(fold.begin(events.RunRef(head.key.tenant, head.key.name), told[-1], envelope.time))
 
-    history.catch_up(reader, chain.Validator(head.key, apply), head)
+    paging.catch_up(reader, chain.Validator(head.key, apply), head)
     return runs[0], told

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from surefoot.engine.system import log
 from surefoot.proof.simulator import audit, people
 from surefoot.proof.simulator.agent import Agent, Provider
 from surefoot.proof.simulator.connection import Connection
@@ -20,7 +21,6 @@ from surefoot.proof.simulator.faults import Faults
 from surefoot.proof.simulator.model import Model, Rule, Violation
 from surefoot.proof.simulator.plans import EFFECTS, Instruction, random_plan
 from surefoot.proof.simulator.world import Process, World
-from surefoot.runtime.seam import log
 from surefoot.store.sqlite import SqliteStore
 
 _TIME_TO_REST = 120.0

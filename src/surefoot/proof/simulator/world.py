@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from surefoot.runtime import courier, seam
-from surefoot.runtime.seam import Awaited, Seam, Task, Timer
+from surefoot.engine import courier, system
+from surefoot.engine.system import Awaited, System, Task, Timer
 from surefoot.store.contract import Store
 
 _EPOCH = 1_800_000_000.0
@@ -56,7 +56,7 @@ class World:
     def run_in(self, process: "Process", task: Task) -> None:
         self.running = process
         try:
-            with seam.installed(process):
+            with system.installed(process):
                 contextvars.Context().run(task)
         except Exception as error:
             process.report(error)
@@ -68,7 +68,7 @@ class World:
             process.is_alive = False
         self._queue.clear()
         for process in self.processes.values():
-            with seam.installed(process):
+            with system.installed(process):
                 for task in asyncio.all_tasks(process.loop):
                     with contextlib.suppress(Exception):  # its `finally` blocks have no loop to wait on
                         task.get_coro().close()
@@ -76,7 +76,7 @@ class World:
             courier._couriers.pop(process.loop, None)  # what it never delivered would keep the loop for ever
 
 
-class Process(Seam):
+class Process(System):
     """A crash is a process whose tasks no longer run. What is left of its current task reaches nothing outside it."""
 
     def __init__(self, world: World, connect: Callable[["Process"], Store]) -> None:

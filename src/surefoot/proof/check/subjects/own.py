@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import surefoot
+from surefoot.engine import system
 from surefoot.proof.check.projection import Fold
 from surefoot.proof.power_loss import OnDisk
-from surefoot.runtime import seam
 
 
 class Surefoot:
     def __init__(self, folder: Path, fold: Fold, vfs: str | None = None) -> None:
         self._app = surefoot.App(folder / "surefoot.db")
-        with seam.installed(OnDisk(vfs)) if vfs else contextlib.nullcontext():
-            self._app.streams()  # an app keeps the seam under which it first met its store
+        with system.installed(OnDisk(vfs)) if vfs else contextlib.nullcontext():
+            self._app.streams()  # an app keeps the system under which it first met its store
         declare = self._app.projection(initial=fold.initial, version=fold.version, name="fixture", checkpoint_every=2)
         self._projection = declare(lambda state, event: fold(state, event))
 

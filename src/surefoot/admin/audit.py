@@ -1,0 +1,233 @@
+"""Checks a whole stream, and what is derived from it. Events are never repaired; derived data can be."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from surefoot.api.streams import recovery
+from surefoot.core import chain, checkpoint, events, fold, state
+from surefoot.core.chain import Envelope, Key, Link, Validator
+from surefoot.core.checkpoint import Checkpoint
+from surefoot.core.errors import Blocked, not_found
+from surefoot.core.events import RunRef
+from surefoot.core.listing import Head, Summary
+from surefoot.core.run import Run
+from surefoot.core.status import damaged, summarize
+from surefoot.core.streams import data_of
+from surefoot.engine.engine import Engine
+from surefoot.engine.flow import block
+from surefoot.store import paging
+from surefoot.store.contract import Query, Reader, Writer
+
+T = TypeVar("T")
+Progress = Callable[[int], object]  # told of each batch of events done
+
+BATCH = 200
+
+
+@dataclass
+class Verdict:
+    head: Head
+    events: int = 0
+    damage: str = ""  # empty if the history is sound
+    revision: int | None = None  # where the damage is
+    notes: list[str] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)  # faults in derived data
+    run: Run | None = None
+    position: state.Position | None = None
+    sound: list[Checkpoint] = field(default_factory=list)  # oldest first, and without their values
+    unsound: list[Checkpoint] = field(default_factory=list)
+    misfiled: list[tuple[int, str | None]] = field(default_factory=list)
+
+
+class RunFold:
+    """Replays a run's delivered history, as `state.Fold` does a state's."""
+
+    def __init__(self, key: Key) -> None:
+        self.run: Run | None = None
+        self._ref = RunRef(key.tenant, key.name)
+
+    def apply(self, revision: int, envelope: Envelope) -> None:
+        event = events.unwrap(envelope)
+        if self.run is None:
+            self.run = fold.begin(self._ref, event, envelope.time)
+        else:
+            fold.apply(self.run, event, envelope.time)
+
+
+def examine(reader: Reader, head: Head, progress: Progress = lambda events: None) -> Verdict:
+    verdict = Verdict(head)
+    try:
+        if head.key.space == "run":
+            _examine_run(reader, verdict, progress)
+        else:
+            _examine_stream(reader, verdict, progress)
+    except Blocked as damage:
+        verdict.damage, verdict.revision = chain.fault_of(damage), damage.revision
+    return verdict
+
+
+def _feed(reader: Reader, verdict: Verdict, validator: Validator, progress: Progress, upto: int | None = None) -> None:
+    """Without `upto`, it reads whatever is stored, even past the head."""
+    while upto is None or validator.position.revision < upto:
+        at = validator.position.revision
+        page = reader.events(verdict.head.key, at, paging.PAGE if upto is None else min(paging.PAGE, upto - at))
+        if not page:
+            validator.finish(verdict.head.link)
+            return
+        validator.feed(page)
+        verdict.events = validator.applied
+        progress(len(page))
+
+
+def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
+    head = verdict.head
+    if head.deleted:
+        if found := reader.events(head.key, 0, 1):
+            raise Blocked(f"it is marked as pruned, yet revision {found[0][0]} is there", revision=found[0][0])
+        return
+    replayed = RunFold(head.key)
+    _feed(reader, verdict, Validator(head.key, replayed.apply), progress)
+    if replayed.run is None:
+        raise Blocked("it has no revision 1", revision=1)
+    verdict.run, verdict.notes = replayed.run, replayed.run.findings
+    if not _is_listed_as(head.summary, summarize(replayed.run)):
+        verdict.repairs.append("its listing does not match its events")
+
+
+def _is_listed_as(stored: Summary | None, true: Summary) -> bool:
+    """Leases and reservations move the time at which a run is due, so only a lost one counts."""
+    if stored is None or (stored.due is None and (true.due is not None or true.owner is not None)):
+        return False
+    return stored._replace(due=None) == true._replace(due=None)
+
+
+def _examine_stream(reader: Reader, verdict: Verdict, progress: Progress) -> None:
+    head, key, floor = verdict.head, verdict.head.key, recovery.floor_of(verdict.head)
+    replayed = None
+    if head.kind == "state":
+        replayed = state.Fold(key, recovery.state_at(reader, head, floor.revision) if head.floor else None)
+
+    def apply(revision: int, envelope: Envelope) -> None:
+        if replayed is None:
+            data_of(envelope)
+        else:
+            replayed.apply(revision, envelope)
+        if envelope.id is not None:
+            _check_id(reader, verdict, revision, envelope.id)
+
+    validator = Validator(key, apply, floor)
+    stored = [
+        (each._replace(value=b""), checkpoint.is_whole(key, each)) for each in recovery.checkpoints(reader, key, None)
+    ]
+    for each, is_whole in reversed(stored):
+        _feed(reader, verdict, validator, progress, min(each.link.revision, head.link.revision))
+        is_sound = is_whole and each.link == validator.position
+        if is_sound and replayed is not None:
+            true = state.checkpoint_of(key, state.Position(each.link, replayed.position.value))
+            is_sound = true is not None and true.checksum == each.checksum
+        _note_checkpoint(verdict, each, is_sound)
+    _feed(reader, verdict, validator, progress)
+    verdict.position = state.Position(head.link, replayed.position.value) if replayed else None
+    if verdict.misfiled:
+        verdict.repairs.append(f"the index of its ids is wrong, first at revision {verdict.misfiled[-1][0]}")
+    if head.floor and not verdict.sound:
+        raise Blocked(
+            f"it was pruned to revision {floor.revision}, and has no sound checkpoint", revision=floor.revision
+        )
+
+
+def _note_checkpoint(verdict: Verdict, found: Checkpoint, is_sound: bool) -> None:
+    if is_sound:
+        verdict.sound.append(found)
+    else:
+        verdict.unsound.append(found)
+        owner = f" of {found.projection}" if found.projection else ""
+        verdict.repairs.append(f"the checkpoint{owner} at revision {found.link.revision} is damaged or stale")
+
+
+def _check_id(reader: Reader, verdict: Verdict, revision: int, id: str) -> None:
+    filed = reader.event_by_id(verdict.head.key, id)
+    if filed is None or filed[0] != revision:
+        verdict.misfiled += [(filed[0], None), (revision, id)] if filed else [(revision, id)]
+
+
+def store_listing(writer: Writer, key: Key, summary: Summary) -> None:
+    """An owner is given no time: if it lives it renews its lease, and otherwise the run is due."""
+    writer.summarize(key, summary, lease=0 if summary.owner else None)
+
+
+def needs_rebuilding(verdict: Verdict) -> bool:
+    if verdict.damage:
+        return verdict.head.key.space == "run" and not verdict.head.deleted
+    return bool(verdict.repairs) or _lacks_checkpoint(verdict)
+
+
+def _lacks_checkpoint(verdict: Verdict) -> bool:
+    newest = verdict.sound[-1].link.revision if verdict.sound else 0
+    is_behind = verdict.head.link.revision - newest >= (1 if verdict.unsound else checkpoint.USUAL_SPAN)
+    return verdict.position is not None and is_behind
+
+
+def rebuild(writer: Writer, verdicts: list[Verdict]) -> None:
+    for verdict in sorted(verdicts, key=lambda each: each.head.key):
+        _rebuild(writer, verdict)
+
+
+def _rebuild(writer: Writer, verdict: Verdict) -> None:
+    key = verdict.head.key
+    head = writer.lock(key)
+    if head is None or head.deleted:
+        return
+    if key.space == "run":
+        verdict = verdict if head.link == verdict.head.link else examine(writer, head)
+        reason = f"its history is damaged: {verdict.damage}"
+        store_listing(writer, key, summarize(verdict.run) if verdict.run else damaged(head.summary, reason))
+    elif (
+        head.floor == verdict.head.floor
+        and recovery.link_at(writer, head, verdict.head.link.revision) == verdict.head.link
+    ):
+        for each in verdict.unsound:
+            writer.drop_checkpoints(key, each.projection, [each.link.revision])
+        for ids in ([(at, None) for at, _ in verdict.misfiled], [each for each in verdict.misfiled if each[1]]):
+            if ids:
+                writer.reindex(key, ids)
+        if verdict.position is not None and _lacks_checkpoint(verdict):
+            recovery.save_checkpoint(writer, key, state.checkpoint_of(key, verdict.position), head.floor)
+
+
+def against(reader: Reader, key: Key, kept: Link) -> tuple[str, bool]:
+    """Compare with a head kept elsewhere. Gives what is wrong or could not be checked, and whether it is a fault."""
+    head = recovery.find(reader, key)
+    if head is None:
+        return f"it is missing, but the kept head is at revision {kept.revision}", True
+    if head.link.revision < kept.revision:
+        return f"it ends at revision {head.link.revision}, short of the kept head, revision {kept.revision}", True
+    if 0 < kept.revision < recovery.floor_of(head).revision:
+        return f"revision {kept.revision} was pruned, so the hash of the kept head cannot be compared", False
+    if (recovery.link_at(reader, head, kept.revision) if kept.revision else chain.origin(key)) != kept:
+        return f"revision {kept.revision} is not the kept head: the history was replaced", True
+    return "", False
+
+
+def named(reader: Reader, tenant: str, name: str) -> list[Head]:
+    """The run and the stream of this name, whichever exist."""
+    if found := reader.heads([Key(tenant, "run", name), Key(tenant, "stream", name)]):
+        return list(found.values())
+    raise not_found("run or stream", name, tenant, "runs", "streams")
+
+
+def in_batches(engine: Engine, query: Query, look: Callable[[Reader, Head], T]) -> Iterator[list[T]]:
+    """Look at every head that matches, a batch to a transaction, so that no read lasts long."""
+    query = replace(query, limit=BATCH)
+
+    def read(reader: Reader) -> tuple[list[Head], list[T]]:
+        heads = reader.search(query)
+        return heads, [look(reader, head) for head in heads]
+
+    while True:
+        heads, found = block(engine.read(read))
+        yield found
+        if len(heads) < BATCH:
+            return
+        query = replace(query, before=heads[-1].serial)

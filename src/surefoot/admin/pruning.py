@@ -1,0 +1,169 @@
+"""Pruning: a finished run becomes a tombstone, and a stream loses its events behind a verified checkpoint."""
+
+import array
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from surefoot.admin import audit
+from surefoot.admin.audit import Progress, Verdict
+from surefoot.api.streams import recovery
+from surefoot.core import pruning
+from surefoot.core.chain import Link, decode_envelope
+from surefoot.core.checkpoint import Checkpoint
+from surefoot.core.errors import Invalid
+from surefoot.core.listing import Head
+from surefoot.core.run import Run
+from surefoot.core.status import ENDED
+from surefoot.engine.engine import Engine
+from surefoot.engine.flow import block
+from surefoot.engine.history import run_key
+from surefoot.store.contract import Query, Reader, Writer
+from surefoot.store.paging import records
+
+USUAL_DAYS = 30
+
+
+class Decision(NamedTuple):
+    head: Head
+    action: Literal["prune", "keep", "damaged"]
+    reason: str = ""
+    events: int = 0
+    ids: int = 0  # forgotten with those events
+    floor: Link | None = None
+    base: Checkpoint | None = None  # a state's checkpoint at the floor
+
+
+class Pruner:
+    """Without an age, what is named goes at any age, except an event with an id: a repeat of it would apply again."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        older_than: float | None,
+        *,
+        by_name: bool,
+        history: bool,
+        dry_run: bool,
+        progress: Progress,
+    ) -> None:
+        self._engine = engine
+        age = USUAL_DAYS * 86400 if older_than is None else older_than
+        self._id_cutoff = engine.system.now() - age if age else math.inf
+        self._cutoff = math.inf if by_name and older_than is None else self._id_cutoff
+        self._space: Literal["run", "stream"] = "stream" if history else "run"
+        self._dry_run = dry_run
+        self._progress = progress
+
+    def everything(self, tenant: str | None) -> Iterator[Decision]:
+        for batch in audit.in_batches(self._engine, Query(tenant, self._space), self._decide_unasked):
+            yield from self._carry_out(batch)
+
+    def these(self, tenant: str, names: Sequence[str]) -> list[Decision]:
+        """All or none: if one of them has to stay, so do the rest."""
+
+        def decide(reader: Reader, name: str) -> Decision:
+            for head in audit.named(reader, tenant, name):
+                if head.key.space == self._space:
+                    return self._decide(reader, head)
+            if self._space == "run":
+                raise Invalid(f"{name!r} is not a run. Add --history to prune its events.")
+            raise Invalid(f"{name!r} is a run. Leave out --history to prune it.")
+
+        decisions = block(self._engine.read(lambda reader: [decide(reader, name) for name in dict.fromkeys(names)]))
+        return [each for each in decisions if each.action != "prune"] or self._carry_out(decisions)
+
+    def _decide_unasked(self, reader: Reader, head: Head) -> Decision:
+        """The listing may keep a run, but only its events can condemn it."""
+        if head.kind == "stream":
+            return Decision(head, "keep", "a stream is pruned only by name")
+        if (listed := head.summary) is not None:
+            if listed.status not in ENDED:
+                return Decision(head, "keep", f"it is {listed.status}, not finished")
+            if listed.changed > self._cutoff:
+                return Decision(head, "keep", _TOO_RECENT)
+            if listed.attention:
+                return Decision(head, "keep", "it has a finding for a person, and is pruned only by name")
+        return self._decide(reader, head)
+
+    def _decide(self, reader: Reader, head: Head) -> Decision:
+        verdict = audit.examine(reader, head, self._progress)
+        if verdict.damage:
+            return Decision(head, "damaged", verdict.damage)
+        if head.key.space == "stream":
+            return self._decide_history(reader, verdict)
+        if verdict.run is None:
+            return Decision(head, "prune")  # a tombstone already
+        reason = pruning.why_keep(verdict.run) or _why_needed(reader, verdict.run)
+        if reason or verdict.run.latest > self._cutoff:
+            return Decision(head, "keep", reason or _TOO_RECENT)
+        return Decision(head, "prune", events=verdict.events)
+
+    def _decide_history(self, reader: Reader, verdict: Verdict) -> Decision:
+        head, done = verdict.head, recovery.floor_of(verdict.head)
+        stored = [*verdict.sound, *verdict.unsound]
+        if pruning.floor_behind(verdict.sound, stored) is None:
+            return Decision(head, "keep", "it has no verified checkpoint to prune behind")
+        with_ids, recent = self._ids(reader, head)
+        before_recent = (each for each in verdict.sound if recent is None or each.link.revision < recent)
+        old_enough = (each for each in before_recent if each.link == done or self._is_old(reader, head, each.link))
+        floor = pruning.floor_behind(old_enough, stored)
+        if floor is None and recent is not None and self._id_cutoff < self._cutoff:
+            reason = f"revision {recent} has an id that may still be repeated. Give --older-than to forget it"
+            return Decision(head, "keep", reason)
+        if floor is None:
+            return Decision(head, "keep", "it has no verified checkpoint that is old enough")
+        base = next(recovery.checkpoints(reader, head.key, "", floor.revision)) if head.kind == "state" else None
+        ids = bisect.bisect(with_ids, floor.revision)
+        return Decision(head, "prune", events=floor.revision - done.revision, ids=ids, floor=floor, base=base)
+
+    def _ids(self, reader: Reader, head: Head) -> tuple[Sequence[int], int | None]:
+        """The revisions whose ids may be forgotten, and the first whose id may not."""
+        revisions = array.array("L")
+        for revision, body, _ in records(reader, head.key, recovery.floor_of(head).revision):
+            if (envelope := decode_envelope(body)).id is not None:
+                if envelope.time > self._id_cutoff:
+                    return revisions, revision
+                revisions.append(revision)
+        return revisions, None
+
+    def _is_old(self, reader: Reader, head: Head, link: Link) -> bool:
+        [(_, body, _)] = reader.events(head.key, link.revision - 1, 1)
+        return decode_envelope(body).time <= self._cutoff
+
+    def _carry_out(self, decisions: list[Decision]) -> list[Decision]:
+        decisions = sorted(decisions, key=lambda each: each.head.key)
+        if self._dry_run or not any(each.events for each in decisions):
+            return decisions
+        return block(self._engine.commit(lambda writer: [_apply(writer, each) for each in decisions]))
+
+
+_TOO_RECENT = "it finished too recently"
+
+
+def _why_needed(reader: Reader, run: Run) -> str:
+    """A run that has yet to record this one's result would meet a tombstone."""
+    others = [run_key(ref) for ref in (run.start.parent, *run.watchers) if ref is not None]
+    for head in reader.heads(others).values() if others else ():
+        if not head.deleted and (head.summary is None or head.summary.status not in ENDED):
+            return f"run {head.key.name!r} may still need its result"
+    return ""
+
+
+def _apply(writer: Writer, decision: Decision) -> Decision:
+    if not decision.events:
+        return decision
+    key, floor = decision.head.key, decision.floor
+    head = writer.lock(key)
+    if head is not None and floor is None and head.link == decision.head.link:
+        writer.delete(key, tombstone=True)
+    elif head is not None and floor is not None and recovery.link_at(writer, head, floor.revision) == floor:
+        if decision.base is not None:  # a writer may have replaced it since it was verified
+            writer.save_checkpoint(key, decision.base)
+        older = {each.link.revision for each in recovery.checkpoints(writer, key, None, floor.revision - 1)}
+        writer.drop_checkpoints(key, None, sorted(older))
+        writer.truncate(key, head.kind, floor)
+    else:
+        return Decision(decision.head, "keep", "it changed while it was being pruned")
+    return decision

@@ -1,0 +1,293 @@
+"""The app: a store, a tenant, and the functions that are registered on them."""
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
+
+from surefoot.api import describe, handle, typed
+from surefoot.api.functions import decorate
+from surefoot.api.handle import Handle
+from surefoot.api.place import Place
+from surefoot.api.streams import named
+from surefoot.api.streams.projection import Projection
+from surefoot.api.streams.state import State
+from surefoot.api.streams.stream import Entry, Stream, append_all
+from surefoot.api.worker import Worker
+from surefoot.core.errors import Invalid
+from surefoot.core.limits import MAX_VALUE_BYTES, Duration, check_id, check_tenant, seconds, whole_number
+from surefoot.core.schemas import Schemas
+from surefoot.core.status import urgency
+from surefoot.core.streams import Event
+from surefoot.core.updates import Update
+from surefoot.engine import system
+from surefoot.engine.definition import Definition, ExceptionOption, Kind, policy_from
+from surefoot.engine.engine import Engine, Settings
+from surefoot.engine.flow import block, drive
+from surefoot.store import is_url
+from surefoot.store.contract import Query
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[[Any], Any])
+Address = str | os.PathLike[str]
+Statuses = str | Iterable[str] | None
+
+
+def resolve_address(store: Address | None) -> str:
+    if store is None:
+        store = os.environ.get("SUREFOOT_STORE") or "surefoot.db"
+    if not isinstance(store, str | os.PathLike):
+        raise Invalid(f"The store must be a file path or a postgresql:// URL, but it is a {type(store).__name__}.")
+    address = os.fspath(store)
+    is_path = address not in ("", ":memory:") and not is_url(address)
+    address = os.path.abspath(os.path.expanduser(address)) if is_path else address
+    if system.TRIAL_FOLDER and address not in ("", ":memory:"):
+        from surefoot.engine.trial import stand_in
+
+        return stand_in(address, system.TRIAL_FOLDER)
+    return address
+
+
+class App:
+    """`store` is a file path or a `postgresql://` URL: by default `SUREFOOT_STORE`, or else `./surefoot.db`.
+
+    It is opened on first use. `lease` is how long a silent owner keeps its runs. `replay_timeout` is how long an
+    async workflow may go without matching its history. Each observer is called with every update that this process
+    commits, after the commit, and must not block.
+    """
+
+    def __init__(
+        self,
+        store: Address | None = None,
+        *,
+        tenant: str = "default",
+        lease: Duration = 10,
+        replay_timeout: Duration = 30,
+        observers: Iterable[Callable[[Update], object]] = (),
+        max_value_bytes: int = MAX_VALUE_BYTES,
+    ) -> None:
+        resolve_address(store)
+        self._store = store
+        self._tenant = check_tenant(tenant)
+        self._settings = Settings(
+            seconds(lease, "lease"),
+            seconds(replay_timeout, "replay_timeout"),
+            whole_number(max_value_bytes, "max_value_bytes", least=1),
+            tuple(observers),
+        )
+        if not all(map(callable, self._settings.observers)):
+            raise Invalid("Each observer must be callable with one update.")
+        self._registry: dict[str, Definition] = {}
+        self._schemas = Schemas()
+        self._projections: set[tuple[str, int]] = set()
+        self._engines: dict[str, Engine] = {}
+        self._default: Place | None = None
+        self._using: ContextVar[Place | None] = ContextVar("surefoot.using", default=None)
+
+    def _place(self) -> Place:
+        place = self._using.get() or self._default
+        if place is None:
+            place = self._default = Place(self, resolve_address(self._store), self._tenant)
+        return place
+
+    def _engine(self, address: str) -> Engine:
+        engine = self._engines.get(address)
+        if engine is not None and engine.is_inherited:
+            self._engines, engine = {}, None
+        return engine or self._engines.setdefault(address, Engine(address, self._settings))
+
+    @contextlib.contextmanager
+    def using(self, *, tenant: str | None = None, store: Address | None = None) -> Iterator["App"]:
+        """Aim the calls made in this context at another tenant or store. Handles keep the scope they were made in."""
+        outer = self._place()
+        address = outer.address if store is None else resolve_address(store)
+        token = self._using.set(Place(self, address, outer.tenant if tenant is None else check_tenant(tenant)))
+        try:
+            yield self
+        finally:
+            self._using.reset(token)
+
+    def close(self) -> None:
+        """Close the app's connections. It is optional, and a later call opens them again."""
+        engines, self._engines = self._engines, {}
+        for engine in engines.values():
+            if not engine.is_inherited:
+                engine.close()
+
+    # Decorators
+
+    def _decorator(self, kind: Kind, fn: Callable[..., Any] | None, **options: Any) -> Any:
+        def register(fn: Callable[..., Any]) -> Any:
+            return decorate(self, Definition(self._registry, kind, fn, **options))
+
+        return register if fn is None else register(fn)
+
+    @overload
+    def workflow(self, fn: Callable[P, T], /) -> typed.Workflow[P, T]: ...
+    @overload
+    def workflow(
+        self, /, *, name: str | None = None, ignore: Collection[str] = (), raises: ExceptionOption = ()
+    ) -> typed.WorkflowDecorator: ...
+    def workflow(
+        self,
+        fn: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        ignore: Collection[str] = (),
+        raises: ExceptionOption = (),
+    ) -> Any:
+        """A function that is called again after a crash, with its finished calls answered from the log."""
+        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises)
+
+    @overload
+    def step(self, fn: Callable[P, T], /) -> typed.Step[P, T]: ...
+    @overload
+    def step(self, /, **options: Unpack[typed.StepOptions]) -> typed.StepDecorator: ...
+    def step(
+        self,
+        fn: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        ignore: Collection[str] = (),
+        raises: ExceptionOption = (),
+        retries: int = 0,
+        backoff: Duration = 0.25,
+        deadline: Duration | None = 60,
+        timeout: Duration | None = None,
+        grace: Duration = 2,
+        on_stall: str = "wait",
+    ) -> Any:
+        """Work that is safe to do again: a model call, a search, a read."""
+        policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall)
+        return self._decorator("step", fn, name=name, ignore=ignore, raises=raises, policy=policy)
+
+    @overload
+    def effect(self, fn: Callable[P, T], /) -> typed.Effect[P, T]: ...
+    @overload
+    def effect(self, /, **options: Unpack[typed.EffectOptions]) -> typed.EffectDecorator: ...
+    def effect(
+        self,
+        fn: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        ignore: Collection[str] = (),
+        raises: ExceptionOption = (),
+        retries: int = 0,
+        backoff: Duration = 0.25,
+        deadline: Duration | None = 60,
+        timeout: Duration | None = None,
+        grace: Duration = 2,
+        on_stall: str = "wait",
+        dedupe_window: Duration | None = None,
+        not_applied: ExceptionOption = (),
+        id: Callable[..., str] | None = None,
+    ) -> Any:
+        """Work that changes the world. It is never sent again unless the provider or a person allows it."""
+        policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall, dedupe_window)
+        options = {"policy": policy, "not_applied": not_applied, "make_id": id}
+        return self._decorator("effect", fn, name=name, ignore=ignore, raises=raises, **options)
+
+    # Runs
+
+    def get(self, id: str, /) -> Handle[Any]:
+        """The run with this id. Raises `NotFound` if the tenant has none."""
+        return block(handle.get(self._place(), id))
+
+    def runs(self, *, status: Statuses = None, prefix: str | None = None) -> list[Handle[Any]]:
+        """The tenant's runs: first those that need a person, then the newest."""
+        return block(_runs(self._place(), status, prefix))
+
+    def worker(self, *, concurrency: int = 16, drain: Duration = 30) -> Worker:
+        """A worker to use in `with` or `async with`. On leaving, effects in flight get `drain` seconds to finish."""
+        return Worker(
+            self._place(), whole_number(concurrency, "concurrency", least=1), seconds(drain, "drain", zero=True)
+        )
+
+    # States and streams
+
+    def state(self, name: str, *, checkpoint_every: int = 100) -> State:
+        """The shared state of this name. Nothing is stored until it is written."""
+        return State(named.Target(self, "state", name), whole_number(checkpoint_every, "checkpoint_every", least=1))
+
+    def stream(self, name: str) -> Stream:
+        """The stream of this name. Nothing is stored until it is appended to."""
+        return Stream(named.Target(self, "stream", name))
+
+    def streams(self, *, prefix: str | None = None) -> list[str]:
+        """The names of the tenant's streams and states, sorted."""
+        return block(named.names(self._place(), prefix))
+
+    def append(self, *entries: Entry) -> list[int]:
+        """Store entries made by `stream.entry`, of one stream or several: all or none. Returns their revisions."""
+        return block(append_all(entries))
+
+    def projection(
+        self, *, initial: Any, version: int = 1, name: str | None = None, checkpoint_every: int = 100
+    ) -> Callable[[Callable[[T, Event], T]], Projection[T]]:
+        """A fold for `stream.project`. Raise `version` whenever it would give another answer."""
+
+        def register(fn: Callable[[T, Event], T]) -> Projection[T]:
+            made = Projection(fn, initial, version, name, checkpoint_every)
+            if (made.name, made.version) in self._projections:
+                raise Invalid(f"Two projections named {made.name} would share checkpoints. Give one another name=.")
+            self._projections.add((made.name, made.version))
+            return made
+
+        return register
+
+    def event(self, type: str, *, version: int = 1) -> Callable[[type[T]], type[T]]:
+        """Declare a class as the data of events of this type. The class's own name is never stored."""
+        check_id(type, "type of the event")
+        whole_number(version, "version", least=1)
+
+        def register(kind: Any) -> Any:
+            self._schemas.declare(type, version, kind)
+            return kind
+
+        return register
+
+    def upcast(self, type: str, *, version: int) -> Callable[[F], F]:
+        """Declare a function that turns this version's plain data into the next version's, as events are read."""
+        check_id(type, "type of the event")
+        whole_number(version, "version", least=1)
+
+        def register(fn: F) -> F:
+            self._schemas.add_upcaster(type, version, fn)
+            return fn
+
+        return register
+
+    @property
+    def aio(self) -> "AsyncApp":
+        return AsyncApp(self)
+
+
+class AsyncApp:
+    """The app's blocking methods in awaitable form."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    async def get(self, id: str, /) -> Handle[Any]:
+        return await drive(handle.get(self._app._place(), id))
+
+    async def runs(self, *, status: Statuses = None, prefix: str | None = None) -> list[Handle[Any]]:
+        return await drive(_runs(self._app._place(), status, prefix))
+
+    async def streams(self, *, prefix: str | None = None) -> list[str]:
+        return await drive(named.names(self._app._place(), prefix))
+
+    async def append(self, *entries: Entry) -> list[int]:
+        return await drive(append_all(entries))
+
+
+async def _runs(place: Place, status: Statuses, prefix: str | None) -> list[Handle[Any]]:
+    query = Query(place.tenant, statuses=describe.parse_statuses(status), prefix=prefix and check_id(prefix, "prefix"))
+    found = await describe.every_run(place.engine, query) if await place.engine.has_store() else []
+    found.sort(key=lambda each: urgency(each.summary))
+    return [Handle(place, each.head.key.name, each.summary.workflow) for each in found]

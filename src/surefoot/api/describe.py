@@ -1,0 +1,126 @@
+"""Runs as a reader sees them: the log, plus what the lease, the pulse and the workers' heartbeats add."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from surefoot.core import fold, report
+from surefoot.core.chain import Key
+from surefoot.core.errors import Blocked, Invalid
+from surefoot.core.listing import Head, Summary
+from surefoot.core.run import Run
+from surefoot.core.status import Status, WorkerReport, as_seen, damaged, summarize
+from surefoot.engine.engine import Engine
+from surefoot.engine.history import History
+from surefoot.store import paging
+from surefoot.store.contract import Query, Reader
+
+
+class Listed(NamedTuple):
+    head: Head
+    summary: Summary
+
+
+class RunView(NamedTuple):
+    """`run` is None if the history is damaged. The summary then says where."""
+
+    head: Head
+    summary: Summary
+    run: Run | None
+    now: float
+    store_now: float
+
+    def verified(self) -> Run:
+        if self.run is None:
+            raise Blocked(self.summary.reason)
+        return self.run
+
+    def describe(self) -> dict[str, Any]:
+        if self.run is None:
+            return report.listed(self.head, self.summary) | {"damaged": True, "pending": [], "calls": []}
+        return report.describe(self.run, self.head, self.summary, self.now, self.store_now) | {"damaged": False}
+
+
+def live_workers(reader: Reader, engine: Engine) -> dict[str, WorkerReport]:
+    found, now = {}, reader.now()
+    for row in reader.workers():
+        with contextlib.suppress(msgspec.DecodeError):
+            worker = msgspec.json.decode(row.report, type=WorkerReport)
+            if now - row.seen <= worker.lease and not engine.system.is_dead(row.id):
+                found[row.id] = worker
+    return found
+
+
+def look(reader: Reader, engine: Engine, key: Key) -> RunView:
+    """Read and verify a whole run."""
+    return look_through(reader, History(engine, key))
+
+
+def look_through(reader: Reader, history: History) -> RunView:
+    """If the owner is gone, the run is shown as the next owner will find it, and the history is of no further use."""
+    engine, now = history.engine, history.engine.system.now()
+    try:
+        history.load(reader)
+    except Blocked as damage:
+        assert history.head is not None
+        return RunView(history.head, damaged(history.head.summary, str(damage)), None, now, reader.now())
+    assert history.head is not None
+    lost = history.owner_lost(reader)
+    if lost is not None:
+        fold.apply(history.run, lost, lost.since)
+    summary = summarize(history.run)
+    if lost is not None:
+        summary = summary._replace(reason="; ".join(filter(None, (summary.reason, "its owner is gone"))))
+    workers = list(live_workers(reader, engine).values()) if summary.due is not None else []
+    return RunView(history.head, as_seen(summary, history.head, workers, now), history.run, now, reader.now())
+
+
+def page(reader: Reader, engine: Engine, query: Query) -> list[Listed]:
+    """The newest runs that match, as they are seen now. Only the last page is short."""
+    query = replace(query, space="run")
+    workers = list(live_workers(reader, engine).values())
+    now, store_now = engine.system.now(), reader.now()
+    dead = {owner for owner in reader.owners() if engine.system.is_dead(owner)}
+
+    def seen(head: Head) -> Listed:
+        summary = head.summary or damaged(None, "Its listing is missing. Run `surefoot verify --rebuild`.")
+        if summary.owner is not None and (summary.owner in dead or head.lease_until < store_now):
+            return Listed(head, look(reader, engine, head.key).summary)
+        return Listed(head, as_seen(summary, head, workers, now))
+
+    def matches(each: Listed) -> bool:
+        has_status = not query.statuses or each.summary.status in query.statuses
+        return has_status and (each.summary.attention or not query.attention)
+
+    found: dict[int, Listed] = {}
+    for each in filter(matches, map(seen, paging.all_heads(reader.search, query))):
+        found[each.head.serial] = each
+        if len(found) == query.limit:
+            break
+    if query.statuses or query.attention:  # an owned run may be stalled or orphaned, whatever its listing says
+        owned = paging.all_heads(reader.search, replace(query, statuses=(), attention=False, owned=True, limit=1000))
+        found |= {each.head.serial: each for each in map(seen, owned) if matches(each)}
+    return [found[serial] for serial in sorted(found, reverse=True)[: query.limit]]
+
+
+async def every_run(engine: Engine, query: Query) -> list[Listed]:
+    found: list[Listed] = []
+    while True:
+        some = await engine.read(lambda reader: page(reader, engine, query))  # noqa: B023
+        found += some
+        if len(some) < query.limit:
+            return found
+        query = replace(query, before=some[-1].head.serial)
+
+
+def parse_statuses(status: Any) -> list[str]:
+    """None stands for every status, and gives no names. An empty list is refused, lest it select every run."""
+    if status is None:
+        return []
+    names = list(status) if isinstance(status, Iterable) and not isinstance(status, str) else [status]
+    if unknown := [name for name in names or [status] if name not in list(Status)]:
+        raise Invalid(f"There is no status {unknown[0]!r}. Use one of: {', '.join(Status)}.")
+    return [str(name) for name in names]

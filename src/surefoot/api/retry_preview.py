@@ -1,0 +1,56 @@
+"""What a retry would do to the effects of a run and its children. Found by folding a retry that is not stored."""
+
+import contextlib
+from typing import NamedTuple
+
+from surefoot.api import describe
+from surefoot.core import commands, fold
+from surefoot.core.chain import Key
+from surefoot.core.errors import Conflict, NotFound
+from surefoot.core.run import Call, Run
+from surefoot.core.status import Status
+from surefoot.engine.engine import Engine
+from surefoot.engine.history import run_key
+from surefoot.store.contract import Reader
+
+
+class RetryPreview(NamedTuple):
+    resent: list[tuple[Run, Call]]  # effects that could be sent again
+    left_applied: list[tuple[Run, Call]]  # made on seeing the failure, such as an undo, and not taken back
+
+
+def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
+    """Raises what the retry itself would, if it is refused."""
+    preview = RetryPreview([], [])
+    first = describe.look(reader, engine, key).verified()
+    runs, visited = [first], {first.ref}
+    for run in runs:
+        children = [(call, call.child) for call in run.calls.values() if call.child]  # the fold forgets reopened ones
+        preview.left_applied.extend((run, call) for call in _applied_after_failure(run))
+        try:
+            _fold_retry(run)
+        except Conflict:
+            if run is first:
+                raise
+        for call in run.calls.values():
+            if call.outcome is None and call.intent and not call.problem:
+                preview.resent.append((run, call))
+        for call, child in children:
+            if call.outcome is None and child not in visited:
+                visited.add(child)
+                with contextlib.suppress(NotFound):  # one that is pruned or damaged can send nothing
+                    runs += filter(None, [describe.look(reader, engine, run_key(child)).run])
+    return preview
+
+
+def _fold_retry(run: Run) -> None:
+    is_passed_to_a_child = run.awaited_children(Status.BLOCKED) and not run.blocked
+    for event in [] if is_passed_to_a_child else commands.retry(run, "a preview"):
+        fold.apply(run, event, run.latest)
+
+
+def _applied_after_failure(run: Run) -> list[Call]:
+    failures = (turn.revision for turn in run.turns if turn.call in run.causes and not turn.is_cancel)
+    cut = min(failures, default=run.revision)
+    later = (call for call in run.calls.values() if call.revision > cut and call.outlives_await)
+    return [call for call in later if call.outcome is not None and call.outcome.failure is None]

@@ -1,0 +1,220 @@
+"""Takes runs that are due: started, resolved, signalled, woken by their timers, or left by an owner that is gone."""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import threading
+from types import TracebackType
+from typing import Self
+
+import msgspec
+
+from surefoot.api import describe
+from surefoot.api.place import Place
+from surefoot.core.chain import Key
+from surefoot.core.errors import Conflict, Error, StoreError, Unreachable
+from surefoot.core.status import WorkerReport
+from surefoot.engine.definition import Definition
+from surefoot.engine.flow import Promise, block, drive, first, launch
+from surefoot.engine.owner.obtain import obtain
+from surefoot.engine.owner.request import Request
+from surefoot.engine.owner.supervisor import MAX_ABANDONED_THREADS
+from surefoot.engine.system import log
+from surefoot.store.contract import Reader, Writer
+
+POLL_SECONDS = 0.1
+_RESERVE_SECONDS = 1.0
+_STEP_DRAIN_SECONDS = 2.0  # a step is safe to do again, so it gets less time to finish than an effect
+_CLOSING_SECONDS = 5.0
+_OUTAGE_POLL_SECONDS = 1.0
+_REMINDER_SECONDS = 60.0
+
+
+class Worker:
+    """Works for every tenant of the store while its `with` or `async with` block lasts, then drains.
+
+    Entering waits for as long as the store is down. Under `async with`, async workflows run on the caller's event
+    loop. Under `with`, on a loop of the worker's own.
+    """
+
+    def __init__(self, place: Place, concurrency: int, drain: float) -> None:
+        self._place = place
+        self._engine = place.engine
+        self._concurrency = concurrency
+        self._drain = drain
+        self._active: dict[Key, Request] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._sentinel: asyncio.Task[object] | None = None
+        self._has_started = False
+        self._taking: Promise[None] = Promise()
+        self._stopping: Promise[None] = Promise()
+        self._slot_freed: Promise[None] = Promise()
+
+    def __enter__(self) -> Self:
+        block(self._sign_on())
+        self._start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        block(self._stop())
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def __aenter__(self) -> Self:
+        await drive(self._sign_on())
+        self._loop = asyncio.get_running_loop()
+        self._sentinel = self._loop.create_task(asyncio.Event().wait(), name="surefoot worker")
+        self._start()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await drive(first(launch(self._stop())))
+        if self._sentinel is not None:
+            self._sentinel.cancel()
+
+    async def _sign_on(self) -> None:
+        if self._has_started:
+            raise Conflict("A worker runs once. Make another with app.worker().")
+        engine, remind_at = self._engine, -math.inf
+        self._id = engine.system.new_owner()
+        while True:
+            try:
+                await engine.open(create=True)
+                self._looked_at = engine.system.monotonic()
+                return await engine.commit(self._report)
+            except StoreError as error:
+                if not (error.transient or isinstance(error, Unreachable)):
+                    raise
+                if engine.system.monotonic() >= remind_at:
+                    remind_at = engine.system.monotonic() + _REMINDER_SECONDS
+                    log.warning("The worker is waiting for its store. %s", error)
+            await engine.pause(_OUTAGE_POLL_SECONDS)
+
+    def _start(self) -> None:
+        self._has_started = True
+        self._taking = launch(self._take_runs())
+        launch(self._beat())
+
+    async def _stop(self) -> None:
+        self._stopping.settle()
+        await first(self._taking, timeout=_CLOSING_SECONDS, clock=self._engine.system)
+        for_steps = min(_STEP_DRAIN_SECONDS, self._drain)
+        stages = {Request.drain: for_steps, Request.abandon: self._drain - for_steps, Request.give_up: _CLOSING_SECONDS}
+        for act, patience in stages.items():
+            for request in list(self._active.values()):
+                act(request)
+            await self._until_idle(patience)
+        signed_off = launch(self._engine.commit(lambda writer: writer.save_worker(self._id, None)))
+        await first(signed_off, timeout=_CLOSING_SECONDS, clock=self._engine.system)
+
+    async def _until_idle(self, patience: float) -> None:
+        system = self._engine.system
+        until = system.monotonic() + patience
+        while True:
+            freed = self._slot_freed
+            if not self._active or system.monotonic() >= until:
+                return
+            await first(freed, timeout=max(until - system.monotonic(), 0.001), clock=system)
+
+    def _known(self) -> dict[str, Definition]:
+        return {name: each for name, each in list(self._place.app._registry.items()) if each.kind != "step"}
+
+    # Saying that it is alive
+
+    async def _beat(self) -> None:
+        while True:
+            await first(self._stopping, timeout=self._engine.settings.lease / 3, clock=self._engine.system)
+            if self._stopping.done:
+                return
+            await first(launch(self._engine.commit(self._report)))  # the claim loop reports a store's faults
+
+    def _report(self, writer: Writer) -> None:
+        engine = self._engine
+        idle_for = engine.system.monotonic() - self._looked_at
+        load = (self._concurrency, len(self._active), idle_for, engine.supervisor.abandoned_threads)
+        live = describe.live_workers(writer, engine)
+        for row in writer.workers():
+            if row.id not in live:
+                writer.save_worker(row.id, None)
+        if not self._stopping.done:
+            report = WorkerReport(sorted(self._known()), engine.settings.lease, *load)
+            writer.save_worker(self._id, msgspec.json.encode(report))
+
+    # Taking runs
+
+    async def _take_runs(self) -> None:
+        system = self._engine.system
+        while not self._stopping.done:
+            freed, pause, has_more = self._slot_freed, POLL_SECONDS, False
+            try:
+                has_more = await self._take_some()
+            except Exception as error:
+                log.warning("The worker cannot take runs: %s", error, exc_info=not isinstance(error, StoreError))
+                pause = 1.0
+            await first(self._stopping, *([freed] if has_more else []), timeout=pause, clock=system)
+
+    async def _take_some(self) -> bool:
+        """Returns whether more may be due than there was room for."""
+        engine, known = self._engine, self._known()
+        if engine.supervisor.abandoned_threads >= MAX_ABANDONED_THREADS:
+            return False
+        self._looked_at = engine.system.monotonic()
+        room = self._concurrency - len(self._active)
+        if room <= 0:
+            return True
+
+        def look(reader: Reader) -> tuple[list[str], bool]:
+            dead = [owner for owner in reader.owners() if engine.system.is_dead(owner)]
+            return dead, bool(reader.due(list(known), dead, 1))
+
+        dead, is_any_due = await engine.read(look)
+        if not is_any_due or self._stopping.done:
+            return False
+        heads = await engine.commit(
+            lambda writer: writer.heads(writer.reserve(list(known), dead, room, _RESERVE_SECONDS))
+        )
+        for key, head in heads.items():
+            if key not in self._active and head.summary is not None and not self._stopping.done:
+                self._active[key] = self._request(key, known[head.summary.workflow])
+                launch(self._serve(self._active[key]))
+        return len(heads) == room
+
+    def _request(self, key: Key, definition: Definition) -> Request:
+        context = contextvars.Context()
+        context.run(self._place.app._using.set, self._place._replace(tenant=key.tenant))
+        request = Request(self._engine, key, definition, None, context)
+        request.is_resident = False
+        request.watch_task(self._sentinel)
+        if definition.is_async:
+            request.loop = self._loop = self._loop or self._start_loop()
+        return request
+
+    def _start_loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+
+        def serve() -> None:
+            with contextlib.closing(loop):
+                while True:
+                    # asyncio lets a task's sys.exit() through. Its run gets it too, and only that run need end.
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                        return loop.run_forever()
+
+        threading.Thread(target=serve, name="surefoot worker", daemon=True).start()
+        return loop
+
+    async def _serve(self, request: Request) -> None:
+        try:
+            await obtain(request)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            log.warning("Run %r was left: %s", request.key.name, error, exc_info=not isinstance(error, Error))
+        finally:
+            del self._active[request.key]
+            freed, self._slot_freed = self._slot_freed, Promise()
+            freed.settle()

@@ -1,0 +1,204 @@
+"""Flows: logic that is written once and serves blocking callers, awaiting callers and background work alike.
+
+A flow is an `async def` that awaits only a `Promise`, an `Either` or another flow. It needs no event loop:
+
+- `block` runs it on the calling thread, which also does any disk work itself, saving a hand-over;
+- `drive` runs it in an asyncio task, and sends disk work to other threads;
+- `launch` runs it in the background, on whichever thread resolves its promises. Such a flow must never block.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from surefoot.core.errors import StoreError
+from surefoot.engine import system
+from surefoot.engine.context import note_store_fault
+from surefoot.engine.courier import courier_for
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Flow = Coroutine[Any, Any, T]
+
+
+class Promise(Generic[T]):
+    """A value to come. Once it is settled, it stays so. Never settle one while holding a lock: flows run at once.
+
+    `start`, if set, is called by whoever first waits. Its argument says that the waiter's thread may do the work.
+    """
+
+    __slots__ = ("_callbacks", "_outcome", "done", "start")
+
+    def __init__(self, start: Callable[[bool], object] | None = None) -> None:
+        self.start = start
+        self.done = False
+        self._callbacks: list[Callable[[], object]] = []
+
+    def settle(self, value: Any = None, error: BaseException | None = None) -> None:
+        if not self.done:
+            self._outcome: tuple[Any, BaseException | None] = (value, error)
+            self.done = True
+            if self._callbacks:
+                self._notify()
+
+    def then(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.done:
+            self._notify()
+
+    def forget(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(ValueError):
+            self._callbacks.remove(callback)
+
+    def _notify(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)  # atomic, so two racing threads never both call it
+            except IndexError:
+                return
+            callback()
+
+    def result(self) -> T:
+        value, error = self._outcome
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    def begin(self, inline: bool = False) -> "Promise[T]":
+        start, self.start = self.start, None
+        if start is not None:
+            start(inline)
+        return self
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        if not self.done:
+            yield self
+        return self.result()
+
+
+class Either(Generic[T]):
+    """The rare step that blocking and awaiting callers must take differently. Not for launched flows."""
+
+    __slots__ = ("awaited", "blocking")
+
+    def __init__(self, blocking: Callable[[], T], awaited: Callable[[], Awaitable[T]]) -> None:
+        self.blocking = blocking
+        self.awaited = awaited
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        return (yield self)  # type: ignore[no-any-return]
+
+
+async def first(*promises: Promise[Any], timeout: float | None = None, clock: system.System | None = None) -> None:
+    """Wait until one of the promises is settled, or the time is up."""
+    woken: Promise[None] = Promise()
+    wake = woken.settle
+    timer = None if timeout is None else (clock or system.current).later(timeout, wake)
+    for promise in promises:
+        promise.then(wake)
+    try:
+        await woken
+    finally:
+        if timer is not None:
+            timer.cancel()
+        for promise in promises:
+            promise.forget(wake)
+
+
+def block(flow: Flow[T], clock: system.System | None = None) -> T:
+    advance: Callable[[Any], Any] = flow.send
+    value: Any = None
+    while True:
+        try:
+            step = advance(value)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        except StoreError as error:
+            note_store_fault(error)
+            raise
+        advance, value = flow.send, None
+        try:
+            if type(step) is Either:
+                value = step.blocking()
+            elif not step.begin(True).done:
+                (clock or system.current).wait(step)
+        except BaseException as error:
+            advance, value = flow.throw, error
+
+
+async def drive(flow: Flow[T]) -> T:
+    advance: Callable[[Any], Any] = flow.send
+    value: Any = None
+    while True:
+        try:
+            step = advance(value)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        except StoreError as error:
+            note_store_fault(error)
+            raise
+        advance, value = flow.send, None
+        try:
+            if type(step) is Either:
+                value = await step.awaited()
+            else:
+                await _settled(step.begin())
+        except BaseException as error:
+            advance, value = flow.throw, error
+
+
+def _settled(promise: Promise[Any]) -> asyncio.Future[None]:
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    post = courier_for(loop).post
+    promise.then(lambda: post(lambda: None if future.done() else future.set_result(None)))
+    return future
+
+
+def launch(flow: Flow[T]) -> Promise[T]:
+    runner = _Runner(flow)
+    runner.resume()
+    return runner
+
+
+class _Runner(Promise[T]):
+    __slots__ = ("flow",)
+
+    def __init__(self, flow: Flow[T]) -> None:
+        Promise.__init__(self)
+        self.flow = flow
+
+    def resume(self) -> None:
+        try:
+            while (step := self.flow.send(None)).begin().done:
+                pass
+        except StopIteration as stop:
+            outcome: tuple[Any, BaseException | None] = (stop.value, None)
+        except BaseException as error:
+            outcome = (None, error)
+        else:
+            step.then(self.resume)
+            return
+        self.settle(*outcome)
+
+
+def blocking(make_flow: Callable[P, Flow[T]]) -> Callable[P, T]:
+    """The blocking form of a flow, as a public function or method."""
+
+    @functools.wraps(make_flow)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return block(make_flow(*args, **kwargs))
+
+    return call
+
+
+def awaitable(make_flow: Callable[P, Flow[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The form of a flow that asyncio can await."""
+
+    @functools.wraps(make_flow)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await drive(make_flow(*args, **kwargs))
+
+    return call

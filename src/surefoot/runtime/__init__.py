@@ -1,1 +1,0 @@
-"""Drives the rules in `core` over a store."""
