@@ -21,6 +21,7 @@ from surefoot.core.schemas import Schemas
 from surefoot.core.status import urgency
 from surefoot.core.streams import Event
 from surefoot.core.updates import Update
+from surefoot.core.values import Values
 from surefoot.engine import system
 from surefoot.engine.definition import Definition, ExceptionOption, Kind, policy_from
 from surefoot.engine.engine import Engine, Settings
@@ -80,6 +81,7 @@ class App:
         if not all(map(callable, self._settings.observers)):
             raise Invalid("Each observer must be callable with one update.")
         self._registry: dict[str, Definition] = {}
+        self._values = Values()
         self._schemas = Schemas()
         self._projections: set[tuple[str, int]] = set()
         self._engines: dict[str, Engine] = {}
@@ -120,7 +122,7 @@ class App:
 
     def _decorator(self, kind: Kind, fn: Callable[..., Any] | None, **options: Any) -> Any:
         def register(fn: Callable[..., Any]) -> Any:
-            return decorate(self, Definition(self._registry, kind, fn, **options))
+            return decorate(self, Definition(self._registry, self._values, kind, fn, **options))
 
         return register if fn is None else register(fn)
 

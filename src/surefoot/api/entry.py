@@ -166,7 +166,8 @@ async def start(place: Place, definition: Definition, id: str, args: Args, kwarg
     if calls := workflow_calls():
         parent, child = calls.execution.history, RunRef(key.tenant, id)
         work = functools.partial(_create_child, parent=parent, child=child, binding=binding)
-        await calls.make(Transaction(engine, f"{definition.name}.start", [id, binding.fingerprint], work, child=child))
+        identity = [id, binding.arguments.fingerprint(parent.run.start.rules)]
+        await calls.make(Transaction(engine, f"{definition.name}.start", identity, work, child=child))
     else:
         history = History(engine, key)
         await engine.open(create=True)

@@ -30,12 +30,14 @@ def _function(app: "App", definition: Definition, owner: tuple[Any, ...]) -> Any
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_recorded and (calls := workflow_calls()):
-            return calls.blocking(Work(definition, args, kwargs, calls.execution.max_value_bytes))
+            return calls.blocking(Work(definition, definition.arguments(args, kwargs, calls.execution.max_value_bytes)))
         return block(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def call_awaited(*args: Any, **kwargs: Any) -> Any:
         if is_recorded and (calls := workflow_calls()):
-            return await calls.awaited(Work(definition, args, kwargs, calls.execution.max_value_bytes))
+            return await calls.awaited(
+                Work(definition, definition.arguments(args, kwargs, calls.execution.max_value_bytes))
+            )
         return await drive(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def aio(*args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,6 +10,7 @@ from surefoot.core import codec, models, shapes
 from surefoot.core.chain import checksum
 from surefoot.core.errors import Invalid
 
+PREVIEW_LENGTH = 120
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
@@ -117,6 +119,36 @@ class Parameters:
             return True
         default = self._stored_defaults.get(name)
         return default is not None and _canonical_or_none(value, len(default)) == default
+
+
+class Arguments:
+    """One call's arguments, fixed at the moment of the call."""
+
+    def __init__(
+        self, parameters: Parameters, hints: Callable[[str], Any], named: dict[str, Any], limit: int, kind: str
+    ) -> None:
+        self._parameters, self._hints, self._named, self._kind = parameters, hints, named, kind
+        canonical = parameters.canonical(named, limit)
+        self._fingerprint = fingerprint(canonical)
+        self.preview = codec.preview(canonical, PREVIEW_LENGTH)
+        self.stored = b"" if kind == "step" else parameters.whole(named, limit)
+        self.unstored = parameters.unstored(named)
+
+    def fingerprint(self, rules: int) -> str:
+        return self._fingerprint
+
+    def for_attempt(self, recorded: bytes | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What one attempt, lookup or workflow start receives. `recorded` is from the first intent or the start."""
+        if recorded is None or self._kind != "workflow":
+            return self._parameters.spread(self._named)
+        return self._parameters.spread(self._parameters.revive(recorded, self._hints) | self.unstored)
+
+    def has_changed(self) -> bool:
+        """Whether a body changed what `for_attempt` gave it."""
+        try:
+            return fingerprint(self._parameters.canonical(self._named, sys.maxsize)) != self._fingerprint
+        except Invalid:
+            return True
 
 
 def _lacks(parameter: inspect.Parameter, named: Collection[str]) -> bool:

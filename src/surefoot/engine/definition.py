@@ -8,16 +8,22 @@ import typing
 from collections.abc import Callable, Collection
 from typing import Any, Literal
 
-from surefoot.core import shapes
-from surefoot.core.arguments import Parameters
+from msgspec import Raw
+
+from surefoot.core import codec, failures, shapes
+from surefoot.core.arguments import Arguments, Parameters
 from surefoot.core.errors import Invalid, NotApplied
-from surefoot.core.failures import ExceptionTypes
-from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, whole_number
+from surefoot.core.failures import ExceptionTypes, Failure
+from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text, whole_number
 from surefoot.core.moves import Policy
+from surefoot.core.values import Values
+from surefoot.engine.system import log
 
 Kind = Literal["workflow", "step", "effect"]
 ExceptionOption = type[BaseException] | Collection[type[BaseException]]
 
+_MUTATION_CHECKS = 3
+_PREVIEW_LENGTH = 2000
 _STALL_ACTIONS = ("wait", "retry", "cancel")
 
 
@@ -47,6 +53,7 @@ class Definition:
     def __init__(
         self,
         registry: dict[str, "Definition"],
+        values: Values,
         kind: Kind,
         fn: Callable[..., Any],
         *,
@@ -61,6 +68,7 @@ class Definition:
         fn = getattr(fn, "__func__") if self.binding_kind else fn  # noqa: B009
         _check_function(kind, fn)
         self.registry = registry
+        self.values = values
         self.kind = kind
         self.fn = fn
         self.name = check_id(getattr(fn, "__qualname__", None) if name is None else name, f"name of the {kind} (name=)")
@@ -75,7 +83,7 @@ class Definition:
         if make_id is not None:
             self.parameters.check_takes_some(make_id)
         self.make_id = make_id
-        self.mutation_checks = 0
+        self._mutation_checks = 0
         self._hints: dict[str, Any] = {}
         self._locals = _defining_locals(fn)
         if registry.setdefault(self.name, self) is not self:
@@ -113,7 +121,51 @@ class Definition:
                 "decoded by it. Import the type at run time, not only under TYPE_CHECKING."
             ) from None
 
-    def check_readable(self, named: dict[str, Any], stored: bytes) -> None:
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Arguments:
+        """Bind and fix one call's arguments. Raises `Invalid` if they cannot be stored."""
+        named = self.parameters.bind(args, kwargs)
+        arguments = Arguments(self.parameters, self.hint, named, limit, self.kind)
+        self._check_readable(named, arguments.stored)
+        return arguments
+
+    def revive_arguments(self, stored: bytes) -> Arguments:
+        """For a worker, which has no caller's arguments. Raises `Invalid`."""
+        return Arguments(self.parameters, self.hint, self.parameters.revive(stored, self.hint), sys.maxsize, self.kind)
+
+    def warn_if_changed(self, arguments: Arguments) -> None:
+        """Call when a body has ended. Only a function's first few calls are looked at."""
+        if self._mutation_checks < _MUTATION_CHECKS:
+            self._mutation_checks += 1
+            if arguments.has_changed():
+                self._mutation_checks = _MUTATION_CHECKS
+                message = "An argument of %s changed during the call. A replay will not repeat that: return it."
+                log.warning(message, self.name)
+
+    def check_storable(self) -> None:
+        """Raises `Invalid` if no result of the annotated type could be stored."""
+        _ = self.returns
+
+    def encode_result(self, value: object, limit: int) -> bytes:
+        return shapes.storable_result(value, self.returns, f"the result of {self.name}", limit)
+
+    def decode_result(self, raw: bytes | Raw) -> Any:
+        return shapes.revive_result(raw, self.returns)
+
+    def preview_result(self, value: object) -> bytes:
+        """What is stored in place of a result that could not be."""
+        try:
+            text = repr(value[:_PREVIEW_LENGTH] if isinstance(value, str | bytes) else value)
+        except Exception:
+            text = f"a {type(value).__qualname__}"
+        return codec.encode(storable_text(text, _PREVIEW_LENGTH), "a preview")
+
+    def capture(self, error: BaseException) -> Failure:
+        return failures.capture(error)
+
+    def revive_failure(self, failure: Failure, *, of_run: bool = False) -> Exception:
+        return failures.revive(failure, self.run_listed() if of_run else self.listed)
+
+    def _check_readable(self, named: dict[str, Any], stored: bytes) -> None:
         """Refuse, before anything is stored, a call that could not be read back."""
         _ = self.returns
         if self.kind == "workflow":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Raw
 
 from surefoot.api import operator
-from surefoot.core import codec, events, failures, moves, shapes, supervision
+from surefoot.core import events, failures, moves, supervision
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.events import ABSENT, Event
 from surefoot.core.limits import storable_text
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from surefoot.engine.owner.execution import Execution
     from surefoot.engine.owner.work import Work
 
-_PREVIEW_LENGTH = 2000
 Reason = Literal["stall", "timeout", "cancel", "interrupt"]
 
 
@@ -70,7 +69,7 @@ class Attempt:
         return self._event(
             events.Intent,
             key=moves.call_key(run.start.seed, self.ticket.site),
-            arguments=Raw(work.arguments) if self.number == 1 and work.arguments else ABSENT,
+            arguments=Raw(work.arguments.stored) if self.number == 1 and not run.start.once else ABSENT,
             deadline=policy.deadline,
             window=policy.dedupe_window,
             has_lookup=policy.settle is not None,
@@ -110,8 +109,8 @@ class Attempt:
         if error is not None and execution.is_interruption(error) and not self.body.is_abandoned:
             self.is_void = True
             execution.interrupt(error, but=self)
-        if self.work.named and not self.is_over:
-            self.work.check_unchanged()
+        if not self.is_over and not execution.history.run.start.once:
+            self.work.definition.warn_if_changed(self.work.arguments)
         kind, fields = self._returned(value) if error is None else self._raised(error)
         with execution.mutex:
             was_over, self.is_over = self.is_over, True
@@ -133,12 +132,11 @@ class Attempt:
                 Invalid("Its result was set aside, because a call that it made to Surefoot did not complete.")
             )
         try:
-            what, limit = f"the result of {definition.name}", self.execution.max_value_bytes
-            stored = shapes.storable_result(value, definition.returns, what, limit)
+            stored = definition.encode_result(value, self.execution.max_value_bytes)
         except Exception as error:
             if not self.is_effect:
                 return self._raised(Invalid(f"Step {definition.name} returned, but: {error}"))
-            preview = codec.encode(_preview(value), "a preview")
+            preview = definition.preview_result(value)
             return events.Returned, {"value": Raw(preview), "problem": storable_text(str(error), 1000)}
         return events.Returned, {"value": Raw(stored)}
 
@@ -148,7 +146,7 @@ class Attempt:
         else:
             is_own = all(error is not each for each in self.inner_errors)
             verdict = "not_applied" if is_own and isinstance(error, self.work.definition.not_applied) else "unknown"
-        return events.Raised, {"verdict": verdict, "failure": failures.capture(error)}
+        return events.Raised, {"verdict": verdict, "failure": self.work.definition.capture(error)}
 
     def give_up(self, why: Reason, joint: Joint | None = None) -> None:
         execution = self.execution
@@ -233,12 +231,3 @@ class Attempt:
         if history.run.cancelled_at is None:
             operator.cancel_tree(writer, history, f"the supervisor, because {self.work.name} stalled")
         return []
-
-
-def _preview(value: object) -> str:
-    try:
-        return storable_text(
-            repr(value[:_PREVIEW_LENGTH] if isinstance(value, str | bytes) else value), _PREVIEW_LENGTH
-        )
-    except Exception:
-        return f"a {type(value).__qualname__}"

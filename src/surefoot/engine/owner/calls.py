@@ -114,7 +114,8 @@ class Calls:
 
     def _match(self, invocation: Invocation) -> tuple[Ticket, Call | None]:
         self.handover.activity += 1
-        ticket = self.replay.match(invocation.kind, invocation.name, invocation.fingerprint, invocation.preview)
+        fingerprint = invocation.fingerprint_under(self.execution.history.run.start.rules)
+        ticket = self.replay.match(invocation.kind, invocation.name, fingerprint, invocation.preview)
         call = self.execution.history.run.calls.get(ticket.number)
         if call is None:
             self._last_new = ticket.site

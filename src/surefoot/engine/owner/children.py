@@ -4,6 +4,8 @@ import asyncio
 import contextvars
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Raw
+
 from surefoot.core import commands, events, failures, verdicts
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Conflict, NotFound
@@ -130,11 +132,20 @@ class ChildRun(Join):
         definition = binding.definition
         super().__init__(engine, key, definition.returns, definition.run_listed())
         self.name = definition.name
-        self.identify([key.name, binding.fingerprint], engine.settings.max_value_bytes)
-        self.preview = f"{key.name!r}, {binding.preview}"
         self._binding = binding
         self._context = contextvars.copy_context()
         self._loop: asyncio.AbstractEventLoop | None = None
+
+    def fingerprint_under(self, rules: int) -> str:
+        self.identify([self._key.name, self._binding.arguments.fingerprint(rules)], 2**62)
+        self.preview = f"{self._key.name!r}, {self._binding.preview}"
+        return self.fingerprint
+
+    def decode(self, value: Raw) -> Any:
+        return self._binding.definition.decode_result(value)
+
+    def revive(self, failure: failures.Failure) -> Exception:
+        return self._binding.definition.revive_failure(failure, of_run=True)
 
     def place(self, loop: asyncio.AbstractEventLoop | None, may_inline: bool) -> None:
         self._loop = loop if self._binding.definition.is_async else None

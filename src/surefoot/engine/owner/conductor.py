@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import events, failures, moves, shapes
+from surefoot.core import events, moves
+from surefoot.core.arguments import Arguments
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Event, Site
 from surefoot.core.replay import Ticket
@@ -58,10 +59,12 @@ class Conductor:
         else:
             self._start_workflow()
 
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def _arguments(self) -> tuple[Arguments, tuple[Any, ...], dict[str, Any]] | None:
         """Decoding runs the program's validators, so it happens where the program's code runs."""
         try:
-            return self._request.arguments(self._execution.history.run)
+            run = self._execution.history.run
+            arguments = self._request.arguments(run)
+            return arguments, *arguments.for_attempt(bytes(run.start.arguments))
         except Invalid as error:
             self._execution.block(f"its stored arguments cannot be read: {error}")
             return None
@@ -83,7 +86,7 @@ class Conductor:
         try:
             execution.review()
             if arguments := self._arguments():
-                work = Work(self._definition, *arguments, None)
+                work = Work(self._definition, arguments[0])
                 work.context = self._request.context
                 work.place(self._request.loop, may_inline=True)
                 await work.perform(execution, ticket)
@@ -114,7 +117,7 @@ class Conductor:
         arguments = self._arguments()
         if arguments is None:
             raise Invalid("unreadable arguments")  # the run is blocked, so this goes nowhere
-        return self._definition.fn(*arguments[0], **arguments[1])
+        return self._definition.fn(*arguments[1], **arguments[2])
 
     def _on_end(self, value: Any, error: BaseException | None) -> None:
         execution, calls = self._execution, self._execution.calls
@@ -142,14 +145,14 @@ class Conductor:
             if error is None and unstarted_coroutine(value):
                 raise Invalid("it is a coroutine. Declare the workflow `async def`")
             if error is None:
-                stored = shapes.storable_result(value, self._definition.returns, "it", self._execution.max_value_bytes)
+                stored = self._definition.encode_result(value, self._execution.max_value_bytes)
                 return events.Finished(value=Raw(stored))
         except Exception as problem:
             error = Invalid(f"Workflow {name} returned an unusable result: {problem}")
         assert error is not None
         handed = calls.handover.causes
         causes = {handed[id(each)][1] for each in _chain(error, set()) if id(each) in handed}
-        return events.Finished(failure=failures.capture(error), causes=sorted(causes))
+        return events.Finished(failure=self._definition.capture(error), causes=sorted(causes))
 
     # Closing
 

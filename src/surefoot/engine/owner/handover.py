@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from surefoot.core import failures
 from surefoot.core.errors import Invalid
 from surefoot.core.replay import Replay, Ticket
 from surefoot.engine.context import Scope
@@ -71,7 +70,7 @@ class Handover:
         if call is None or call.outcome is None:
             self.refuse_blocking()
         if call.outcome.failure is not None:
-            error = failures.revive(call.outcome.failure, invocation.listed)
+            error = invocation.revive(call.outcome.failure)
             self.blame(error, ticket)
             raise error
         try:

@@ -41,6 +41,12 @@ class Invocation(ABC):
     async def perform(self, execution: "Execution", ticket: Ticket) -> None:
         """A flow that returns once the call has an outcome in the log, or the execution no longer wants one."""
 
+    def fingerprint_under(self, rules: int) -> str:
+        return self.fingerprint
+
+    def revive(self, failure: failures.Failure) -> Exception:
+        return failures.revive(failure, self.listed)
+
     def decode(self, value: Raw) -> Any:
         return shapes.revive_result(value, self.returns)
 

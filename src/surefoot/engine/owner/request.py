@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, commands, events, moves
-from surefoot.core.arguments import fingerprint
+from surefoot.core import commands, events, moves
+from surefoot.core.arguments import Arguments
 from surefoot.core.chain import Key
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
@@ -15,7 +15,6 @@ from surefoot.engine.engine import Engine
 from surefoot.engine.flow import Promise
 from surefoot.engine.owner import suspension
 from surefoot.engine.owner.halts import Halt
-from surefoot.engine.owner.invocation import PREVIEW_LENGTH
 
 if TYPE_CHECKING:
     from surefoot.engine.definition import Definition
@@ -26,17 +25,12 @@ class Binding:
     """A function with its arguments, checked and ready to store. This is what an id is bound to."""
 
     def __init__(self, definition: "Definition", args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> None:
-        parameters = definition.parameters
-        named = parameters.bind(args, kwargs)
-        canonical = parameters.canonical(named, limit)
         self.definition = definition
-        self.args = args
-        self.kwargs = kwargs
-        self.fingerprint = fingerprint(canonical)
-        self.preview = codec.preview(canonical, PREVIEW_LENGTH)
-        self.stored = parameters.whole(named, limit)
-        self.unstored = parameters.unstored(named)
-        definition.check_readable(named, self.stored)
+        self.arguments = arguments = definition.arguments(args, kwargs, limit)
+        self.fingerprint = arguments.fingerprint(events.RULES)
+        self.preview, self.stored, self.unstored = arguments.preview, arguments.stored, arguments.unstored
+        if definition.kind == "effect":
+            definition.check_storable()
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
         return events.Started(
@@ -51,7 +45,7 @@ class Binding:
         )
 
     def check(self, run: Run) -> None:
-        commands.check_same_call(run, self.definition.name, self.fingerprint, self.preview)
+        commands.check_same_call(run, self.definition.name, self.arguments.fingerprint(run.start.rules), self.preview)
 
 
 class Request:
@@ -84,13 +78,8 @@ class Request:
         """A loop that shuts down cancels every task at once. That must not be taken for the workflow's own doing."""
         return self.sentinel is not None and self.sentinel.cancelling() > self._cancels_before
 
-    def arguments(self, run: Run) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A workflow always gets its stored arguments, so that the first run and a worker's replay agree."""
-        if self.binding is not None and run.start.once:
-            return self.binding.args, self.binding.kwargs
-        parameters = self.definition.parameters
-        named = parameters.revive(bytes(run.start.arguments), self.definition.hint)
-        return parameters.spread(named | (self.binding.unstored if self.binding else {}))
+    def arguments(self, run: Run) -> Arguments:
+        return self.binding.arguments if self.binding else self.definition.revive_arguments(bytes(run.start.arguments))
 
     def drain(self) -> None:
         """Start nothing more, and let go once the calls in flight have finished."""

@@ -1,16 +1,14 @@
 """Carries a step or an effect to its outcome, by making the moves that `core.moves` chooses."""
 
 import asyncio
-import contextlib
 import contextvars
 import inspect
-import sys
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, failures, moves, shapes
-from surefoot.core.arguments import fingerprint
+from surefoot.core import events, failures, moves
+from surefoot.core.arguments import Arguments
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.events import CallKind, Event
 from surefoot.core.limits import storable_text
@@ -22,49 +20,46 @@ from surefoot.engine.flow import Promise, first
 from surefoot.engine.owner.attempt import Attempt
 from surefoot.engine.owner.body import Body
 from surefoot.engine.owner.halts import Halt
-from surefoot.engine.owner.invocation import PREVIEW_LENGTH, Invocation
-from surefoot.engine.system import log
+from surefoot.engine.owner.invocation import Invocation
 
 if TYPE_CHECKING:
     from surefoot.engine.definition import Definition
     from surefoot.engine.owner.execution import Execution
 
-_MUTATION_CHECKS = 3
-
 
 class Work(Invocation):
-    def __init__(
-        self, definition: "Definition", args: tuple[Any, ...], kwargs: dict[str, Any], limit: int | None
-    ) -> None:
-        """Without a `limit` the arguments are not stored: they are the run's own."""
+    def __init__(self, definition: "Definition", arguments: Arguments) -> None:
         self.definition = definition
-        self.args = args
-        self.kwargs = kwargs
+        self.arguments = arguments
         self.kind: CallKind = "effect" if definition.kind == "effect" else "step"
         self.name = definition.name
         self.returns = definition.returns
-        self.listed = definition.listed
         self.context = contextvars.copy_context()
         self.loop: asyncio.AbstractEventLoop | None = None  # where a coroutine body runs
         self.is_inline = False
-        self.arguments = b""
-        self.named: dict[str, Any] = {}  # kept for a function's first few calls, to see whether it changes them
-        if limit is not None:
-            named = definition.parameters.bind(args, kwargs)
-            canonical = definition.parameters.canonical(named, limit)
-            self.fingerprint, self.preview = fingerprint(canonical), codec.preview(canonical, PREVIEW_LENGTH)
-            if definition.mutation_checks < _MUTATION_CHECKS:
-                definition.mutation_checks += 1
-                self.named = named
-            if self.kind == "effect":
-                self.arguments = definition.parameters.whole(named, limit)
+        self.preview = arguments.preview
 
-    def check_unchanged(self) -> None:
-        with contextlib.suppress(Invalid):
-            if fingerprint(self.definition.parameters.canonical(self.named, sys.maxsize)) == self.fingerprint:
-                return
-        self.definition.mutation_checks = _MUTATION_CHECKS
-        log.warning("An argument of %s changed during the call. A replay will not repeat that: return it.", self.name)
+    def fingerprint_under(self, rules: int) -> str:
+        return self.arguments.fingerprint(rules)
+
+    def decode(self, value: Raw) -> Any:
+        return self.definition.decode_result(value)
+
+    def revive(self, failure: failures.Failure) -> Exception:
+        return self.definition.revive_failure(failure)
+
+    def _prepare(self, execution: "Execution", call: Call | None) -> bool:
+        """Give the next attempt or lookup its arguments, or block the run."""
+        run, recorded = execution.history.run, None
+        try:
+            if self.kind == "effect":
+                self.definition.check_storable()
+                recorded = bytes(run.arguments_of(call) if call else run.start.arguments if run.start.once else b"")
+            self.args, self.kwargs = self.arguments.for_attempt(recorded or None)
+        except Invalid as error:
+            execution.block(str(error))
+            return False
+        return True
 
     def place(self, loop: asyncio.AbstractEventLoop | None, may_inline: bool) -> None:
         self.loop = loop if self.definition.is_async else None
@@ -87,6 +82,8 @@ class Work(Invocation):
                     execution.hold()
                 pause = None if isinstance(move, Move) else max(move - system.now(), 0.001)
                 await first(changed, timeout=pause, clock=system)
+            elif (call is None or move in (Move.START, Move.RESEND, Move.ASK)) and not self._prepare(execution, call):
+                return
             elif call is None:
                 await Attempt(execution, self, ticket, 1, True).run()
             elif move is Move.START or move is Move.RESEND:
@@ -116,7 +113,7 @@ class Work(Invocation):
             if value is None:
                 return events.Asked(ticket.number, at=asked_at)
             result = None if self.returns is type(None) else value  # there, any answer just means "applied"
-            stored = shapes.storable_result(result, self.returns, "the lookup's answer", execution.max_value_bytes)
+            stored = self.definition.encode_result(result, execution.max_value_bytes)
         except NotApplied:
             return events.Asked(ticket.number, at=asked_at, not_applied=True)
         except Exception as error:
