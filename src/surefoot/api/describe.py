@@ -14,7 +14,7 @@ from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
 from surefoot.core.status import Status, WorkerReport, as_seen, damaged, summarize
 from surefoot.engine.engine import Engine
-from surefoot.engine.history import History
+from surefoot.engine.history import History, Listener
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
@@ -56,26 +56,41 @@ def live_workers(reader: Reader, engine: Engine) -> dict[str, WorkerReport]:
 
 def look(reader: Reader, engine: Engine, key: Key) -> RunView:
     """Read and verify a whole run."""
-    return look_through(reader, History(engine, key))
+    return RunLoader(engine, key).look(reader)
 
 
-def look_through(reader: Reader, history: History) -> RunView:
-    """If the owner is gone, the run is shown as the next owner will find it, and the history is of no further use."""
-    engine, now = history.engine, history.engine.system.now()
-    try:
-        history.load(reader)
-    except Blocked as damage:
+class RunLoader:
+    """Reads one run again and again, and folds only the events that are new. `listener` is told of each event."""
+
+    def __init__(self, engine: Engine, key: Key, listener: Listener | None = None) -> None:
+        self._engine = engine
+        self._history = History(engine, key, listener)
+        self.is_reusable = True  # false once the run is damaged, or holds an event that the store does not
+
+    @property
+    def verified(self) -> int:
+        """The last revision that was found sound."""
+        return self._history.link.revision
+
+    def look(self, reader: Reader) -> RunView:
+        """If the owner is gone, the run is shown as the next owner will find it."""
+        engine, history, now = self._engine, self._history, self._engine.system.now()
+        try:
+            history.load(reader)
+        except Blocked as damage:
+            assert history.head is not None
+            self.is_reusable = False
+            return RunView(history.head, damaged(history.head.summary, str(damage)), None, now, reader.now())
         assert history.head is not None
-        return RunView(history.head, damaged(history.head.summary, str(damage)), None, now, reader.now())
-    assert history.head is not None
-    lost = history.owner_lost(reader)
-    if lost is not None:
-        fold.apply(history.run, lost, lost.since)
-    summary = summarize(history.run)
-    if lost is not None:
-        summary = summary._replace(reason="; ".join(filter(None, (summary.reason, "its owner is gone"))))
-    workers = list(live_workers(reader, engine).values()) if summary.due is not None else []
-    return RunView(history.head, as_seen(summary, history.head, workers, now), history.run, now, reader.now())
+        lost = history.owner_lost(reader)
+        if lost is not None:
+            self.is_reusable = False
+            fold.apply(history.run, lost, lost.since)
+        summary = summarize(history.run)
+        if lost is not None:
+            summary = summary._replace(reason="; ".join(filter(None, (summary.reason, "its owner is gone"))))
+        workers = list(live_workers(reader, engine).values()) if summary.due is not None else []
+        return RunView(history.head, as_seen(summary, history.head, workers, now), history.run, now, reader.now())
 
 
 def page(reader: Reader, engine: Engine, query: Query) -> list[Listed]:

@@ -1,7 +1,7 @@
 """Follows a run from any process: its events and its feed, merged into one order of updates."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from surefoot.core import updates
 from surefoot.core.chain import Key
@@ -19,6 +19,11 @@ from surefoot.store.contract import Reader
 
 POLICIES = ("milestones", "final", "all")
 _POLL_SECONDS = 0.05
+
+
+def feed_items(rows: Iterable[tuple[int, bytes]]) -> list[tuple[int, updates.FeedItem]]:
+    """The items in rows of a run's feed, each with its cursor."""
+    return [item for row in rows for item in feed.read_row(*row)]
 
 
 class Follower:
@@ -40,7 +45,7 @@ class Follower:
     def poll(self, reader: Reader) -> list[Update]:
         """The updates since the last poll."""
         rows = reader.feed(self._history.key, self._cursor)
-        self._items = deque(item for row in rows for item in feed.read_row(*row))
+        self._items = deque(feed_items(rows))
         self._history.load(reader)
         self._take_items(self._history.run, self._history.run.revision + 1)
         found, self._ready = list(self._ready), deque()

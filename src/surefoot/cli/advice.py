@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from msgspec import Raw
 from rich.text import Text
 
-from surefoot.api.retry_preview import preview_retry
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
@@ -15,7 +14,6 @@ from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, wait_id
 from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
-from surefoot.engine.flow import block
 
 _ARGUMENTS_SHOWN = 4000
 _MOST_OTHER_RUNS = 20
@@ -135,8 +133,8 @@ def _wait(target: Target, call: Call, whole: bool) -> Iterator[Text]:
 
 
 def retry_cautions(target: Target) -> list[Text]:
-    engine, key, cautions = target.place.engine, target.place.key("run", target.id), []
-    for run, call in block(engine.read(lambda reader: preview_retry(reader, engine, key))).left_applied:
+    client, cautions = target.client, []
+    for run, call in client.read(lambda reader: client.preview_retry(reader, target.id)).left_applied:
         where = "" if run.ref == target.ref else f" of run {run.ref.id!r}"
         warning = f"Warning: {named(call)}{where} was applied after the failed call."
         cautions.append(

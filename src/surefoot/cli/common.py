@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from surefoot.api.app import App
-from surefoot.api.place import Place
-from surefoot.engine.flow import block
+from surefoot.api.client import Client
 
 StoreOption = Annotated[
     str | None,
@@ -38,10 +37,8 @@ def root(
     """Durable runs and guarded side effects for AI agents."""
 
 
-def open_place(store: str | None, tenant: str, *, create: bool = False) -> Place:
-    place = App(store, tenant=tenant)._place()
-    block(place.engine.open(create=create))
-    return place
+def open_client(store: str | None, tenant: str, *, create: bool = False) -> Client:
+    return Client(App(store, tenant=tenant)._place()).open(create=create)
 
 
 def printable(value: object, *, lines: bool = False) -> str:

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from surefoot.api.app import App
+from surefoot.api.client import Client
 from surefoot.api.loading import load_app
 from surefoot.cli.common import StoreOption, console, printable, warn
 from surefoot.core.errors import Invalid
-from surefoot.engine.flow import block
 
 
 def desk(
@@ -37,19 +37,19 @@ def desk(
     worker: Annotated[bool, typer.Option("--worker", help="Also run a worker for MODULE:APP.")] = False,
 ) -> None:
     """Inspect and settle runs in a browser."""
-    from surefoot.desk import Desk, door, server
+    from surefoot.desk import Desk, auth, server
 
-    if token is None and not door.is_loopback(host):
+    if token is None and not auth.is_loopback(host):
         raise Invalid(f"Listening on {host!r} lets other machines in. Set SUREFOOT_DESK_TOKEN, or pass --token.")
     if worker and (target is None or read_only):
         raise Invalid("--worker runs your code, so it needs MODULE:APP and cannot go with --read-only.")
     app = App() if target is None else load_app(target)
     with server.until_stopped(), app.using(store=store):
         inspector = Desk(app, read_only=read_only, tenant=tenant, token=token, hosts=allow_host or ())
-        block(app._place().engine.open(create=worker))
+        client = Client(app._place()).open(create=worker)
         with server.listen(host, port) as listener, app.worker() if worker else contextlib.nullcontext():
-            label = printable(app._place().engine.store.label)
+            label = printable(client.label)
             console().print(f"The desk for {label} is at {server.url_of(listener)}")
-            if not door.is_loopback(host):
+            if not auth.is_loopback(host):
                 warn("It speaks plain HTTP. Across a network that you do not trust, put it behind TLS.")
             server.Server(inspector).run([listener])

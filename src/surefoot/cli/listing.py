@@ -8,19 +8,18 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from surefoot.api import describe
+from surefoot.api.client import Client
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, urgency, why_not_taken
-from surefoot.engine.engine import Engine
-from surefoot.engine.flow import block
 from surefoot.store.contract import Query, Reader
 
 _WIDEST_COLUMN = 40
 
 
-def most_urgent(engine: Engine, query: Query, limit: int | None) -> list[describe.Listed]:
+def most_urgent(client: Client, query: Query, limit: int | None) -> list[describe.Listed]:
     if limit is None:
-        return sorted(block(describe.every_run(engine, query)), key=lambda each: urgency(each.summary))
+        return sorted(client.every_run(query), key=lambda each: urgency(each.summary))
 
     def read(reader: Reader) -> list[describe.Listed]:
         found: dict[int, describe.Listed] = {}
@@ -29,10 +28,10 @@ def most_urgent(engine: Engine, query: Query, limit: int | None) -> list[describ
                 statuses = [status.value for status in rank if status in (query.statuses or rank)]
                 if statuses and len(found) < limit:
                     narrowed = replace(query, statuses=statuses, attention=attention, limit=limit)
-                    found |= {each.head.serial: each for each in describe.page(reader, engine, narrowed)}
+                    found |= {each.head.serial: each for each in client.page(reader, narrowed)}
         return list(found.values())[:limit]
 
-    return block(engine.read(read))
+    return client.read(read)
 
 
 def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
@@ -59,8 +58,8 @@ def totals(reader: Reader) -> Counter[str]:
     return +found
 
 
-def about_workers(reader: Reader, engine: Engine, tenant: str | None) -> list[Text]:
-    workers, now = describe.live_workers(reader, engine), engine.system.now()
+def about_workers(reader: Reader, client: Client, tenant: str | None) -> list[Text]:
+    workers, now = client.workers(reader), client.now()
     lines = []
     for id, worker in workers.items():
         is_frozen = worker.idle_for > FROZEN_AFTER

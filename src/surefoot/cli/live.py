@@ -12,15 +12,13 @@ from rich.panel import Panel
 from rich.text import Text
 
 from surefoot.api.describe import RunView
-from surefoot.api.watch import Follower
-from surefoot.cli import advice, story, words
+from surefoot.cli import advice, timeline, words
 from surefoot.cli.common import console, plain
 from surefoot.cli.target import Target
 from surefoot.core import report
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status, named, pulse_of
 from surefoot.core.updates import Update
-from surefoot.engine.flow import block
 
 Tick = tuple[list[Update], RunView]
 
@@ -39,14 +37,15 @@ _STYLES = dict.fromkeys(("stalled", "gave_up", "unknown", "owner_lost", "error",
 
 def follow(target: Target, after: int, policy: str) -> Iterator[Tick]:
     """The new updates and the run as it stands, several times a second, until it ends."""
-    engine, history = target.place.engine, target.history()
-    follower = Follower(engine, history.key, after, policy)
+    client = target.client
+    loader, follower = client.loader(target.id), client.follower(target.id, after, policy)
     news, tell_at = "", math.inf
     while True:
-        updates, began = block(engine.read(follower.poll)), time.monotonic()
-        seen, pause = target.look(history), _POLL_SECONDS
-        if seen.verified().revision != seen.head.link.revision:  # it holds a lost owner that the log does not
-            history, pause = target.history(), max(pause, 4 * (time.monotonic() - began))
+        updates, began = client.read(follower.poll), time.monotonic()
+        seen, pause = client.read(loader.look), _POLL_SECONDS
+        seen.verified()
+        if not loader.is_reusable:
+            loader, pause = client.loader(target.id), max(pause, 4 * (time.monotonic() - began))
         after = updates[-1].cursor if updates else after
         if news != (news := _unlogged(seen)):
             tell_at = began + _LOG_LAG_SECONDS
@@ -145,6 +144,6 @@ def _open_call(seen: RunView, run: Run, call: Call, heartbeat: str) -> Iterator[
     state = report.call_state(run, call, pulse_of(seen.head, call), seen.now).replace("_", " ")
     yield Text.assemble(plain(named(call), "bold"), f"{attempt}: ", words.status_text(state))
     if call.number in run.in_flight:
-        yield plain(f"  {story.in_flight(seen, call)}; {heartbeat}")
+        yield plain(f"  {timeline.in_flight(seen, call)}; {heartbeat}")
     elif call.waiting and call.waiting.until is not None:
         yield Text(f"  {words.span(call.waiting.until - seen.now)} left")

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from surefoot.api.app import App
+from surefoot.api.client import Client
 from surefoot.cli.common import StoreOption, TenantOption
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, optional_seconds
-from surefoot.engine.flow import block
 from surefoot.integrations.mcp.policy import Policy
 from surefoot.integrations.mcp.proxy import Proxy, report_stall
 
@@ -57,7 +57,7 @@ def mcp(
     }
     policy = Policy(name, frozenset(read_only or ()), trust_hints, hold_errors, supervision)
     app = App(store, tenant=tenant, observers=[report_stall])
-    block(app._place().engine.open(create=True))
+    Client(app._place()).open(create=True)
 
     async def serve() -> None:
         # Copies, because Python cannot exit while a thread is blocked on sys.stdin or sys.stdout themselves.

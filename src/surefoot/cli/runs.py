@@ -14,18 +14,17 @@ from surefoot.cli.common import (
     StoreOption,
     TenantOption,
     console,
-    open_place,
+    open_client,
     plain,
     print_json,
     warn,
 )
-from surefoot.cli.story import Story
 from surefoot.cli.target import Target, open_target
+from surefoot.cli.timeline import Timeline
 from surefoot.core import report
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.limits import check_id
-from surefoot.engine.flow import block
 from surefoot.store.contract import Query
 
 _ROWS = 50
@@ -53,9 +52,8 @@ def runs(
     )
     query = Query(None if all_tenants else tenant, statuses=statuses, prefix=prefix and check_id(prefix, "prefix"))
     most = (None if json else _ROWS) if limit is None else limit or None
-    place = open_place(store, tenant)
-    engine = place.engine
-    found = listing.most_urgent(engine, query, most and most + 1)
+    client = open_client(store, tenant)
+    found = listing.most_urgent(client, query, most and most + 1)
     shown, is_cut = found[:most], most is not None and len(found) > most
     if json:
         print_json([report.listed(*each) for each in shown])
@@ -63,22 +61,22 @@ def runs(
             warn(f"These are only the first {most:,} runs. Leave out --limit for them all.")
         return
 
-    totals = block(engine.read(listing.totals))
+    totals = client.read(listing.totals)
     is_filtered = bool(statuses or prefix)
     where = "" if all_tenants else f" in tenant {tenant!r}"
     lines = [plain(f"No runs{' match' * is_filtered}{where}.")]
     if shown:
-        lines = list(listing.table(shown, engine.system.now(), tenants=all_tenants))
+        lines = list(listing.table(shown, client.now(), tenants=all_tenants))
     notes = []
     if is_cut:
         total = "that match" if is_filtered else f"of {totals.total() if all_tenants else totals[tenant]:,} runs"
         notes.append(Text(f"Showing the first {most:,} {total}. See more with --limit, --status or --prefix."))
     if not all_tenants and (elsewhere := totals.total() - totals[tenant]):
         notes.append(Text(f"Other tenants have {words.counted(elsewhere, 'run')}. See them with --all-tenants."))
-    notes += block(engine.read(lambda reader: listing.about_workers(reader, engine, query.tenant)))
+    notes += client.read(lambda reader: listing.about_workers(reader, client, query.tenant))
     if shown and shown[0].summary.attention:
         key = shown[0].head.key
-        first = Target(place, key.name, store is not None).other(RunRef(key.tenant, key.name))
+        first = Target(client, key.name, store is not None).other(RunRef(key.tenant, key.name))
         notes.append(Text.assemble("See what the first needs with: ", plain(first.command("show"), "cyan")))
     console().print(Text("\n").join([*lines, Text(), *notes] if notes else lines))
 
@@ -90,15 +88,15 @@ def show(
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Tell a run's story, and what it needs next."""
+    """Show a run's timeline, and what it needs next."""
     target = open_target(run, store, tenant)
-    story = Story(target, whole=all)
-    seen = target.look(target.history(None if json else story.hear))
+    timeline = Timeline(target, whole=all)
+    seen = target.client.read(target.client.loader(run, None if json else timeline.on_event).look)
     if json:
         print_json(seen.describe())
     verified = seen.verified()
     if not json:
-        console().print(Text("\n").join(story.tell(seen, verified)))
+        console().print(Text("\n").join(timeline.lines(seen, verified)))
 
 
 def watch(

@@ -11,13 +11,21 @@ from rich.cells import cell_len
 
 from surefoot.api.streams import recovery
 from surefoot.cli import words
-from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_place, plain, print_json, printable
+from surefoot.cli.common import (
+    JsonOption,
+    StoreOption,
+    TenantOption,
+    console,
+    open_client,
+    plain,
+    print_json,
+    printable,
+)
 from surefoot.core import codec, patch
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.listing import Head
 from surefoot.core.streams import Event, check_reached
-from surefoot.engine.flow import block
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
@@ -38,7 +46,7 @@ def streams(
         heads = sorted(paging.all_heads(reader.search, query), key=lambda head: head.key.name)
         return heads, not heads and not prefix and bool(reader.search(Query(space="stream", limit=1)))
 
-    heads, has_others = block(open_place(store, tenant).engine.read(read))
+    heads, has_others = open_client(store, tenant).read(read)
     if as_json:
         print_json([_listed(head) for head in heads])
     elif heads:
@@ -79,14 +87,14 @@ def state(
     """Show a state's value. For a stream, whose value only your projection knows, show its last events."""
     if diff is not None and (at is not None or min(diff) < 0):
         raise Invalid("--diff takes two revisions, 0 or more, and does not go with --at.")
-    place = open_place(store, tenant)
-    key = place.key("stream", name)
+    client = open_client(store, tenant)
+    key = client.place.key("stream", name)
 
     def read(reader: Reader) -> tuple[Head, dict[str, Any]]:
         head = recovery.require(reader, key)
         return head, (_state_view if head.kind == "state" else _stream_view)(reader, head, at, diff)
 
-    head, view = block(place.engine.read(read))
+    head, view = client.read(read)
     if as_json:
         print_json({"name": name, "tenant": tenant, "kind": head.kind, "head": head.link.revision} | view)
         return

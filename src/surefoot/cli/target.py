@@ -5,49 +5,44 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from surefoot.api import describe
+from surefoot.api.client import Client
 from surefoot.api.handle import Handle
-from surefoot.api.place import Place
-from surefoot.cli.common import open_place
+from surefoot.cli.common import open_client
 from surefoot.core import commands
 from surefoot.core.events import RunRef
 from surefoot.core.run import Run
-from surefoot.engine.flow import block
-from surefoot.engine.history import History, Listener
 from surefoot.store import is_url
 
 
 class Target(NamedTuple):
-    place: Place
+    client: Client
     id: str
     names_store: bool  # the store came from --store, so the next command will not find it by itself
 
     @property
     def ref(self) -> RunRef:
-        return RunRef(self.place.tenant, self.id)
+        return RunRef(self.client.tenant, self.id)
 
     @property
     def handle(self) -> Handle[Any]:
-        return Handle(self.place, self.id)
+        return self.client.handle(self.id)
 
-    def history(self, listener: Listener | None = None) -> History:
-        return History(self.place.engine, self.place.key("run", self.id), listener)
-
-    def look(self, history: History | None = None) -> describe.RunView:
-        return block(self.place.engine.read(lambda reader: describe.look_through(reader, history or self.history())))
+    def look(self) -> describe.RunView:
+        return self.client.read(lambda reader: self.client.look(reader, self.id))
 
     def run(self) -> Run:
         return self.look().verified()
 
     def other(self, ref: RunRef) -> "Target":
-        return self._replace(place=self.place._replace(tenant=ref.tenant), id=ref.id)
+        return self._replace(client=self.client.in_tenant(ref.tenant), id=ref.id)
 
     def command(self, verb: str, *options: str, operands: Sequence[str] = ()) -> str:
-        store = without_password(self.place.address) if self.names_store else None
+        store = without_password(self.client.place.address) if self.names_store else None
         return commands.command(verb, self.ref, *options, operands=operands, store=store)
 
 
 def open_target(id: str, store: str | None, tenant: str) -> Target:
-    return Target(open_place(store, tenant), id, store is not None)
+    return Target(open_client(store, tenant), id, store is not None)
 
 
 def without_password(address: str) -> str:

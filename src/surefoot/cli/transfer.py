@@ -10,12 +10,11 @@ import typer
 
 from surefoot.admin import exporting, importing
 from surefoot.admin.delivery import Delivery
-from surefoot.cli.common import JsonOption, StoreOption, console, open_place, print_json, warn
+from surefoot.cli.common import JsonOption, StoreOption, console, open_client, print_json, warn
 from surefoot.cli.meter import Meter
 from surefoot.cli.words import counted
 from surefoot.core.errors import Error, Invalid, StoreError
 from surefoot.core.limits import check_id, check_tenant
-from surefoot.engine.flow import block
 
 NamesArgument = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Runs, states or streams.")]
 AnyTenantOption = Annotated[
@@ -30,7 +29,7 @@ def export(
     tenant: AnyTenantOption = None,
 ) -> None:
     """Write runs, states and streams to standard output as CloudEvents JSON Lines. With no NAME: the whole store."""
-    engine, out = open_place(store, "default" if tenant is None else tenant).engine, sys.stdout.buffer
+    engine, out = open_client(store, "default" if tenant is None else tenant).place.engine, sys.stdout.buffer
     try:
         with Meter("Exported") as meter:
             # Not `engine.read`, which tries again after a fault and would write its lines twice.
@@ -103,6 +102,6 @@ def _import(path: str | None, stream: str | None, store: str | None, tenant: str
         with opened(path) as (file, label), Meter("Read", "lines") as meter:
             delivery = stack.enter_context(contextlib.closing(Delivery(label, tenant, stream, meter)))
             delivery.read(file)
-        engine = open_place(store, tenant or "default", create=True).engine
+        client = open_client(store, tenant or "default", create=True)
         with Meter("Stored") as meter:
-            return block(engine.commit(lambda writer: importing.store(writer, delivery, engine.system.now(), meter)))
+            return client.write(lambda writer: importing.store(writer, delivery, client.now(), meter))

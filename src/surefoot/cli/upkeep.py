@@ -12,14 +12,13 @@ from surefoot.admin import delivery, event_files
 from surefoot.admin.formats.cloudevents import KeptHead
 from surefoot.admin.pruning import USUAL_DAYS, Decision, Pruner
 from surefoot.admin.verifying import Finding, Verification
-from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_place, plain, print_json
+from surefoot.api.client import Client
+from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_client, plain, print_json
 from surefoot.cli.meter import Meter
 from surefoot.cli.transfer import AnyTenantOption, NamesArgument, opened
 from surefoot.cli.words import counted
 from surefoot.core.chain import Key, Link
 from surefoot.core.errors import Blocked, Invalid, NotFound, StoreError
-from surefoot.engine.engine import Engine
-from surefoot.engine.flow import block
 
 _UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_LISTED = 20
@@ -37,12 +36,12 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check every event, head and checkpoint. With no NAME: the whole store. Exit 1 if anything is damaged."""
-    engine = open_place(store, "default" if tenant is None else tenant).engine
+    client = open_client(store, "default" if tenant is None else tenant)
     with Meter("Verified") as meter:
-        checked = Verification(engine, tenant, names or (), rebuild=rebuild, progress=meter)
+        checked = Verification(client.place.engine, tenant, names or (), rebuild=rebuild, progress=meter)
         try:
             if head is not None:
-                checked.compare(_kept_heads(engine, head, tenant, names or []))
+                checked.compare(_kept_heads(client, head, tenant, names or []))
             checked.examine(must_exist=head is None)
         except StoreError as error:
             if error.transient or "damaged" not in str(error):
@@ -59,12 +58,12 @@ def verify(
         raise typer.Exit(1)
 
 
-def _kept_heads(engine: Engine, given: str, tenant: str | None, names: list[str]) -> Iterator[tuple[Key, Link]]:
+def _kept_heads(client: Client, given: str, tenant: str | None, names: list[str]) -> Iterator[tuple[Key, Link]]:
     if spelled := re.fullmatch(r"([0-9]{1,10}):([0-9a-fA-F]{32})", given):
         if len(names) != 1:
             raise Invalid("--head REVISION:HASH is the head of one stream or run. Name it.")
         keys = [Key(tenant or "default", "stream", names[0]), Key(tenant or "default", "run", names[0])]
-        found = block(engine.read(lambda reader: reader.heads(keys)))
+        found = client.read(lambda reader: reader.heads(keys))
         yield next((key for key in keys if key in found), keys[0]), Link(int(spelled[1]), bytes.fromhex(spelled[2]))
         return
     if re.fullmatch(r"[0-9]+:\w*", given):
@@ -156,7 +155,7 @@ def prune(
     age = None if older_than is None else parse_age(older_than)
     if names and all_tenants:
         raise Invalid("A NAME belongs to one tenant. Use --tenant instead of --all-tenants.")
-    engine = open_place(store, tenant).engine
+    engine = open_client(store, tenant).place.engine
     with Meter("Checked") as meter:
         pruner = Pruner(engine, age, by_name=bool(names), history=history, dry_run=dry_run, progress=meter)
         report = _tally(pruner.these(tenant, names) if names else pruner.everything(None if all_tenants else tenant))

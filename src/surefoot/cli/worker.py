@@ -13,6 +13,7 @@ from typing import Annotated
 
 import typer
 
+from surefoot.api.client import Client
 from surefoot.api.loading import load_app
 from surefoot.api.worker import Worker
 from surefoot.cli import words
@@ -20,7 +21,8 @@ from surefoot.cli.common import printable
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import seconds
 from surefoot.core.updates import Update
-from surefoot.engine.system import log
+
+log = logging.getLogger("surefoot")
 
 _ROUTINE = frozenset(("claimed", "waiting", "resumed", "resolved", "end"))
 _WORRYING = frozenset(("owner_lost", "error", "stalled", "gave_up", "stale", "set_aside", "unknown", "blocked"))
@@ -50,7 +52,7 @@ def worker(
         serving = app.worker(concurrency=concurrency, drain=drain)
         stops = _stop_signals(serving)
         with serving:
-            label = app._place().engine.store.label
+            label = Client(app._place()).label
             knows = printable(", ".join(known))
             log.info("Worker %d is ready on %s, for %d runs at once: %s", os.getpid(), label, concurrency, knows)
             cause = stops.get()

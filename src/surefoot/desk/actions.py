@@ -1,21 +1,18 @@
 """What a person does to a run from the desk, and which effects that could send again."""
 
+import asyncio
 from typing import Any, Literal
 
 import msgspec
 
-from surefoot.api import operator
 from surefoot.api.handle import AsyncHandle
-from surefoot.api.retry_preview import preview_retry
 from surefoot.core import codec
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.run import Call, Run
 from surefoot.desk.runs import RunRequest
 from surefoot.desk.source import Count, Json, Source
-from surefoot.engine.flow import drive
-from surefoot.engine.history import History
-from surefoot.store.contract import Reader, Writer
+from surefoot.store.contract import Reader
 
 
 class Resolve(RunRequest, kw_only=True):
@@ -36,7 +33,7 @@ class Retry(RunRequest, kw_only=True):
 
 
 def _handle(source: Source, ask: RunRequest) -> AsyncHandle[Any]:
-    return AsyncHandle(source.place(ask), ask.id)
+    return source.client(ask).handle(ask.id).aio
 
 
 def _value(given: msgspec.Raw) -> Any:
@@ -62,22 +59,17 @@ async def cancel(source: Source, ask: RunRequest, by: str) -> None:
 
 async def retry(source: Source, ask: Retry, by: str) -> None:
     """Checked and stored in one transaction, so that it sends nothing that the person was not shown."""
-    history, who = History(source.engine, source.place(ask).key("run", ask.id)), check_id(by, "person's name")
 
-    def job(writer: Writer) -> None:
-        writer.lock(history.key)
-        if unseen := [each for each in resends(writer, source, ask)["effects"] if each["key"] not in ask.resend]:
+    def check(reader: Reader) -> None:
+        if unseen := [each for each in resends(reader, source, ask)["effects"] if each["key"] not in ask.resend]:
             named = ", ".join(f"{each['name']} in run {each['id']!r} (key {each['key']})" for each in unseen)
             raise Conflict(f"A retry could send again: {named}. To allow that, list each key in `resend`.")
-        operator.retry(writer, history, who)
 
-    await source.read(history.load)
-    await drive(source.engine.commit(job))
-    history.committed()
+    await asyncio.to_thread(source.client(ask).retry_if, ask.id, check_id(by, "person's name"), check)
 
 
 def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:
-    preview = preview_retry(reader, source.engine, source.place(ask).key("run", ask.id))
+    preview = source.client(ask).preview_retry(reader, ask.id)
     effects = [
         _about(run, call)
         | {"key": call.intent.key, "arguments": codec.preview(run.arguments_of(call), 2000), "unknown": call.is_unknown}

@@ -8,7 +8,6 @@ from typing import Literal
 import msgspec
 from starlette.responses import StreamingResponse
 
-from surefoot.api.watch import Follower
 from surefoot.core.errors import Error
 from surefoot.core.report import describe_update
 from surefoot.desk.runs import RunRequest
@@ -66,10 +65,10 @@ class Feeds:
         return await self._stream(poll)
 
     async def of_updates(self, source: Source, ask: UpdatesAsk) -> StreamingResponse:
-        follower = Follower(source.engine, source.place(ask).key("run", ask.id), ask.after, ask.updates)
+        follower = source.client(ask).follower(ask.id, ask.after, ask.updates)
 
         async def poll() -> tuple[bytes, bool]:
-            found = await source.read(follower.poll)
+            found = await source.home.aread(follower.poll)
             chunk = b"".join(_event("update", describe_update(each), each.cursor) for each in found)
             return chunk + (_event("end", {}) if follower.has_ended else b""), follower.has_ended
 

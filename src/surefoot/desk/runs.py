@@ -1,23 +1,23 @@
 """Reads one stored run: as it is now, or as it was at a revision."""
 
 import time
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from surefoot.api import describe
+from surefoot.api.client import Client
 from surefoot.core import chain, events, fold
 from surefoot.core.chain import Envelope, Key, Validator
 from surefoot.core.errors import Blocked, NotFound
-from surefoot.core.events import RunRef
+from surefoot.core.events import Event, RunRef
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS
 from surefoot.desk.captions import caption
 from surefoot.desk.source import Ask, Count, Json, Source
-from surefoot.desk.story import Feed, Story
-from surefoot.engine.history import History, Listener
-from surefoot.engine.owner import feed
+from surefoot.desk.timeline import Timeline
 from surefoot.store import paging
 from surefoot.store.contract import Reader
 
@@ -36,13 +36,13 @@ class RunAsk(RunRequest, kw_only=True):
 
 
 class _Kept(NamedTuple):
-    history: History
-    story: Story
+    loader: describe.RunLoader
+    timeline: Timeline
     since: float
 
 
 def described(reader: Reader, source: Source, ask: RunRequest) -> Json:
-    return describe.look(reader, source.engine, source.place(ask).key("run", ask.id)).describe()
+    return source.client(ask).look(reader, ask.id).describe()
 
 
 class RunReader:
@@ -52,41 +52,27 @@ class RunReader:
         self._kept: _Kept | None = None
 
     def __call__(self, reader: Reader, source: Source, ask: RunAsk) -> Json:
-        key = source.place(ask).key("run", ask.id)
-        head = _head(reader, source, key)
+        client = source.client(ask)
+        head = client.head(reader, ask.id)
         if ask.at is not None:
-            return _past(reader, head, ask.at, ask)
+            return _past(reader, client, head, ask.at, ask)
         kept, self._kept = self._kept, None
         # Starting afresh now and then finds damage to events that were already verified.
         if kept is None or time.monotonic() - kept.since > _TRUSTED_SECONDS:
-            story = Story(head.link.revision)
-            kept = _Kept(History(source.engine, key, story.hear), story, time.monotonic())
-        seen = describe.look_through(reader, kept.history)
-        if seen.run is not None and seen.run.revision == kept.history.link.revision:
+            timeline = Timeline(head.link.revision)
+            kept = _Kept(client.loader(ask.id, timeline.on_event), timeline, time.monotonic())
+        seen = kept.loader.look(reader)
+        if kept.loader.is_reusable:
             self._kept = kept
         elif seen.run is not None:  # the loss of its owner was folded, though nobody has recorded it yet
-            kept.story.crashes.append(seen.run.changed)
-        scene = kept.story.scene(seen, _feed(reader, key), ask.updates, ask.last_call)
-        return scene | {"verified": kept.history.link.revision}
+            kept.timeline.crashes.append(seen.run.changed)
+        scene = kept.timeline.scene(seen, client.feed(reader, ask.id, 2**62, _FEED_ITEMS), ask.updates, ask.last_call)
+        return scene | {"verified": kept.loader.verified}
 
 
-def _head(reader: Reader, source: Source, key: Key) -> Head:
-    head = reader.heads([key]).get(key)
-    if head is None or head.deleted:
-        History(source.engine, key).load(reader)  # raises, saying why
-    assert head is not None
-    return head
-
-
-def _feed(reader: Reader, key: Key, before: int = 2**62) -> Feed:
-    items: list[Any] = []
-    for row in reversed(reader.feed(key, 0)):
-        if len(items) < _FEED_ITEMS and row[0] < before:
-            items[:0] = feed.read_row(*row)
-    return items
-
-
-def _replay(reader: Reader, key: Key, upto: int | None, listener: Listener) -> tuple[Validator, list[Run]]:
+def _replay(
+    reader: Reader, key: Key, upto: int | None, listener: Callable[[Run, Event, float], object]
+) -> tuple[Validator, list[Run]]:
     folded: list[Run] = []
 
     def apply(revision: int, envelope: Envelope) -> None:
@@ -102,15 +88,15 @@ def _replay(reader: Reader, key: Key, upto: int | None, listener: Listener) -> t
     return validator, folded
 
 
-def _past(reader: Reader, head: Head, at: int, ask: RunAsk) -> Json:
+def _past(reader: Reader, client: Client, head: Head, at: int, ask: RunAsk) -> Json:
     if not 1 <= at <= head.link.revision:
         raise NotFound(f"Run {ask.id!r} has revisions 1 to {head.link.revision}, and no revision {at}.")
-    story = Story(at)
-    validator, folded = _replay(reader, head.key, at, story.hear)
+    timeline = Timeline(at)
+    validator, folded = _replay(reader, head.key, at, timeline.on_event)
     if validator.position.revision < at:
         validator.finish(head.link)
-    items = _feed(reader, head.key, (at << PLACE_BITS) + FIRST_FEED_PLACE)
-    scene = story.scene(story.sight_at(folded[0], items, folded[0].latest), items, ask.updates, ask.last_call)
+    items = client.feed(reader, ask.id, (at << PLACE_BITS) + FIRST_FEED_PLACE, _FEED_ITEMS)
+    scene = timeline.scene(timeline.view_at(folded[0], items, folded[0].latest), items, ask.updates, ask.last_call)
     if not folded[0].in_flight:  # heartbeats are kept only while an attempt runs
         scene["heartbeat_age"] = scene["inspector"]["heartbeat_age"] = None
     return scene
@@ -129,8 +115,8 @@ def plain_record(record: chain.Record) -> Json:
 
 def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
     """Every step and event, for an export."""
-    key = source.place(ask).key("run", ask.id)
-    head, error = _head(reader, source, key), None
+    head, error = source.client(ask).head(reader, ask.id), None
+    key = head.key
     steps: list[Json] = []
     try:
         _replay(reader, key, None, lambda *told: steps.append(caption(*told)))[0].finish(head.link)

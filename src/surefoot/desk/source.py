@@ -1,19 +1,14 @@
 """The store that a desk shows, and the part of it that a request may name."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
-from surefoot.api.place import Place
+from surefoot.api.client import Client
 from surefoot.core.errors import NotFound
 from surefoot.core.limits import check_tenant
-from surefoot.engine.engine import Engine
-from surefoot.engine.flow import drive
-from surefoot.store.contract import Reader
 
-T = TypeVar("T")
 Json = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=500)]
@@ -27,12 +22,8 @@ class Ask(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Source:
-    home: Place
+    home: Client
     only_tenant: str | None
-
-    @property
-    def engine(self) -> Engine:
-        return self.home.engine
 
     def tenant_filter(self, ask: Ask) -> str | None:
         """The tenant to list, or None for all."""
@@ -42,9 +33,5 @@ class Source:
             raise NotFound(f"This desk shows only the tenant {self.only_tenant!r}, not {ask.tenant!r}.")
         return check_tenant(ask.tenant)
 
-    def place(self, ask: Ask) -> Place:
-        return self.home._replace(tenant=self.tenant_filter(ask) or self.home.tenant)
-
-    async def read(self, work: Callable[[Reader], T]) -> T:
-        """Read on another thread, so that the event loop never waits for the store."""
-        return await drive(self.engine.read(work))
+    def client(self, ask: Ask) -> Client:
+        return self.home.in_tenant(self.tenant_filter(ask) or self.home.tenant)

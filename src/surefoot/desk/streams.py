@@ -62,7 +62,7 @@ def _about(head: Head) -> Json:
 
 
 def _head(reader: Reader, source: Source, ask: StreamRequest) -> Head:
-    return recovery.require(reader, source.place(ask).key("stream", ask.name))
+    return recovery.require(reader, source.client(ask).place.key("stream", ask.name))
 
 
 def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
@@ -201,6 +201,6 @@ def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
 
 async def compensate(source: Source, ask: Compensate, by: str) -> None:
     """A state's changes have no author, so the person is named in the change's id."""
-    place, id = source.place(ask), shorten(f"undo of revision {ask.expect} by {by}", MAX_ID_LENGTH)
+    place, id = source.client(ask).place, shorten(f"undo of revision {ask.expect} by {by}", MAX_ID_LENGTH)
     with place.app.using(tenant=place.tenant, store=place.address):
         await place.app.state(ask.name).aio.compensate(expect=ask.expect, id=id)

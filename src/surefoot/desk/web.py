@@ -13,10 +13,11 @@ from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.api.app import App
+from surefoot.api.client import Client
 from surefoot.core.errors import Error, Invalid, NotFound, StoreError
 from surefoot.core.limits import check_tenant
 from surefoot.desk import actions, lab, listing, pages, runs, streams
-from surefoot.desk.door import Door, Identify
+from surefoot.desk.auth import Auth, Identify
 from surefoot.desk.feeds import Feeds, UpdatesAsk
 from surefoot.desk.source import Json, Source
 from surefoot.store.contract import Reader
@@ -48,8 +49,8 @@ class Desk:
     ) -> None:
         if not isinstance(app, App):
             raise Invalid(f"Desk takes a surefoot.App, but it was given a {type(app).__name__}. Try App(address).")
-        self._source = Source(app._place(), None if tenant is None else check_tenant(tenant))
-        self._door = Door(token, identify, hosts)
+        self._source = Source(Client(app._place()), None if tenant is None else check_tenant(tenant))
+        self._auth = Auth(token, identify, hosts)
         self._read_only = read_only
         self._feeds = Feeds()
         self._router = Router(
@@ -88,7 +89,7 @@ class Desk:
             await self._router(scope, receive, send)
             return
         try:
-            self._door.screen(Request(scope))
+            self._auth.check_request(Request(scope))
             # With "app" in its scope the router raises for a wrong path or method, so those are JSON too.
             await self._router({**scope, "app": scope.get("app", self)}, receive, send_safely)
         except (HTTPException, Error) as error:
@@ -98,7 +99,7 @@ class Desk:
 
     def _guarded(self, path: str, endpoint: Endpoint, method: str = "GET") -> Route:
         async def admitted(request: Request) -> Response:
-            by = await self._door.admit(request)
+            by = await self._auth.authenticate(request)
             try:
                 return await endpoint(request, by)
             except (HTTPException, Error) as error:  # answered here, so that a host app's handlers do not restyle it
@@ -111,7 +112,7 @@ class Desk:
             ask, work = _parsed(request.query_params, kind), make_reader()
 
             def read() -> Awaitable[Json]:
-                return self._source.read(lambda reader: work(reader, self._source, ask))
+                return self._source.home.aread(lambda reader: work(reader, self._source, ask))
 
             if "text/event-stream" in request.headers.get("accept", ""):
                 return await self._feeds.of_document(read)
@@ -123,13 +124,13 @@ class Desk:
         async def endpoint(request: Request, by: str) -> Response:
             if self._read_only:
                 raise HTTPException(403, "This desk is read-only.")
-            await act(self._source, await _body(request, kind, self._source.engine.settings.max_value_bytes), by)
+            await act(self._source, await _body(request, kind, self._source.home.max_value_bytes), by)
             return _json({"ok": True})
 
         return self._guarded(path, endpoint, "POST")
 
     async def _about(self, request: Request, by: str) -> Response:
-        store = await self._source.read(lambda reader: listing.store_name(self._source))
+        store = await self._source.home.aread(lambda reader: listing.store_name(self._source))
         return _json({"store": store, "read_only": self._read_only, "tenant": self._source.only_tenant})
 
     async def _updates(self, request: Request, by: str) -> Response:

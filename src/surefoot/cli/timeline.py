@@ -37,17 +37,17 @@ _GIVING_UP = {
 }
 
 
-class Story:
+class Timeline:
     def __init__(self, target: Target, *, whole: bool) -> None:
         self._target = target
         self._whole = whole
         self._happenings: dict[int, tuple[float, Text]] = {}
 
-    def hear(self, run: Run, event: Event, time: float) -> None:
+    def on_event(self, run: Run, event: Event, time: float) -> None:
         if line := _happening(run, event):
             self._happenings[run.revision] = (event.since if isinstance(event, events.OwnerLost) else time, line)
 
-    def tell(self, seen: RunView, run: Run) -> Iterator[Text]:
+    def lines(self, seen: RunView, run: Run) -> Iterator[Text]:
         yield words.headline(run.ref.id, seen.summary)
         yield plain(words.invocation(run.start.workflow, self._value(run.start.arguments, 600)))
         yield from self._background(seen, run)

@@ -27,7 +27,7 @@ _LINES_SHOWN = 30
 _MARKS_A_CALL = 100
 
 
-class Story:
+class Timeline:
     """Listens to a fold. Only the last events are put into words, since that costs more than folding them."""
 
     def __init__(self, expected_length: int = 0) -> None:
@@ -38,7 +38,7 @@ class Story:
         self.crashes: deque[float] = deque(maxlen=_MARKS_A_CALL)
         self.claimed = 0.0
 
-    def hear(self, run: Run, event: Event, time: float) -> None:
+    def on_event(self, run: Run, event: Event, time: float) -> None:
         if type(event) is events.OwnerLost:
             self.crashes.append(event.since)
         elif type(event) is events.Claimed:
@@ -48,7 +48,7 @@ class Story:
             self._updates += updates.from_event(run, event, time, before, self._status)
             self.transitions.append(caption(run, event, time))
 
-    def sight_at(self, run: Run, feed: Feed, now: float) -> RunView:
+    def view_at(self, run: Run, feed: Feed, now: float) -> RunView:
         """The run at a past or modelled moment. The feed stands in for the lease and the pulse of that moment."""
         summary = summarize(run)
         beat = max((item.time for _, item in feed if item.kind == "heartbeat"), default=0.0)

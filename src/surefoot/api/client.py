@@ -1,0 +1,117 @@
+"""A store as the command and the desk use it, so that neither has to know the engine.
+
+A method that takes a `Reader` is one part of a read: call it inside `read` or `aread`, which give one consistent view.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from surefoot.api import describe, operator
+from surefoot.api.handle import Handle
+from surefoot.api.place import Place
+from surefoot.api.retry_preview import RetryPreview, preview_retry
+from surefoot.api.watch import Follower, feed_items
+from surefoot.core.chain import Key
+from surefoot.core.listing import Head
+from surefoot.core.status import WorkerReport
+from surefoot.core.updates import FeedItem
+from surefoot.engine.flow import block, drive
+from surefoot.engine.history import History, Listener
+from surefoot.store.contract import Query, Reader, Writer
+
+T = TypeVar("T")
+
+
+class Client:
+    """One store, and the tenant in which a run's id is looked up."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.tenant = place.tenant
+
+    def in_tenant(self, tenant: str) -> "Client":
+        return Client(self.place._replace(tenant=tenant))
+
+    # The store
+
+    def open(self, *, create: bool = False) -> "Client":
+        block(self.place.engine.open(create=create))
+        return self
+
+    @property
+    def label(self) -> str:
+        """The address of the open store, without a password."""
+        return self.place.engine.store.label
+
+    @property
+    def max_value_bytes(self) -> int:
+        return self.place.engine.settings.max_value_bytes
+
+    def now(self) -> float:
+        return self.place.engine.system.now()
+
+    def read(self, work: Callable[[Reader], T]) -> T:
+        return block(self.place.engine.read(work))
+
+    async def aread(self, work: Callable[[Reader], T]) -> T:
+        """Read on another thread, so that the event loop never waits for the store."""
+        return await drive(self.place.engine.read(work))
+
+    def write(self, job: Callable[[Writer], T]) -> T:
+        return block(self.place.engine.commit(job))
+
+    # Many runs
+
+    def page(self, reader: Reader, query: Query) -> list[describe.Listed]:
+        return describe.page(reader, self.place.engine, query)
+
+    def every_run(self, query: Query) -> list[describe.Listed]:
+        return block(describe.every_run(self.place.engine, query))
+
+    def workers(self, reader: Reader) -> dict[str, WorkerReport]:
+        return describe.live_workers(reader, self.place.engine)
+
+    # One run
+
+    def key(self, id: str) -> Key:
+        return self.place.key("run", id)
+
+    def handle(self, id: str) -> Handle[Any]:
+        return Handle(self.place, id)
+
+    def head(self, reader: Reader, id: str) -> Head:
+        """Raises `NotFound`, saying why, if there is no such run."""
+        head = reader.heads([self.key(id)]).get(self.key(id))
+        return self.look(reader, id).head if head is None or head.deleted else head
+
+    def look(self, reader: Reader, id: str) -> describe.RunView:
+        return describe.look(reader, self.place.engine, self.key(id))
+
+    def loader(self, id: str, listener: Listener | None = None) -> describe.RunLoader:
+        return describe.RunLoader(self.place.engine, self.key(id), listener)
+
+    def follower(self, id: str, after: int, policy: str) -> Follower:
+        return Follower(self.place.engine, self.key(id), after, policy)
+
+    def feed(self, reader: Reader, id: str, before: int, most: int) -> list[tuple[int, FeedItem]]:
+        """The latest progress, heartbeats and emitted values before a cursor: whole rows, until there are `most`."""
+        items: list[tuple[int, FeedItem]] = []
+        for row in reversed(reader.feed(self.key(id), 0)):
+            if len(items) < most and row[0] < before:
+                items[:0] = feed_items([row])
+        return items
+
+    def preview_retry(self, reader: Reader, id: str) -> RetryPreview:
+        return preview_retry(reader, self.place.engine, self.key(id))
+
+    def retry_if(self, id: str, by: str, check: Callable[[Reader], object]) -> None:
+        """Retry a run unless `check` raises. The check sees the store in the retry's own transaction."""
+        history = self.read(History(self.place.engine, self.key(id)).load)
+
+        def job(writer: Writer) -> None:
+            writer.lock(history.key)
+            check(writer)
+            operator.retry(writer, history, by)
+
+        self.write(job)
+        history.committed()
