@@ -113,6 +113,7 @@ class Intent(CallEvent, kw_only=True):
     window: float | None = None
     has_lookup: bool = False
     expects: list[str] = []
+    schema: Raw = ABSENT  # of the result, where `expects` does not say it all; on the first attempt
 
 
 class Returned(CallEvent, kw_only=True):
@@ -190,6 +191,7 @@ class Waiting(CallEvent, kw_only=True):
     until: float | None = None
     details: Raw = ABSENT
     expects: list[str] = []
+    schema: Raw = ABSENT  # of the answer, where `expects` does not say it all
 
 
 class Signalled(Event, kw_only=True):

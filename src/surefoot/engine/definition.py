@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Raw
 
-from surefoot.core import codec, failures, shapes
+from surefoot.core import codec, failures, json_schema, shapes
 from surefoot.core.arguments import Arguments, Parameters
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.failures import ExceptionTypes, Failure
@@ -96,6 +96,10 @@ class Definition:
     @functools.cached_property
     def result_kinds(self) -> list[str]:
         return shapes.json_kinds(self.returns)
+
+    @functools.cached_property
+    def result_schema(self) -> Raw:
+        return json_schema.of_type(self.returns)
 
     def run_listed(self) -> ExceptionTypes:
         """The exception types that a run keeps. Those of any step may pass through a workflow."""

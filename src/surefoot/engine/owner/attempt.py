@@ -74,6 +74,7 @@ class Attempt:
             window=policy.dedupe_window,
             has_lookup=policy.settle is not None,
             expects=work.definition.result_kinds,
+            schema=work.definition.result_schema if self.number == 1 else ABSENT,
         )
 
     def _event(self, kind: Any, **fields: Any) -> Event:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, shapes
+from surefoot.core import codec, events, json_schema, shapes
 from surefoot.core.errors import Invalid
 from surefoot.core.events import ABSENT, Event
 from surefoot.core.replay import Ticket
@@ -39,8 +39,10 @@ class Wait(Invocation):
                 signal = run.signal_for(call) if call and waiting else None
             if waiting is None:
                 until = None if self._seconds is None else system.now() + self._seconds
-                expects = shapes.json_kinds(self.returns)
-                opened = events.Waiting(ticket.number, ticket.site, until=until, details=self._details, expects=expects)
+                expects, schema = shapes.json_kinds(self.returns), json_schema.of_type(self.returns)
+                opened = events.Waiting(
+                    ticket.number, ticket.site, until=until, details=self._details, expects=expects, schema=schema
+                )
                 await execution.journal.write(opened)
             elif signal is not None:
                 await execution.journal.write(await execution.engine.offload(lambda: self._consume(ticket, signal)))  # noqa: B023
