@@ -296,3 +296,58 @@ def test_an_unfinished_run_is_exported_with_its_children_so_that_none_runs_again
     raw.delete_event("letter", 2)
     said = cli("export", *selection)
     assert said.code == 1 and "/run/" not in said.out and "awaits the damaged run 'letter'" in said.err
+
+
+def cloudevents(*events):
+    usual = {"specversion": "1.0", "type": "sold", "subject": "order", "source": "/till/1", "data": {"n": 1}}
+    return save([json.dumps([usual | event for event in events])], "batch.json")
+
+
+def test_a_cloudevent_is_known_by_source_and_id_and_keeps_its_attributes(cli, app):
+    more = {"source": "/till/2", "dataschema": "urn:sale", "version": "1.2.0", "sampled": True}
+    batch = cloudevents({"id": "1"}, {"id": "1"} | more, {"id": "1"} | more)
+    assert [cli("import", batch, "--json").json()["applied"] for _ in range(2)] == [2, 0]
+    first, second = events = app.stream("order").events()
+    assert (first.id, second.id) == ("1", "/till/2 1")
+    assert second.attributes == {"specversion": "1.0", "type": "sold", "subject": "order", "id": "1"} | more
+    read = app.workflow(name="read")(lambda: [event.attributes["source"] for event in app.stream("order").events()])
+    assert read.run("read") == ["/till/1", "/till/2"]
+    exported(cli, "order")
+    assert cli("import", "export.jsonl", "--store", "new.db").code == 0
+    with app.using(store="new.db"):
+        assert app.stream("order").events() == events
+
+
+@sqlite_only
+def test_a_cloudevent_that_was_stored_without_its_source_is_not_stored_again(cli, app):
+    app.stream("order").append("sold", {"n": 1}, id="1")
+    assert cli("import", cloudevents({"id": "1"}), "--json").json()["skipped"] == 1
+
+
+@sqlite_only
+def test_a_sequence_orders_the_events_of_its_source(cli, app):
+    said = cli(
+        "import",
+        cloudevents(
+            {"id": "a", "sequence": "8", "subject": "other"},
+            {"id": "b", "sequence": "9"},
+            {"id": "c", "sequence": "A1", "source": "/till/2"},
+            {"id": "d", "sequence": "12"},
+        ),
+    )
+    assert said.code == 0 and "skips numbers in 1 place. '/till/1' goes from 9 to 12" in said.err
+    said = cli("import", cloudevents({"id": "b", "sequence": "9"}, {"id": "e", "sequence": "10"}))
+    assert said.code == 1 and "Sequence '10' of the source '/till/1' comes after '12'" in said.err
+    assert [event.id for event in app.stream("order").events()] == ["b", "c", "d"]
+
+
+@sqlite_only
+def test_columns_are_named_with_map_and_a_missing_time_is_reported(cli, app):
+    log = save(["case:concept:name;concept:name;time:timestamp;cost", "c1;paid;01/02/2026;1.250"], "log.csv")
+    assert "'case:concept:name', 'concept:name', 'time:timestamp'" in cli("import", log).err
+    named = [log, "--map", "stream=case:concept:name", "--map", "type=concept:name", "--decimal", "comma"]
+    said = cli("import", *named, "--store", "undated.db", "--json")
+    assert said.json()["undated"] == 1 and "--map time=COLUMN" in said.err
+    assert cli("import", *named, "--map", "time=time:timestamp", "--dates", "dmy").err == ""
+    [event] = app.stream("c1").events()
+    assert (event.type, f"{event.time:%F}", event.data) == ("paid", "2026-02-01", {"cost": 1250})

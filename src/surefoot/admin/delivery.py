@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
@@ -10,7 +10,9 @@ from surefoot.admin import event_files
 from surefoot.admin.audit import Progress, RunFold
 from surefoot.admin.formats import cloudevents
 from surefoot.admin.formats.cloudevents import Closing, KeptCheckpoint, KeptEvent, KeptHead, Opening
-from surefoot.admin.formats.plain_events import Row, plain_event
+from surefoot.admin.formats.notation import Notation
+from surefoot.admin.formats.plain_events import USUAL_COLUMNS, PlainEvent, plain_event
+from surefoot.admin.formats.rows import Columns, Row, listed
 from surefoot.core import chain, checkpoint, codec, state
 from surefoot.core.chain import Envelope, Key, Record, Validator
 from surefoot.core.checkpoint import Checkpoint
@@ -53,6 +55,7 @@ class Foreign(_Item):
     revision: int | None
     version: int
     time: float | None
+    attributes: bytes  # as JSON
 
 
 Item = Begin | Page | End | Foreign
@@ -75,12 +78,15 @@ class Delivery:
     def __init__(self, label: str, tenant: str | None, stream: str | None, progress: Progress) -> None:
         self.label = label
         self.duplicates = 0
+        self.jumps = 0  # places where the sequence of a CloudEvents source skips numbers
+        self.first_jump = ""
         self._tenant = tenant
         self._stream = stream
         self._progress = progress
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._first_tenant: str | None = None
         self._history: _History | None = None
+        self._sequences: dict[str, int] = {}  # the latest of each source
 
     def close(self) -> None:
         self._spool.close()
@@ -94,14 +100,14 @@ class Delivery:
         data = _encode(item)
         self._spool.write(len(data).to_bytes(4) + data)
 
-    def read(self, file: IO[bytes]) -> None:
+    def read(self, file: IO[bytes], columns: Columns = USUAL_COLUMNS, notation: Notation | None = None) -> None:
         line = 0
         try:
-            for row, parsed in framed(event_files.read_rows(file, self.label)):
+            for row, parsed in framed(event_files.read_rows(file, self.label, columns, notation or Notation())):
                 line = row.line
                 if parsed is None:
                     self._end_history()
-                    self._take_foreign(row)
+                    self._take_foreign(row, plain_event(row, columns))
                 else:
                     self._take(row, parsed)
                 self._progress(1)
@@ -142,17 +148,35 @@ class Delivery:
             raise row.fault(f"The file holds the tenants {tenants}, which --tenant would merge. Leave it out.")
         return key._replace(tenant=self._tenant or key.tenant)
 
-    def _take_foreign(self, row: Row) -> None:
-        event = plain_event(row)
+    def _take_foreign(self, row: Row, event: PlainEvent) -> None:
         name = self._stream or event.stream
         if name is None:
-            raise row.fault("The event names no stream. Give it a field named stream, or pass --stream NAME.")
+            raise row.fault(
+                f"The event names no stream. Its fields are {listed(row.fields)}. Pass --map stream=COLUMN, or "
+                "--stream NAME for one stream."
+            )
         try:
             data = codec.encode(event.data, "its data")
-        except Invalid as error:
+            codec.encode(event.attributes, "its attributes")  # for its limits
+            attributes = msgspec.json.encode(event.attributes)
+        except (Invalid, UnicodeError, RecursionError) as error:
             raise row.fault(error) from None
+        if event.attributes:
+            self._note_jump(row, event.attributes)
         key = self._placed(row, Key(event.tenant or self._tenant or "default", "stream", name))
-        self.put(Foreign(row.line, key, event.type, data, event.id, event.revision, event.version or 1, event.time))
+        version = event.version or 1
+        self.put(Foreign(row.line, key, event.type, data, event.id, event.revision, version, event.time, attributes))
+
+    def _note_jump(self, row: Row, attributes: dict[str, Any]) -> None:
+        """CloudEvents allows a sequence to skip numbers, but that is also how a lost event shows."""
+        source, sequence = str(attributes.get("source")), str(attributes.get("sequence"))
+        if sequence.isdecimal() and len(sequence) < 100:
+            number = int(sequence)
+            last = self._sequences.get(source, number)
+            self._sequences[source] = max(last, number)
+            if number > last + 1:
+                self.jumps += 1
+                self.first_jump = self.first_jump or f"{source!r} goes from {last} to {number} at line {row.line}"
 
 
 def framed(rows: Iterable[Row]) -> Iterator[tuple[Row, cloudevents.Line | None]]:

@@ -1,6 +1,8 @@
-"""Reads a file of events as rows: JSON Lines, a JSON array or CSV. A fault names its line."""
+"""Reads a user's file as rows: JSON Lines, a JSON array or CSV. A fault names its line.
 
-import codecs
+The rows are of events unless `columns` has another schema.
+"""
+
 import gzip
 import io
 import itertools
@@ -12,71 +14,73 @@ from typing import IO, Any
 
 import msgspec
 
-from surefoot.admin.formats.csv_rows import csv_rows
-from surefoot.admin.formats.plain_events import Row, fault_at
+from surefoot.admin.formats.csv_rows import csv_rows, find_header
+from surefoot.admin.formats.notation import Notation, RowValues
+from surefoot.admin.formats.plain_events import USUAL_COLUMNS
+from surefoot.admin.formats.rows import Columns, Row, fault_at
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import shorten
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = {
-    b"PK\3\4": "a zip archive or a workbook",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"SQLite format": "a database",
-}
 _MOST_TITLE_LINES = 30
 _LONGEST_LINE = 512 * 1024 * 1024
+_UNSTATED = Notation()
 
 
-def read_rows(file: IO[bytes], label: str) -> Iterator[Row]:
-    lines = itertools.dropwhile(lambda line: not line[1].strip(), _lines(file, label))
-    first = next(lines, None)
-    if first is None:
-        raise Invalid(f"{label} is empty. Give JSON Lines or CSV events, or an export.")
-    start = [first, *itertools.islice(lines, _MOST_TITLE_LINES)]
+def read_rows(
+    file: IO[bytes], label: str, columns: Columns = USUAL_COLUMNS, notation: Notation = _UNSTATED
+) -> Iterator[Row]:
+    lines = itertools.dropwhile(lambda line: not line[1].strip(), _lines(file, label, notation.encoding))
+    start = list(itertools.islice(lines, 1 + _MOST_TITLE_LINES))
+    if not start:
+        raise Invalid(f"{label} is empty. Give a file of JSON Lines or CSV.")
     content = next((text.lstrip() for _, text in start if not _is_remark(text)), "")
-    is_json = content.startswith("{") or re.match(r"\[\s*([{\]]|$)", content)
-    yield from (_json_rows if is_json else csv_rows)(start, lines, label)
+    if content.startswith("{") or re.match(r"\[\s*([{\]]|$)", content):
+        delimiter, rows = None, _json_rows(itertools.chain(start, lines), label)
+        rows = _with_mapped_keys(rows, columns, label) if columns.mapped else rows
+    else:
+        index, delimiter = find_header(start, label, columns)
+        texts = (text for _, text in itertools.chain(start[index:], lines))
+        rows = csv_rows(texts, start[index][0], delimiter, label)
+    yield from RowValues(columns, notation, delimiter).of(rows)
 
 
 def _is_remark(text: str) -> bool:
     return not text.strip() or text.lstrip().startswith(("#", "//", "```"))
 
 
-def _lines(file: IO[bytes], label: str) -> Iterator[tuple[int, str]]:
+def _lines(file: IO[bytes], label: str, encoding: str | None) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         raw: Any = io.BufferedReader(file)
         if raw.peek(2).startswith(b"\x1f\x8b"):
             raw = io.BufferedReader(gzip.GzipFile(fileobj=raw))
-        text = io.TextIOWrapper(raw, _encoding(raw.peek(16), label), "surrogateescape", newline="")
+        # Undecodable bytes are let through, to be found with their line.
+        text = io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4)), "surrogateescape", newline="")
         while line := text.readline(_LONGEST_LINE):
             number += 1
             if "\0" in line:
-                raise fault_at(label, number, "It holds a NUL character. Remove it, or save the file as UTF-8 text.")
+                raise fault_at(label, number, "It holds a NUL, as a workbook or an archive does. Save it as CSV text.")
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise UnicodeError
             yield number, line.lstrip("\ufeff").rstrip("\x1a")
     except UnicodeError:
-        raise fault_at(label, max(number, 1), "It is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+        remedy = "Save the file as UTF-8 CSV, or name its encoding: Excel's plain CSV is often --encoding cp1252."
+        raise fault_at(label, max(number, 1), f"It is not {encoding or 'UTF-8 or UTF-16'} text. {remedy}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise fault_at(label, number + 1, f"It cannot be read: {error}.") from None
 
 
-def _encoding(start: bytes, label: str) -> str:
-    for magic, kind in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise Invalid(f"{label} is {kind}. Save the events as CSV or JSON Lines.")
-    unmarked = "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8"
-    return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), unmarked)
+def _with_mapped_keys(rows: Iterator[Row], columns: Columns, label: str) -> Iterator[Row]:
+    """JSON has no header, so a key is known to be missing only at the end."""
+    found: dict[str, None] = {}
+    for row in rows:
+        found |= dict.fromkeys(row.fields)
+        yield row
+    if found:
+        columns.check_mapped(found, label)
 
 
-def _json_rows(start: list[tuple[int, str]], rest: Iterator[tuple[int, str]], label: str) -> Iterator[Row]:
-    lines = itertools.chain(start, rest)
+def _json_rows(lines: Iterator[tuple[int, str]], label: str) -> Iterator[Row]:
     for number, text in lines:
         if _is_remark(text):
             continue
@@ -116,5 +120,5 @@ def _refuse_constant(name: str) -> None:
 
 def _json_row(line: int, found: object, label: str) -> Row:
     if not isinstance(found, dict):
-        raise fault_at(label, line, f"An event must be a JSON object, but this is {shorten(repr(found), 60)}.")
+        raise fault_at(label, line, f"A row must be a JSON object, but this is {shorten(repr(found), 60)}.")
     return Row(line, found, label)

@@ -1,7 +1,9 @@
 """Imports events from elsewhere, which carry no hashes: appends the new ones, and skips those that are stored."""
 
 import itertools
+from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from surefoot.admin.delivery import Foreign, blocked
@@ -9,9 +11,10 @@ from surefoot.api.streams import recovery
 from surefoot.core import chain, streams
 from surefoot.core.chain import Envelope, Key, Link, Record, Validator
 from surefoot.core.errors import Blocked, Conflict
+from surefoot.core.limits import MAX_ID_LENGTH
 from surefoot.engine.engine import new_stamp
 from surefoot.store.contract import Append, Writer
-from surefoot.store.paging import PAGE
+from surefoot.store.paging import PAGE, records
 from surefoot.store.sql import PAGE_BYTES
 
 
@@ -27,6 +30,24 @@ class _Stream:
         self.records: list[Record] = []
         self.ids: list[str | None] = []
         self._writer = writer
+        self._sequences: dict[str, str] | None = None
+
+    def check_order(self, attributes: dict[str, Any]) -> None:
+        """A CloudEvent's `sequence` orders the events of its source, and says nothing about other sources."""
+        if self._sequences is None:
+            stored = (
+                chain.decode_envelope(body).attributes for _, body, _ in records(self._writer, self.validator.key)
+            )
+            self._sequences = dict(_position(each) for each in stored if each and "sequence" in each)
+        source, sequence = _position(attributes)
+        last = self._sequences.get(source, "")
+        width = max(len(last), len(sequence)) if (last + sequence).isdecimal() else 0  # some producers do not pad
+        if last and sequence.zfill(width) < last.zfill(width):
+            raise Blocked(
+                f"Sequence {sequence!r} of the source {source!r} comes after {last!r} in {self.validator.key}. "
+                "Sort each source's events by their sequence, and import earlier files first."
+            )
+        self._sequences[source] = sequence
 
     def record_at(self, revision: int) -> Record | None:
         if revision > self.stored.revision:
@@ -48,7 +69,7 @@ class ForeignStreams:
         self._writer = writer
         self._label = label
         self._now = now
-        self.streams = self.applied = self.skipped = 0
+        self.streams = self.applied = self.skipped = self.undated = 0
         self._streams: dict[Key, _Stream] = {}
         self._waiting: dict[Key, _Stream] = {}
         self._waiting_ids: dict[tuple[Key, str], Record] = {}
@@ -59,7 +80,10 @@ class ForeignStreams:
         stream = self._streams.get(key) or self._streams.setdefault(key, _Stream(self._writer, key))
         stream.rows += 1
         time = self._now if event.time is None else event.time
-        envelope = Envelope(event.type, time, new_stamp(), Raw(event.data), event.id, event.version)
+        attributes = msgspec.json.decode(event.attributes)
+        if attributes and event.id is not None:
+            event = msgspec.structs.replace(event, id=self._id_for(key, event.id, attributes.get("source")))
+        envelope = Envelope(event.type, time, new_stamp(), Raw(event.data), event.id, event.version, attributes)
         record = self._record_for(stream, event, envelope)
         try:
             stream.validator.feed([record])
@@ -70,14 +94,34 @@ class ForeignStreams:
         if stream.validator.skipped:
             stream.validator.skipped.clear()
             self.skipped += 1
-        else:
-            self._stage(stream, event, record)
+            return
+        if attributes and "sequence" in attributes:
+            try:
+                stream.check_order(attributes)
+            except Blocked as disorder:
+                raise Blocked(f"{self._label}, line {event.line}: {disorder}", line=event.line) from None
+        self.undated += event.time is None
+        self._stage(stream, event, record)
+
+    def _id_for(self, key: Key, id: str, source: object) -> str:
+        """A CloudEvent is known by its source and id together. It keeps the bare id unless another source has it."""
+        holder = self._with_id(key, id)
+        attributes = holder and chain.decode_envelope(holder[1]).attributes
+        if not attributes or attributes.get("source") == source:
+            return id
+        qualified = f"{source} {id}"
+        if len(qualified) > MAX_ID_LENGTH or "\0" in qualified:
+            qualified = chain.checksum(qualified.encode()).hex()
+        return qualified
+
+    def _with_id(self, key: Key, id: str) -> Record | None:
+        return self._waiting_ids.get((key, id)) or self._writer.event_by_id(key, id)
 
     def _record_for(self, stream: _Stream, event: Foreign, envelope: Envelope) -> Record:
         """The stored record if the event repeats it, and otherwise a new one, for the validator to judge."""
         position, key = stream.validator.position, event.key
         if event.id is not None:
-            earlier = self._waiting_ids.get((key, event.id)) or self._writer.event_by_id(key, event.id)
+            earlier = self._with_id(key, event.id)
             if earlier and not (_repeats(earlier, envelope) and event.revision in (None, earlier[0])):
                 raise streams.id_reused(key, event.id, earlier[0])
             if earlier:
@@ -121,6 +165,10 @@ class ForeignStreams:
 
 
 _GIVE_IDS = "Events without ids or revisions are taken as the stream from its start. Give each an id to append them."
+
+
+def _position(attributes: dict[str, Any]) -> tuple[str, str]:
+    return str(attributes.get("source")), str(attributes["sequence"])
 
 
 def _repeats(record: Record, envelope: Envelope, time: float | None = None) -> bool:

@@ -22,6 +22,7 @@ class Imported:
     applied: int = 0
     skipped: int = 0  # already stored, or delivered twice
     restored: int = 0  # damaged streams that were replaced
+    undated: int = 0  # applied events that had no time, and were given the present
 
 
 def store(writer: Writer, delivery: Delivery, now: float, progress: Progress) -> Imported:
@@ -40,9 +41,8 @@ def store(writer: Writer, delivery: Delivery, now: float, progress: Progress) ->
         except Conflict as conflict:
             raise Conflict(f"{delivery.label}, line {item.line}: {conflict}", line=item.line) from None
     foreign.forget()
-    return Imported(
-        done.streams + foreign.streams, done.applied + foreign.applied, done.skipped + foreign.skipped, done.restored
-    )
+    counts = (done.streams + foreign.streams, done.applied + foreign.applied, done.skipped + foreign.skipped)
+    return Imported(*counts, done.restored, foreign.undated)
 
 
 def _merge(writer: Writer, kept: KeptHead, items: Iterator[Item], done: Imported, progress: Progress) -> None:

@@ -10,6 +10,9 @@ import typer
 
 from surefoot.admin import exporting, importing
 from surefoot.admin.delivery import Delivery
+from surefoot.admin.formats.notation import Notation
+from surefoot.admin.formats.plain_events import EVENTS
+from surefoot.admin.formats.rows import Columns
 from surefoot.cli.common import JsonOption, StoreOption, console, open_client, print_json, warn
 from surefoot.cli.meter import Meter
 from surefoot.cli.words import counted
@@ -20,6 +23,13 @@ NamesArgument = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", 
 AnyTenantOption = Annotated[
     str | None, typer.Option("--tenant", help="Only this tenant. Default: all of them, or with a NAME, 'default'.")
 ]
+MapOption = Annotated[
+    list[str] | None, typer.Option("--map", metavar="FIELD=COLUMN", help="The column that holds a field. Repeatable.")
+]
+DecimalOption = Annotated[
+    str | None, typer.Option(metavar="point|comma", help="The decimal mark, if the file does not show it.")
+]
+EncodingOption = Annotated[str | None, typer.Option(help="Such as cp1252. Default: UTF-8 or UTF-16.")]
 
 
 def export(
@@ -74,6 +84,12 @@ def import_(
         str | None, typer.Argument(help="An export, or JSON Lines or CSV events. - is standard input.")
     ] = None,
     stream: Annotated[str | None, typer.Option(help="The stream for events from elsewhere.")] = None,
+    mapped: MapOption = None,
+    dates: Annotated[
+        str | None, typer.Option(metavar="dmy|mdy|ymd", help="The order in 01/02/03, if the file does not show it.")
+    ] = None,
+    decimal: DecimalOption = None,
+    encoding: EncodingOption = None,
     store: StoreOption = None,
     tenant: Annotated[str | None, typer.Option(help="Import into this tenant. Default: the file's own.")] = None,
     as_json: JsonOption = False,
@@ -81,12 +97,16 @@ def import_(
     """Add a file's events to the store: all or nothing, and safe to repeat."""
     tenant = None if tenant is None else check_tenant(tenant)
     stream = None if stream is None else check_id(stream, "name of the stream")
+    columns, notation = Columns(EVENTS, mapped or ()), Notation(decimal, dates, encoding)
     try:
-        done = _import(file, stream, store, tenant)
+        done = _import(file, stream, store, tenant, columns, notation)
     except Error as error:
         if not isinstance(error, StoreError):
             error.args = (f"{error} Nothing was imported.",)
         raise
+    if done.undated:
+        undated = counted(done.undated, "event")
+        warn(f"The file gives no time for {undated}, so the present was stored. --map time=COLUMN names a time column.")
     if as_json:
         print_json(dataclasses.asdict(done))
         return
@@ -97,11 +117,17 @@ def import_(
     )
 
 
-def _import(path: str | None, stream: str | None, store: str | None, tenant: str | None) -> importing.Imported:
+def _import(
+    path: str | None, stream: str | None, store: str | None, tenant: str | None, columns: Columns, notation: Notation
+) -> importing.Imported:
     with contextlib.ExitStack() as stack:
         with opened(path) as (file, label), Meter("Read", "lines") as meter:
             delivery = stack.enter_context(contextlib.closing(Delivery(label, tenant, stream, meter)))
-            delivery.read(file)
+            delivery.read(file, columns, notation)
         client = open_client(store, tenant or "default", create=True)
         with Meter("Stored") as meter:
-            return client.write(lambda writer: importing.store(writer, delivery, client.now(), meter))
+            done = client.write(lambda writer: importing.store(writer, delivery, client.now(), meter))
+    if delivery.jumps:
+        places = counted(delivery.jumps, "place")
+        warn(f"Events may be missing: a source's sequence skips numbers in {places}. {delivery.first_jump}.")
+    return done

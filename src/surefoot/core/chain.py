@@ -7,7 +7,7 @@ revision and the body. This finds damage, not a forger.
 from collections import deque
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -46,6 +46,7 @@ class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
     data: msgspec.Raw
     id: str | None = None
     version: int = 1
+    attributes: dict[str, Any] | None = None  # those of an imported CloudEvent
 
 
 encode_envelope = msgspec.json.Encoder().encode

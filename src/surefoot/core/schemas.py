@@ -78,7 +78,7 @@ class Schemas:
             data = shapes.shape(data, self._classes.get(event.type, Any))
         except Invalid as error:
             raise _unreadable(key, event, f"{error}. Raise the class's version, and add an upcaster") from None
-        return Event(event.type, data, event.revision, event.id, current, event._time)
+        return Event(event.type, data, event.revision, event.id, current, event._time, event._attributes)
 
 
 def _unreadable(key: Key, event: Event, why: str) -> Blocked:

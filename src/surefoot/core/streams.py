@@ -37,11 +37,17 @@ class Event(msgspec.Struct, frozen=True):
     id: str | None = None
     version: int = 1
     _time: float = 0.0  # in seconds: a datetime for every event would slow each replay
+    _attributes: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET  # unset, it is no part of a fingerprint
 
     @property
     def time(self) -> datetime:
         """When it was appended, in UTC. Only revisions decide order."""
         return datetime.fromtimestamp(self._time, UTC)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The context attributes of an imported CloudEvent, such as `source`. Other events have none."""
+        return {} if self._attributes is msgspec.UNSET else self._attributes
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +67,8 @@ def data_of(envelope: Envelope) -> Any:
 
 def event_of(revision: int, envelope: Envelope) -> Event:
     """The event as it was stored."""
-    return Event(envelope.type, data_of(envelope), revision, envelope.id, envelope.version, envelope.time)
+    attributes = envelope.attributes or msgspec.UNSET
+    return Event(envelope.type, data_of(envelope), revision, envelope.id, envelope.version, envelope.time, attributes)
 
 
 def check_version(version: object) -> int:

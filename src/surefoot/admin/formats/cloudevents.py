@@ -1,5 +1,7 @@
-"""The export format: one CloudEvent a line. docs/export-and-prune.md describes it."""
+"""CloudEvents in JSON, and the export format, which has one on each line. docs/export-and-prune.md describes it."""
 
+import base64
+import re
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
@@ -14,7 +16,7 @@ from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, check_tenant, shorten
 from surefoot.core.listing import Head
 
-FORMAT = 1
+FORMAT = 2
 _ROOT = "/surefoot"
 _encode = msgspec.json.Encoder().encode
 
@@ -57,9 +59,9 @@ class _Event(msgspec.Struct):
     surefoothash: str
     surefoottime: str
     surefootstamp: str
-    data: Any = None
     surefootid: str | None = None
     surefootversion: int = 1
+    surefootattributes: str | None = None
 
 
 class KeptHead(NamedTuple):
@@ -138,10 +140,31 @@ def event_line(key: Key, source: str, record: Record) -> bytes:
         more["surefootid"] = envelope.id
     if envelope.version != 1:
         more["surefootversion"] = envelope.version
+    if envelope.attributes is not None:
+        more["surefootattributes"] = _encode(envelope.attributes).decode()
     return _line(source, digest.hex(), envelope.type, envelope.data, **more)
 
 
 # Reading
+
+
+def attributes_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """The context attributes of any producer's event. A null one counts as unset."""
+    return {name: value for name, value in fields.items() if name not in ("data", "data_base64") and value is not None}
+
+
+def data_of(fields: dict[str, Any], absent: object = None) -> Any:
+    """Binary data is read as JSON if its content type says so, and is otherwise bytes."""
+    if fields.get("data_base64") is None:
+        return fields.get("data", absent)
+    if fields.get("data") is not None:
+        raise Invalid("A CloudEvent has either data or data_base64, and this has both. Remove one.")
+    try:
+        content = base64.b64decode("".join(str(fields["data_base64"]).split()), validate=True)
+        is_json = re.match(r"[^/;]+/([^;]*\+)?json\s*(;|$)", str(fields.get("datacontenttype")), re.IGNORECASE)
+        return msgspec.json.decode(content) if is_json else content
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Invalid(f"Its data_base64 is not Base64 of what its datacontenttype says: {error}.") from None
 
 
 def is_ours(fields: dict[str, Any]) -> bool:
@@ -158,7 +181,7 @@ def parse(fields: dict[str, Any]) -> Line:
 
 
 def _parse(fields: dict[str, Any]) -> Line:
-    role, data = fields.get("surefootrole"), fields.get("data")
+    role, data = fields.get("surefootrole"), data_of(fields)
     if role == "export":
         found = msgspec.convert(data, Opening)
         if found.format > FORMAT:
@@ -178,8 +201,10 @@ def _parse(fields: dict[str, Any]) -> Line:
     event = msgspec.convert(fields, _Event)
     time = msgspec.json.decode(event.surefoottime, type=int | float)
     id = None if event.surefootid is None else check_id(event.surefootid, "id of the event")
+    attributes = msgspec.json.decode(event.surefootattributes or "null", type=dict[str, Any] | None)
     # Encoding the data afresh gives the stored bytes back, however the file was spaced or escaped on its way.
-    envelope = Envelope(event.type, time, int(event.surefootstamp), Raw(_encode(event.data)), id, event.surefootversion)
+    stamp, stored = int(event.surefootstamp), Raw(_encode(data))
+    envelope = Envelope(event.type, time, stamp, stored, id, event.surefootversion, attributes)
     return KeptEvent(key, (int(event.sequence), chain.encode_envelope(envelope), bytes.fromhex(event.surefoothash)))
 
 

@@ -1,32 +1,40 @@
-"""Rows from CSV as spreadsheets save it. A cell that could be read in two ways is refused, never guessed at."""
+"""Rows of text from CSV as spreadsheets save it: with any of four delimiters, and perhaps a title above the header."""
 
 import csv
-import itertools
-import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-import msgspec
+from surefoot.admin.formats.rows import Columns, Row, fault_at, listed
 
-from surefoot.admin.formats.plain_events import Row, fault_at, field_named
-from surefoot.core.limits import shorten
-
-_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_LOCAL_NUMBER = re.compile(
-    r"[-+−(]?[$€£¥]? ?(\d{1,3}([.,'’ \xa0\u202f]\d{3})+|\d+|(?=[.,]\d))([.,．]\d+)?(E[+-]\d+)?( ?[$€£¥])?[-)]?"
-)
-_SCIENTIFIC = re.compile(r"-?[0-9](?:\.[0-9]+)?[eE]([+-][0-9]{1,3})")
-_CODE = re.compile(r"[0-9]+|\+[0-9][0-9 ]{6,}|[0-9]+(\.[0-9]+){3}")  # such as 007, a phone number or an address
-_GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
+_DELIMITERS = ",;\t|"
 
 
-def csv_rows(start: list[tuple[int, str]], rest: Iterator[tuple[int, str]], label: str) -> Iterator[Row]:
-    """`start` holds the first numbered lines, among them the header. Names are put in lower case."""
-    index, delimiter = _find_header(start, label)
+def find_header(start: list[tuple[int, str]], label: str, columns: Columns) -> tuple[int, str]:
+    """The index in `start` of the first line that has the required column, and its delimiter."""
+    required = columns.schema.required
+    splits = [
+        (index, delimiter, [cell.strip().strip('"') for cell in text.split(delimiter) if cell.strip()])
+        for index, (_, text) in enumerate(start)
+        for delimiter in _DELIMITERS
+    ]
+    for index, delimiter, names in sorted(splits, key=lambda split: len(split[2]) < 2):  # a title may be that one word
+        if required in map(columns.field_of, names):
+            columns.check_mapped(names, label)
+            return index, delimiter
+    index, _, names = max(splits, key=lambda split: len(split[2]))
+    columns.check_mapped(names, label)
+    raise fault_at(
+        label,
+        start[index][0],
+        f"It has no column named {required}. Its columns are {listed(names)}. Name them with --map FIELD=COLUMN, "
+        f"where FIELD is one of {', '.join(columns.schema.spellings)}; or add a header if it has none.",
+    )
+
+
+def csv_rows(lines: Iterable[str], first: int, delimiter: str, label: str) -> Iterator[Row]:
+    """`lines` begin with the header, which is line `first`. Names are put in lower case, and empty cells left out."""
     csv.field_size_limit(2**31 - 1)
-    texts = (text for _, text in itertools.chain(start[index:], rest))
-    reader = csv.reader(texts, delimiter=delimiter, strict=True, skipinitialspace=True)
-    line = first = start[index][0]
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = first
     header: list[str] = []
     try:
         for cells in reader:
@@ -40,19 +48,6 @@ def csv_rows(start: list[tuple[int, str]], rest: Iterator[tuple[int, str]], labe
         raise fault_at(label, line, f"Its quoting is broken: {error}.") from None
 
 
-def _find_header(start: list[tuple[int, str]], label: str) -> tuple[int, str]:
-    """The first line with a type column. Lines above it are a title."""
-    for index, (_, text) in enumerate(start):
-        for delimiter in ",;\t|":
-            cells = [cell.strip().strip('"') for cell in text.split(delimiter)]
-            if len(list(filter(None, cells))) > 1 and any(field_named(cell) == "type" for cell in cells):
-                return index, delimiter
-    for index, (_, text) in enumerate(start):
-        if text.strip().strip('"').lower() == "type":
-            return index, ","
-    raise fault_at(label, start[0][0], "It is neither JSON nor a CSV header with a column named type. Add a header.")
-
-
 def _header(cells: list[str], label: str, line: int) -> list[str]:
     names = [cell.lower() for cell in cells]
     if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -60,39 +55,11 @@ def _header(cells: list[str], label: str, line: int) -> list[str]:
     return names
 
 
-def _cells(header: list[str], cells: list[str], delimiter: str, label: str, line: int) -> dict[str, Any]:
+def _cells(header: list[str], cells: list[str], delimiter: str, label: str, line: int) -> dict[str, str]:
     if any(header[len(cells) :]) or any(cells[len(header) :]):
         counts = f"It has {len(cells)} cells and the header has {len(header)}"
         raise fault_at(label, line, f"{counts}. Give each column a cell, and quote any that holds {delimiter!r}.")
-    fields = {}
     for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
         if cell and not name:
             raise fault_at(label, line, f"Column {number} has a value but no name. Name it in the header, or drop it.")
-        try:
-            if cell:
-                fields[name] = cell if field_named(name) not in (None, "data") else _value(name, cell, delimiter)
-        except ValueError as error:
-            raise fault_at(label, line, f"In the column {name!r}, {shorten(repr(cell), 60)} {error}.") from None
-    return fields
-
-
-def _value(name: str, cell: str, delimiter: str) -> Any:
-    """Plain numbers, true and false are typed. Other text stays text, unless it could be a number written otherwise."""
-    if field_named(name) == "data" and cell[0] in '{["':
-        try:
-            return msgspec.json.decode(cell)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(f"is not valid JSON: {error}") from None
-    if delimiter == ";" and _GROUPED_BY_POINTS.fullmatch(cell):
-        raise ValueError(
-            "may be a fraction or thousands. Write it without grouping, or with another number of decimals"
-        )
-    if _NUMBER.fullmatch(cell) and len(cell) < 100 and not cell.startswith("+"):
-        return float(cell) if "." in cell else int(cell)
-    if scientific := _SCIENTIFIC.fullmatch(cell):
-        if int(scientific[1]) > 10:
-            raise ValueError("may be a long number that a spreadsheet has rounded. Write all its digits")
-        return float(cell)
-    if _LOCAL_NUMBER.fullmatch(cell) and not _CODE.fullmatch(cell):
-        raise ValueError("is a number in a local style. Write it like -1234.5, or put it in a JSON data column")
-    return {"true": True, "false": False}.get(cell.lower(), cell)
+    return {name: cell for name, cell in zip(header, cells, strict=False) if cell}

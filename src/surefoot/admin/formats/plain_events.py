@@ -1,33 +1,32 @@
 """Events from elsewhere: what the fields of a row mean, under the names that other programs give them."""
 
 import re
-from collections.abc import Iterable
-from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from typing import Any, NamedTuple
 
+from surefoot.admin.formats import cloudevents, dates
+from surefoot.admin.formats.rows import Columns, Row, Schema, listed
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, check_tenant, shorten
 
-_SPELLINGS = {
-    "stream": ("stream", "streamid", "streamname", "aggregateid"),
-    "type": ("type", "eventtype", "event"),
-    "data": ("data", "payload"),
-    "id": ("id", "eventid"),
-    "revision": ("revision", "sequence", "seq"),
-    "version": ("version", "schemaversion"),
-    "time": ("time", "timestamp"),
-    "tenant": ("tenant", "tenantid"),
-}
-_FIELDS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+__all__ = ["EVENTS", "USUAL_COLUMNS", "PlainEvent", "Row", "plain_event"]
 
-
-class Row(NamedTuple):
-    line: int
-    fields: dict[str, Any]
-    label: str = ""
-
-    def fault(self, what: object) -> Invalid:
-        return fault_at(self.label, self.line, str(what))
+EVENTS = Schema(
+    {
+        "stream": ("stream", "streamid", "streamname", "aggregateid"),
+        "type": ("type", "eventtype", "event"),
+        "data": ("data", "payload"),
+        "id": ("id", "eventid"),
+        "revision": ("revision", "sequence", "seq"),
+        "version": ("version", "schemaversion"),
+        "time": ("time", "timestamp"),
+        "tenant": ("tenant", "tenantid"),
+    },
+    required="type",
+    values=("data", "revision", "version"),
+    dates=("time",),
+)
+USUAL_COLUMNS = Columns(EVENTS)
+_COUNT = re.compile(r"0*([1-9][0-9]{0,8})(\.0+)?")
 
 
 class PlainEvent(NamedTuple):
@@ -39,55 +38,59 @@ class PlainEvent(NamedTuple):
     version: int | None
     time: float | None
     tenant: str | None
+    attributes: dict[str, Any] | None  # a CloudEvent's
 
 
-def fault_at(label: str, line: int, what: str) -> Invalid:
-    return Invalid(f"{label}, line {line}: {what}", line=line)
-
-
-def field_named(name: str) -> str | None:
-    return _FIELDS.get(re.sub(r"[\s_-]", "", name).lower())
-
-
-def plain_event(row: Row) -> PlainEvent:
-    """An event from elsewhere. Fields that are not an event's own become its data."""
+def plain_event(row: Row, columns: Columns = USUAL_COLUMNS) -> PlainEvent:
+    """Fields that are not an event's own become its data, or the attributes of a CloudEvent."""
     try:
-        own, extra = _split(row.fields.items())
+        attributes = cloudevents.attributes_of(row.fields) if "specversion" in row.fields else None
+        own, extra = _split(row.fields, columns) if attributes is None else (_cloudevent(row.fields, columns), {})
+        if "type" not in own:
+            raise Invalid(
+                f"The event has no type. Its fields are {listed(row.fields)}. Add one named type, or pass "
+                "--map type=COLUMN."
+            )
         return PlainEvent(
             _text(own, "stream"),
-            _text(own, "type") or _no_type(),
+            _text(own, "type") or "",
             _data(own, extra),
             _text(own, "id"),
             _count(own, "revision"),
             _count(own, "version"),
-            _instant(own.get("time")),
+            dates.instant(own["time"]) if "time" in own else None,
             check_tenant(_text(own, "tenant")) if "tenant" in own else None,
+            attributes,
         )
     except Invalid as error:
         raise row.fault(error) from None
 
 
-def _split(fields: Iterable[tuple[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split(fields: dict[str, Any], columns: Columns) -> tuple[dict[str, Any], dict[str, Any]]:
     own: dict[str, Any] = {}
     extra: dict[str, Any] = {}
-    for name, value in fields:
-        meant = field_named(name)
+    for name, value in fields.items():
+        meant = columns.field_of(name)
         if meant in own:
-            raise Invalid(f"Both {name!r} and another field could be the event's {meant}. Rename one.")
+            raise Invalid(f"Both {name!r} and another field could be the event's {meant}. Pass --map {meant}=COLUMN.")
         if meant is None:
             extra[name] = value
         elif value is not None or meant == "data":
             own[meant] = value
-    if "specversion" in extra:  # a CloudEvent: the rest are attributes, not data
-        if "data_base64" in extra:
-            raise Invalid("Its data is binary. Give it as JSON, under data.")
-        stream = extra.get("subject") or extra.get("source")
-        return ({"stream": stream} if stream else {}) | own, {}
     return own, extra
 
 
-def _no_type() -> str:
-    raise Invalid("The event has no type. Give each event a field named type.")
+def _cloudevent(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """An extension means what its producer says, so one that is named like a field is seldom taken for it."""
+
+    def is_own(name: str, value: Any) -> bool:
+        meant = columns.field_of(name)
+        if meant == "version" and meant not in columns.mapped:
+            return bool(_COUNT.fullmatch(str(value)))
+        return meant in ("stream", "tenant", *columns.mapped) or (name == meant and name in ("type", "id", "time"))
+
+    own, _ = _split({name: value for name, value in fields.items() if is_own(name, value)}, columns)
+    return {"stream": fields.get("subject") or fields.get("source"), "data": cloudevents.data_of(fields, {})} | own
 
 
 def _data(own: dict[str, Any], extra: dict[str, Any]) -> Any:
@@ -107,24 +110,10 @@ def _text(own: dict[str, Any], name: str) -> str | None:
 def _count(own: dict[str, Any], name: str) -> int | None:
     if name not in own:
         return None
-    digits = re.fullmatch(r"0*([1-9][0-9]{0,8})(\.0+)?", str(own[name]))
+    digits = _COUNT.fullmatch(str(own[name]))
     if digits is None:
-        raise Invalid(f"The {name} must be a whole number from 1 up, but it is {shorten(repr(own[name]), 60)}.")
-    return int(digits[1])
-
-
-def _instant(value: object) -> float | None:
-    if value is None:
-        return None
-    text = str(value)
-    try:
-        if re.fullmatch(r"[0-9]{9,10}(\.[0-9]+)?|[0-9]{13}", text):
-            return float(text) / (1000 if float(text) > 1e11 else 1)
-        moment = datetime.fromisoformat(re.sub(r"\s*(UTC|GMT|z)$", "Z", text))
-    except (ValueError, OverflowError):
         raise Invalid(
-            f"The time {shorten(repr(value), 60)} is unclear. Write it like 2030-01-31T09:00:00Z, or as Unix seconds."
-        ) from None
-    if moment.year in (MINYEAR, MAXYEAR):  # these also leave the calendar in some time zones
-        raise Invalid(f"The time {value!r} is how some programs write no time at all. Leave it empty.")
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+            f"The {name} must be a whole number from 1 up, but it is {shorten(repr(own[name]), 60)}. "
+            f"If that field is data, pass --map {name}= with nothing after it."
+        )
+    return int(digits[1])

@@ -67,7 +67,8 @@ async def events(self: Named, after: int = 0, *, limit: int | None = None, last:
 
     def read(reader: Reader) -> list[Any]:
         head = recovery.find(reader, key, target.kind)
-        return list(map(msgspec.structs.astuple, recovery.events(reader, head, *span))) if head else []
+        rows = map(msgspec.structs.astuple, recovery.events(reader, head, *span) if head else [])
+        return [row[:-1] if row[-1] is msgspec.UNSET else row for row in rows]
 
     async def look() -> list[Any]:
         return await place.engine.read(read) if await place.engine.has_store() else []
