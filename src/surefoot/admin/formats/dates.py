@@ -45,6 +45,8 @@ def instant(value: object) -> float:
     text = str(value).strip()
     if unix := _UNIX.fullmatch(text):
         return int(text) / int(10 ** (len(text) - 10)) if unix[2] else float(text)
+    if re.fullmatch(r"[0-9]{5}([.,][0-9]+)?", text):  # spreadsheets count from 1900 or from 1904
+        raise Invalid(f"The time {value!r} may be a spreadsheet's count of days. Format the column as dates.")
     try:
         try:
             moment = datetime.fromisoformat(text)

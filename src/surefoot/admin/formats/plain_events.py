@@ -48,8 +48,8 @@ def plain_event(row: Row, columns: Columns = USUAL_COLUMNS) -> PlainEvent:
         own, extra = _split(row.fields, columns) if attributes is None else (_cloudevent(row.fields, columns), {})
         if "type" not in own:
             raise Invalid(
-                f"The event has no type. Its fields are {listed(row.fields)}. Add one named type, or pass "
-                "--map type=COLUMN."
+                f"The event has no type. Its fields are {listed(row.fields)}. Give it one, or pass --map type=COLUMN. "
+                "Remove a row that is no event, such as one of totals or units."
             )
         return PlainEvent(
             _text(own, "stream"),
