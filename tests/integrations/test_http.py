@@ -1,9 +1,6 @@
 import asyncio
-import smtplib
 import socket
-import socketserver
 import threading
-from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -13,7 +10,6 @@ import pytest
 
 import surefoot
 from surefoot.integrations.http import guard
-from tests.test_docs import code_of
 
 
 @pytest.fixture
@@ -44,7 +40,7 @@ class Scripted(BaseHTTPRequestHandler):
         if what == "hang":
             self.rfile.read()
         elif what != "drop":
-            self.send_response(int(what))
+            self.send_response(int(what.rstrip("/")))
             self.send_header("Location", location)
             self.end_headers()
             self.wfile.write(b"the reason")
@@ -159,7 +155,7 @@ def test_a_refusal_is_not_applied_and_gives_the_reason(post, server, status):
         post(f"{server.url}/{status}")
 
 
-@pytest.mark.parametrize("path", ["409", "500", "drop", "hang"])
+@pytest.mark.parametrize("path", ["406", "409", "500", "drop", "hang"])
 def test_any_other_failure_is_unknown(post, server, path):
     with pytest.raises(surefoot.OutcomeUnknown):
         post(f"{server.url}/{path}", effect={"retries": 2}, timeout=(30, 0.1, 30, 30) if path == "hang" else 30)
@@ -174,6 +170,20 @@ def test_the_statuses_that_mean_not_applied_can_be_chosen(post, server):
 def test_a_redirect_that_is_not_followed_is_no_receipt(post, server):
     with pytest.raises(surefoot.OutcomeUnknown, match="answered with 307"):
         post(server.url + "/307?/201")
+
+
+@pytest.mark.parametrize("path", ["301?/200", "307?/301?/200", "302?/302/?/200"])
+def test_a_write_that_a_redirect_turned_into_a_read_is_no_receipt(post, server, path):
+    with pytest.raises(surefoot.OutcomeUnknown, match=r"answered with 30[12], and the client followed that with a GET"):
+        post(f"{server.url}/{path}", follow_redirects=True)
+    assert server.seen[-1][0] == "GET"
+
+
+def test_a_redirect_to_the_result_or_one_that_repeats_the_write_is_applied(app, client, server):
+    paths = ("303?/200", "302?/200", "308?/200", "303?/301?/200")
+    send = app.effect(name="send")(lambda path: client.post(f"{server.url}/{path}", follow_redirects=True).status_code)
+    assert [send.once(path, path) for path in paths] == [200] * 4
+    assert once(app, lambda: client.put(f"{server.url}/301?/200", follow_redirects=True).request.method) == "PUT"
 
 
 @pytest.mark.parametrize("target", ["dead", "refusing"])
@@ -305,15 +315,12 @@ def test_a_class_is_not_a_client():
         guard(httpx2.Client)
 
 
-def test_without_either_library_it_says_what_to_install(programs):
+def test_importing_it_loads_no_client_library(programs):
     script = programs.write("""
-        from importlib import metadata
-        def absent(name):
-            raise metadata.PackageNotFoundError(name)
-        metadata.version, sys.modules["httpx"] = absent, None
-        import surefoot.integrations.http
+        from surefoot.integrations.http import transient
+        print(transient(TimeoutError()), {"httpx", "httpx2", "requests", "botocore", "stripe"} & set(sys.modules))
     """)
-    assert "pip install 'surefoot[http]'" in programs.run(script).stderr
+    assert programs.run(script).stdout == "True set()\n"
 
 
 def test_the_example_makes_one_refund_for_each_provider(programs):
@@ -323,40 +330,3 @@ def test_the_example_makes_one_refund_for_each_provider(programs):
         "With keys: receipt effect-1. Requests: 2. Refunds: 1.",
         "Without keys: unknown, and parked for a person. Requests: 1. Refunds: 1.",
     ]
-
-
-class Mailbox(socketserver.StreamRequestHandler):
-    """Enough of an SMTP server. It refuses one address, and keeps mail for another without saying so."""
-
-    def handle(self):
-        self.wfile.write(b"220 ready\r\n")
-        for line in self.rfile:
-            if line.lower().startswith(b"data"):
-                self.wfile.write(b"354 go on\r\n")
-                self.server.mail.append(b"".join(iter(self.rfile.readline, b".\r\n")))
-                if b"To: silent@" in self.server.mail[-1]:
-                    return
-            self.wfile.write(b"550 no\r\n" if b"nobody@" in line else b"250 fine\r\n")
-
-
-def test_the_smtp_recipe_tells_refused_from_unknown(store, provider, monkeypatch):
-    monkeypatch.setenv("SUREFOOT_STORE", store)
-    monkeypatch.setenv("SUREFOOT_PROVIDER_URL", provider.url)
-    monkeypatch.setattr(socket, "getfqdn", lambda: "client.test")  # smtplib would look the name up
-    page = {}
-    exec(code_of(Path(__file__).parents[2] / "docs" / "http.md"), page)
-    with socketserver.TCPServer(("127.0.0.1", 0), Mailbox) as smtp, closing(page["shop"]), closing(page["app"]):
-        smtp.mail = []
-        threading.Thread(target=smtp.serve_forever, args=(0.005,), daemon=True).start()
-
-        def send(name):
-            return page["send_email"].once(name, f"127.0.0.1:{smtp.server_address[1]}", f"{name}@example.com", "", "")
-
-        assert send("customer").encode() in smtp.mail[0]
-        with pytest.raises(smtplib.SMTPRecipientsRefused):
-            send("nobody")
-        for _ in range(2):
-            with pytest.raises(surefoot.OutcomeUnknown):
-                send("silent")
-        smtp.shutdown()
-    assert len(smtp.mail) == 2

@@ -1,4 +1,7 @@
-"""Makes an httpx2 or httpx client send an effect's key, and say truthfully whether a failed write was applied."""
+"""`guard` makes an httpx2 or httpx client send an effect's key, and say whether a failed write was applied.
+
+`transient` says which errors of HTTP clients are worth another try.
+"""
 
 import contextlib
 import importlib
@@ -7,25 +10,20 @@ import re
 import threading
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import surefoot
 from surefoot.integrations._extras import require
-from surefoot.integrations._lost_replies import REFUSALS
+from surefoot.integrations._http_errors import REFUSALS, transient
 
-if not find_spec("httpx"):
-    require("http", "httpx2")
-
-__all__ = ["REFUSALS", "guard"]
+__all__ = ["REFUSALS", "guard", "transient"]
 
 Client = TypeVar("Client")
 
 _LIBRARIES = ("httpx2", "httpx")
 _READS = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY")
 _NOT_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "InvalidURL")
-_MOVED = (301, 307, 308)  # "send it elsewhere". After 302 or 303 the write is taken to be done.
 _EXCERPT = 300
 
 
@@ -55,7 +53,7 @@ def guard(
             return inner(request, **options)
         with write.traced(write.trace):
             response = inner(request, **options)
-        if _is_failure(response):
+        if write.failure_in(response) is not None:
             response.close()
         return write.checked(response)
 
@@ -64,7 +62,7 @@ def guard(
             return await inner(request, **options)
         with write.traced(write.trace_async):
             response = await inner(request, **options)
-        if _is_failure(response):
+        if write.failure_in(response) is not None:
             await response.aclose()
         return write.checked(response)
 
@@ -172,15 +170,28 @@ class _Write:
         finally:
             request.extensions = extensions
 
+    def failure_in(self, response: Any) -> Any:
+        """The response that shows the write to have failed, if any.
+
+        A client follows some redirects with a GET, which then succeeds though nothing was written. So what counts is
+        the last answer to the write itself.
+        """
+        hops = [hop for hop in (*response.history, response) if hop.request.method == self._request.method]
+        if response.is_error:
+            return response
+        return hops[-1] if hops and _sends_elsewhere(hops[-1]) else None
+
     def checked(self, response: Any) -> Any:
         """An error status must raise, or the effect would be recorded as applied."""
-        if not _is_failure(response):
+        if (failure := self.failure_in(response)) is None:
             return response
-        answer = f"was answered with {response.status_code}"
+        answer = f"was answered with {failure.status_code}"
+        if failure is not response:
+            answer += ", and the client followed that with a GET. Send the write to the address that it moved to"
         with contextlib.suppress(self._rules.library.ResponseNotRead):
-            answer += f": {response.text[:_EXCERPT]}" if response.content else ""
+            answer += f": {response.text[:_EXCERPT]}" if failure is response and response.content else ""
         error = self._rules.library.HTTPStatusError(
-            f"{_label(self._request)} {answer}", request=response.request, response=response
+            f"{_label(self._request)} {answer}", request=failure.request, response=failure
         )
         if response.status_code in self._rules.not_applied and self._departures <= 1 and not response.history:
             self._refute(answer, error)
@@ -194,8 +205,17 @@ class _Write:
                 raise surefoot.NotApplied(f"{_label(self._request)} {what}") from cause
 
 
-def _is_failure(response: Any) -> bool:
-    return bool(response.is_error or response.status_code in _MOVED)
+def _sends_elsewhere(response: Any) -> bool:
+    """Whether this is a redirect that asks for the write again, rather than one that points to its result.
+
+    Servers use 302 for both. It means "moved" if it names the same path under another scheme, host or final slash.
+    """
+    if response.status_code != 302:
+        return response.status_code in range(300, 400) and response.status_code != 303
+    old = response.request.url
+    new = old.join(response.headers.get("location", ""))
+    is_same_place = (new.scheme, new.netloc, new.path) == (old.scheme, old.netloc, old.path)
+    return not is_same_place and bool(new.path.rstrip("/") == old.path.rstrip("/"))
 
 
 def _label(request: Any) -> str:
