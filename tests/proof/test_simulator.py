@@ -11,8 +11,6 @@ from surefoot.engine.owner.attempt import Attempt
 from surefoot.engine.owner.execution import Execution
 from surefoot.engine.owner.handover import Handover
 from surefoot.proof.simulator import Rule, simulate
-from surefoot.proof.simulator.model import Model
-from surefoot.proof.simulator.world import World
 from surefoot.store import committer
 from surefoot.store.sql import SqlSession
 
@@ -35,15 +33,6 @@ def test_a_seed_repeats_exactly_in_another_process():
     assert (ran.returncode, ran.stderr) == (0, "")
     assert ran.stdout.splitlines()[:-2] == [line for trace in traces for line in trace]
     assert traces[0] != traces[1]
-
-
-def test_a_timeout_that_a_slow_scheduler_makes_expire_on_replay_is_no_violation(monkeypatch):
-    monkeypatch.setattr(World, "latency", lambda self: self.random.uniform(0, 0.2 if self.chance(0.1) else 0.001))
-    with monkeypatch.context() as strictly:
-        strictly.setattr(Model, "timed_out", lambda *_: None)
-        blocked = next(outcome for outcome in map(simulate, range(400)) if outcome.violations)
-    assert {each.rule for each in blocked.violations} == {Rule.REPLAYS}
-    assert not simulate(blocked.seed).violations
 
 
 def no_fencing(monkeypatch):

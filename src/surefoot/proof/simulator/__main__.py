@@ -17,6 +17,7 @@ def main(
     seeds: Annotated[int | None, typer.Option(min=1, help="Stop after this many seeds.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Stop after this long.")] = 300,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Do not stop at the first failure.")] = False,
+    basic: Annotated[bool, typer.Option(help="Leave out asyncio's sleeps, semaphores and threads.")] = True,
     trace: Annotated[bool, typer.Option("--trace", help="Print every fault, call and stored event.")] = False,
 ) -> None:
     """Simulate one seed after another. Exit 1 if any breaks a rule."""
@@ -24,7 +25,7 @@ def main(
     until, failures, counts = time.monotonic() + seconds, 0, Counter[str]()
     for current in itertools.islice(itertools.count(first), 1 if seed is not None else seeds):
         try:
-            outcome = simulate(current)
+            outcome = simulate(current, basic=basic)
         except BaseException:
             print(f"Stopped in seed {current}.")
             raise
@@ -36,7 +37,7 @@ def main(
             print(outcome, flush=True)
         if (failures and not keep_going) or time.monotonic() > until:
             break
-    print(", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()) if not kind.startswith("run.")))
+    print(", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()) if "." not in kind))
     print(f"Seeds {first} to {current}: {failures} failed.")
     raise typer.Exit(1 if failures else 0)
 

@@ -1,15 +1,23 @@
-"""The program that each simulated process runs, written on the public API, with the provider that it calls."""
+"""The program that each simulated process runs, written on the public API.
+
+Each function is written once, as a coroutine, and registered as an `async def` and as a `def`. In the `def` form every
+await blocks instead of suspending, so `finish` runs the coroutine to its end in one go.
+"""
 
 import asyncio
 import contextlib
+import functools
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 import surefoot
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.plans import EFFECTS, Instruction
+from surefoot.proof.simulator.provider import Provider
 from surefoot.proof.simulator.world import World
+
+T = TypeVar("T")
 
 LEASE = 1.0
 WINDOW = 3.0
@@ -18,179 +26,215 @@ TALLY = "tally"
 # What a call may raise by design. Anything else is a finding.
 FAILURES = (surefoot.NotApplied, surefoot.StepFailed, surefoot.Cancelled, ValueError, TimeoutError)
 
+_MOST_POLLS = 8
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "step": {"retries": 1, "backoff": 0.05, "deadline": 0.5, "grace": 0.2, "on_stall": "retry"},
+    "plain": {"retries": 1, "backoff": 0.05, "deadline": 0.5},
+    "keyed": {"retries": 1, "backoff": 0.05, "timeout": 1.5, "dedupe_window": WINDOW},
+    "looked_up": {"backoff": 0.05, "deadline": 1, "grace": 0.2, "on_stall": "retry"},
+}
 
-class Provider:
-    """Slow, forgetful of old keys, and while `is_unreliable` given to refusing, hanging and dropping replies."""
 
-    def __init__(self, world: World, model: Model, is_unreliable: Callable[[], bool]) -> None:
-        self._world = world
-        self._model = model
-        self._is_unreliable = is_unreliable
-        self._keys: dict[str, tuple[float, str]] = {}
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise RuntimeError("Code that should block has suspended.")
 
-    async def think(self, name: str) -> str:
-        if self._model.is_heard:
-            self._model.step_began(surefoot.current().run_id, name)
-        surefoot.progress("thinking")
-        await self._travel()
-        if self._misbehaves(0.2):
-            raise ValueError("The model is overloaded.")
-        return f"thought {self._world.random.getrandbits(32):x}"
 
-    async def send(self, name: str, window: float | None = None) -> str:
-        model, current = self._model, surefoot.current()
-        if not model.is_heard:
-            return ""
-        model.effect_began(name, current.attempt, current.key, window)
-        operation = model.operations[name]
-        if self._misbehaves(0.15):
-            operation.refused.add(current.attempt)
-            raise surefoot.NotApplied("The provider is busy.")
-        await self._travel()
-        if self._misbehaves(0.1):
-            raise ConnectionError("The request was lost.")
-        since, receipt = self._keys.get(current.key, (0.0, ""))
-        if not (window and receipt and self._world.time - since < window):
-            receipt = f"receipt {len(operation.receipts) + 1} for {name}"
-            operation.receipts.append(receipt)
-            self._keys[current.key] = (self._world.time, receipt)
-        await self._travel()
-        if self._misbehaves(0.1):
-            raise ConnectionError("The reply was lost.")
-        return receipt
+def _as_def(function: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T]:
+    @functools.wraps(function)
+    def blocking(*args: Any, **kwargs: Any) -> T:
+        return finish(function(*args, **kwargs))
 
-    async def find(self, name: str) -> str | None:
-        await self._travel()
-        operation = self._model.operations[name]
-        if self._misbehaves(0.2) or not self._model.is_heard:
-            return None
-        self._model.note("lookup", name)
-        if operation.receipts:
-            return operation.receipts[0]
-        operation.cleared.append(surefoot.current().attempt)
-        raise surefoot.NotApplied("There is no such request.")
+    return blocking
 
-    async def _travel(self) -> None:
-        if self._world.chance(0.7):
-            await asyncio.sleep(self._world.random.uniform(0, 3 if self._misbehaves(0.1) else 0.1))
 
-    def _misbehaves(self, probability: float) -> bool:
-        return self._is_unreliable() and self._world.chance(probability)
+class Caller:
+    """Uses a method of Surefoot's in its blocking form, or in the awaitable one under `.aio`."""
+
+    def __init__(self, *, is_blocking: bool) -> None:
+        self.is_blocking = is_blocking
+
+    async def use(self, target: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self.is_blocking:
+            return getattr(target, method)(*args, **kwargs)
+        return await getattr(target.aio, method)(*args, **kwargs)
 
 
 class Agent:
     """One process's app."""
 
-    def __init__(self, provider: Provider, model: Model) -> None:
-        app = self.app = surefoot.App("simulated", lease=LEASE, replay_timeout=3)
+    def __init__(self, provider: Provider, model: Model, world: World) -> None:
+        self.app = surefoot.App("simulated", lease=LEASE, replay_timeout=3)
         self.model = model
+        self.world = world
+        self.functions: dict[tuple[str, bool], Any] = {}  # by kind, and whether it is a `def`
+        for is_def in (False, True):
+            self._register(provider, is_def)
 
-        @app.step(name="step", retries=1, backoff=0.05, deadline=0.5, grace=0.2, on_stall="retry")
-        async def step(name: str) -> str:
+    def _register(self, provider: Provider, is_def: bool) -> None:
+        async def think(name: str) -> str:
             return await provider.think(name)
 
-        @app.effect(name="plain", retries=1, backoff=0.05, deadline=0.5)
-        async def plain(name: str) -> str:
+        async def send(name: str) -> str:
             return await provider.send(name)
 
-        @app.effect(name="keyed", retries=1, backoff=0.05, timeout=1.5, dedupe_window=WINDOW)
-        async def keyed(name: str) -> str:
+        async def send_with_key(name: str) -> str:
             return await provider.send(name, WINDOW)
 
-        @app.effect(name="looked_up", backoff=0.05, deadline=1, grace=0.2, on_stall="retry")
-        async def looked_up(name: str) -> str:
-            return await provider.send(name)
-
-        @looked_up.lookup(settle=0.5)
         async def find(name: str) -> str | None:
             return await provider.find(name)
 
-        @app.workflow(name="follow")
         async def follow(plan: list[Instruction]) -> str:
-            performance = _Performance(self)
-            await performance.follow(plan, surefoot.current().run_id)
-            return performance.digest
+            return await _Interpreter(self, Caller(is_blocking=is_def)).follow(plan, surefoot.current().run_id)
 
-        self.step = step
-        self.effects = dict(zip(EFFECTS, (plain, keyed, looked_up), strict=True))
-        self.follow = follow
+        app = self.app
+        form: Callable[[Any], Any] = _as_def if is_def else lambda function: function
+        bodies: dict[str, tuple[Any, Any]] = {
+            "step": (app.step, think),
+            "plain": (app.effect, send),
+            "keyed": (app.effect, send_with_key),
+            "looked_up": (app.effect, send),
+            "follow": (app.workflow, follow),
+        }
+        for kind, (decorator, body) in bodies.items():
+            name = f"def_{kind}" if is_def else kind
+            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS.get(kind, {}))(form(body))
+        self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
 
 
-class _Performance:
+class _Interpreter:
     """Each call's argument holds a digest of all earlier results in order, so a replay that strays cannot match."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, caller: Caller, digest: str = "0") -> None:
         self._agent = agent
         self._model = agent.model
-        self.digest = "0"
+        self._caller = caller
+        self._digest = digest
 
-    async def follow(self, plan: list[Instruction], path: str) -> None:
+    async def follow(self, plan: list[Instruction], path: str) -> str:
         for index, instruction in enumerate(plan):
             place = f"{path}.{index}"
             try:
-                result = await self._perform(instruction, place, f"{place}~{self.digest}")
+                result = await self._perform(instruction, place, f"{place}~{self._digest}")
             except FAILURES as error:
                 if instruction.is_fatal:
                     raise
                 result = type(error).__name__
-            self.digest = f"{zlib.crc32(f'{self.digest} {result}'.encode()) & 0xFFFF:x}"
+            self._digest = f"{zlib.crc32(f'{self._digest} {result}'.encode()) & 0xFFFF:x}"
+        return self._digest
 
     async def _perform(self, instruction: Instruction, place: str, name: str) -> object:
-        agent, model, kind = self._agent, self._model, instruction.kind
-        result: Any
+        agent, model, use, kind = self._agent, self._model, self._caller.use, instruction.kind
+        functions, is_def = agent.functions, instruction.is_def
+        model.counts[f"plan.{kind}"] += 1
+        result: Any = None
         match kind:
             case "step":
-                model.was_given(name, result := await agent.step(name))
+                model.was_given(name, result := await use(functions[kind, is_def], "__call__", name))
             case "plain" | "keyed" | "looked_up":
-                model.was_given_receipt(name, result := await agent.effects[kind](name))
+                model.was_given_receipt(name, result := await use(functions[kind, is_def], "__call__", name))
             case "once":
-                effect = agent.effects[EFFECTS[zlib.crc32(name.encode()) % len(EFFECTS)]]
-                model.was_given_receipt(name, result := await effect.once(name, name))
+                effect = functions[EFFECTS[zlib.crc32(name.encode()) % len(EFFECTS)], is_def]
+                model.was_given_receipt(name, result := await use(effect, "once", name, name))
             case "child":
-                model.was_given(name, result := await agent.follow.run(name, instruction.parts[0]))
+                result = await use(functions["follow", is_def], "run", name, instruction.parts[0])
+                model.was_given(name, result)
             case "start":
-                child = await agent.follow.start(name, instruction.parts[0])
-                model.was_given(name, result := await child.aio.result())
+                child = await use(functions["follow", is_def], "start", name, instruction.parts[0])
+                model.was_given(name, result := await use(child, "result"))
             case "sleep":
-                await surefoot.aio.sleep(instruction.seconds)
-                result = None
+                await use(surefoot, "sleep", instruction.seconds)
             case "wait":
                 timeout = None if instruction.is_fatal else instruction.seconds
-                result = await surefoot.aio.wait(SIGNAL, int, details=name, timeout=timeout)
+                result = await use(surefoot, "wait", SIGNAL, int, details=name, timeout=timeout)
             case "add":
-                model.was_given(name, result := await agent.app.state(TALLY, checkpoint_every=3).aio.add(name, 1))
+                model.was_given(name, result := await use(agent.app.state(TALLY, checkpoint_every=3), "add", name, 1))
                 model.tallied.update([name] if model.is_heard else [])
             case "now":
                 result = surefoot.now()
-            case "gather" | "race":
-                result = await self._branch(instruction, place)
             case _:
-                inner = instruction.parts[0][0]
-                if kind == "wait_for_twice":  # the identical call takes up an effect whose await was cancelled
-                    with contextlib.suppress(TimeoutError):
-                        return await self._within(instruction.seconds, inner, place, name)
-                    name += "+" if inner.kind == "step" else ""
-                result = await self._within(instruction.seconds, inner, place, name)
+                result = await self._use_asyncio(instruction, place, name)
         return result
 
+    async def _use_asyncio(self, instruction: Instruction, place: str, name: str) -> object:
+        seconds, parts = instruction.seconds, instruction.parts
+        branches = [(part, f"{place}{letter}") for part, letter in zip(parts, "abc", strict=False)]
+        match instruction.kind:
+            case "nap":
+                return await asyncio.sleep(seconds, "slept")
+            case "random_nap":  # another length on each replay
+                return await asyncio.sleep(self._agent.world.random.uniform(0.001, seconds + 0.001), "slept")
+            case "gather":
+                return await _gather([self.follow(*branch) for branch in branches])
+            case "race":
+                return await _race([self.follow(*branch) for branch in branches])
+            case "semaphore":
+                gate = asyncio.Semaphore(1)
+                return await _gather([self._take_turns(gate, seconds, *branch) for branch in branches])
+            case "threads":  # each branch has a digest of its own, since the order in which they end may differ
+                forks = [_Interpreter(self._agent, self._caller, self._digest) for _ in branches]
+                return await _gather([fork.follow(*branch) for fork, branch in zip(forks, branches, strict=True)])
+            case "thread":
+                return await asyncio.to_thread(_as_def(self._in_thread), seconds, parts[0], place)
+            case "poll":
+                return await _poll(seconds + 0.001, self._perform(parts[0][0], place, name))
+            case "timeout":
+                async with asyncio.timeout(seconds):
+                    return await self._perform(parts[0][0], place, name)
+            case "wait_for_twice":  # the identical call takes up an effect whose await was cancelled
+                with contextlib.suppress(TimeoutError):
+                    return await self._within(seconds, parts[0][0], place, name)
+                return await self._within(seconds, parts[0][0], place, name + "+" * (parts[0][0].kind == "step"))
+            case _:
+                return await self._within(seconds, parts[0][0], place, name)
+
     async def _within(self, seconds: float, instruction: Instruction, place: str, name: str) -> object:
-        began = asyncio.get_running_loop().time()
+        began = self._agent.world.time
         try:
             return await asyncio.wait_for(self._perform(instruction, place, name), seconds)
         except TimeoutError:
             self._model.timed_out(surefoot.current().run_id, began)
             raise
 
-    async def _branch(self, instruction: Instruction, place: str) -> object:
-        tasks = [
-            asyncio.ensure_future(self.follow(part, f"{place}{'abc'[index]}"))
-            for index, part in enumerate(instruction.parts)
-        ]
-        if instruction.kind == "gather":
-            return [type(each).__name__ for each in await asyncio.gather(*tasks, return_exceptions=True)]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return [task.done() for task in tasks]
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def _take_turns(self, gate: asyncio.Semaphore, pause: float, plan: list[Instruction], path: str) -> str:
+        for index, instruction in enumerate(plan):
+            await asyncio.sleep(pause * index)
+            async with gate:
+                await self.follow([instruction], f"{path}{index}")
+        return self._digest
+
+    async def _in_thread(self, seconds: float, plan: list[Instruction], path: str) -> str:
+        await self._agent.world.delay(seconds / 4)
+        return await _Interpreter(self._agent, Caller(is_blocking=True), self._digest).follow(plan, path)
+
+
+async def _gather(branches: list[Coroutine[Any, Any, str]]) -> list[str]:
+    ends = await asyncio.gather(*branches, return_exceptions=True)
+    for end in ends:
+        if isinstance(end, Exception) and not isinstance(end, FAILURES):
+            raise end
+    return [end if isinstance(end, str) else type(end).__name__ for end in ends]
+
+
+async def _race(branches: list[Coroutine[Any, Any, str]]) -> list[bool]:
+    tasks = [asyncio.ensure_future(branch) for branch in branches]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return [task.done() for task in tasks]
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _poll(interval: float, work: Coroutine[Any, Any, object]) -> object:
+    task, polls = asyncio.ensure_future(work), 0
+    try:
+        while not task.done() and polls < _MOST_POLLS:
+            polls += 1
+            await asyncio.sleep(interval / 4)
+        return polls, await task
+    finally:
+        task.cancel()

@@ -62,7 +62,8 @@ class Operation:
 
 
 class Model:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, excuses_delays: bool) -> None:
+        self._excuses_delays = excuses_delays
         self.violations: list[Violation] = []
         self.trace: list[str] = []
         self.counts: Counter[str] = Counter()
@@ -109,7 +110,7 @@ class Model:
         elif isinstance(event, events.Blocked) and owner == self._actor and self._world.running:
             # A delay in the middle of a replay can outlast `replay_timeout`, or a `wait_for` that was met live.
             was_delayed = self._world.running.paused_until > self._claimed[run] or run in self._outrun
-            self.require(was_delayed, Rule.REPLAYS, f"{run}: {event.reason}")
+            self.require(was_delayed and self._excuses_delays, Rule.REPLAYS, f"{run}: {event.reason}")
         elif isinstance(event, events.OwnerLost | events.Released | events.Finished):
             self._owners.pop(run, None)
         elif isinstance(event, events.Intent):

@@ -6,25 +6,33 @@ from typing import Any
 
 import surefoot
 from surefoot.core import events
-from surefoot.proof.simulator.agent import FAILURES, SIGNAL, Agent
+from surefoot.proof.simulator.agent import FAILURES, SIGNAL, Agent, Caller, finish
 from surefoot.proof.simulator.model import Model
-from surefoot.proof.simulator.plans import EFFECTS, Instruction
-from surefoot.proof.simulator.world import World
+from surefoot.proof.simulator.plans import Instruction
+from surefoot.proof.simulator.world import Process, World
 
 _REFUSALS = (surefoot.Conflict, surefoot.StoreError)
 _NO_RESULT = (*FAILURES, *_REFUSALS, surefoot.OutcomeUnknown, surefoot.Blocked)
 
 
-async def call(agent: Agent, world: World, id: str, job: list[Instruction] | str) -> None:
-    """`job` is a workflow's plan, or the kind of a lone effect."""
+def call(agent: Agent, process: Process, id: str, job: Instruction) -> None:
+    """A `def` job is called from a thread or awaited, and any other is awaited."""
+    if job.is_def and process.world.chance(0.6):
+        process.spawn(lambda: finish(_call(agent, process.world, id, job, Caller(is_blocking=True))))
+    else:
+        process.start(lambda: _call(agent, process.world, id, job, Caller(is_blocking=False)))
+
+
+async def _call(agent: Agent, world: World, id: str, job: Instruction, caller: Caller) -> None:
+    function = agent.functions["follow" if job.parts else job.kind, job.is_def]
     with contextlib.suppress(*_NO_RESULT):
-        if isinstance(job, str):
-            agent.model.was_given_receipt(id, await agent.effects[job].once(id, id))
+        if not job.parts:
+            agent.model.was_given_receipt(id, await caller.use(function, "once", id, id))
         elif world.chance(0.4):
-            await agent.follow.start(id, job)
+            await caller.use(function, "start", id, job.parts[0])
             agent.model.was_told(id, events.Started)
         else:
-            agent.model.was_given(id, await agent.follow.run(id, job))
+            agent.model.was_given(id, await caller.use(function, "run", id, job.parts[0]))
 
 
 async def work(agent: Agent, world: World, shift: float) -> None:
@@ -73,7 +81,7 @@ class Operator:
 
     async def _resolve(self, run: surefoot.Handle[Any], pending: surefoot.Pending) -> None:
         """Ask the provider, and say what it said."""
-        assert pending.name in EFFECTS and pending.attempt is not None
+        assert pending.attempt is not None
         operation = self._model.operations[pending.details["name"]]
         which: dict[str, Any] = {"call": pending.call, "attempt": pending.attempt, "by": "operator"}
         if self._world.chance(0.1):

@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import os
+import random
 import sys
 import tempfile
 import traceback
@@ -15,11 +16,12 @@ from typing import NamedTuple
 
 from surefoot.engine.system import log
 from surefoot.proof.simulator import audit, people
-from surefoot.proof.simulator.agent import Agent, Provider
+from surefoot.proof.simulator.agent import Agent
 from surefoot.proof.simulator.connection import Connection
 from surefoot.proof.simulator.faults import Faults
 from surefoot.proof.simulator.model import Model, Rule, Violation
-from surefoot.proof.simulator.plans import EFFECTS, Instruction, random_plan
+from surefoot.proof.simulator.plans import Instruction, Planner
+from surefoot.proof.simulator.provider import Provider
 from surefoot.proof.simulator.world import Process, World
 from surefoot.store.sqlite import SqliteStore
 
@@ -38,18 +40,20 @@ class Outcome(NamedTuple):
         return f"Seed {self.seed}:{found}\nRepeat it: python -m surefoot.proof.simulator --seed {self.seed} --trace"
 
 
-def simulate(seed: int) -> Outcome:
+def simulate(seed: int, *, basic: bool = True) -> Outcome:
+    """`basic` leaves out the plans that need recorded timers or calls in threads, and excuses a delayed replay."""
     parent = _MEMORY_DISK if os.access(_MEMORY_DISK, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="surefoot-", dir=parent) as folder, _collecting_afterwards():
-        return _Simulation(seed, os.path.join(folder, "simulated.db")).play()
+        return _Simulation(seed, os.path.join(folder, "simulated.db"), basic).play()
 
 
 class _Simulation:
-    def __init__(self, seed: int, path: str) -> None:
+    def __init__(self, seed: int, path: str, basic: bool) -> None:
         self._seed = seed
+        self._planner = Planner(random.Random(f"plans {seed}"), basic)
         world = self._world = World(seed)
         self._store = SqliteStore(path, clock=world.wall)
-        self._model = Model(world)
+        self._model = Model(world, basic)
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
         self._operator = people.Operator(world, self._model)
@@ -87,7 +91,7 @@ class _Simulation:
         for _ in range(chance.randint(2, 3)):
             self._boot()
         for number in range(chance.randint(2, 5)):
-            job = chance.choice(EFFECTS) if chance.random() < 0.2 else random_plan(chance)
+            job = self._planner.job()
             at = chance.uniform(0, self._storm / 2)
             for _ in range(chance.randint(1, 3)):  # the same call again, at once or later, from any process
                 self._world.schedule(at, functools.partial(self._call, f"r{number}", job))
@@ -96,7 +100,7 @@ class _Simulation:
     def _boot(self) -> None:
         world = self._world
         process = Process(world, lambda own: Connection(self._store, own, self._model, self._faults.store_fails))
-        agent = self._agents[process] = Agent(self._provider, self._model)
+        agent = self._agents[process] = Agent(self._provider, self._model, world)
         self._model.note("boot", process.name)
         shift = world.random.uniform(0, self._storm) if world.chance(0.3) else _TIME_TO_REST
         process.start(lambda: people.work(agent, world, shift))
@@ -107,11 +111,11 @@ class _Simulation:
     def _replace(self, dead: Process) -> None:
         self._world.schedule(self._world.time + self._world.random.uniform(0, 1), self._boot)
 
-    def _call(self, id: str, job: list[Instruction] | str) -> None:
+    def _call(self, id: str, job: Instruction) -> None:
         if alive := [process for process in self._agents if process.is_alive]:
             process = self._world.random.choice(alive)
             self._model.note("call", f"{id} on {process.name}")
-            process.start(lambda: people.call(self._agents[process], self._world, id, job))
+            people.call(self._agents[process], process, id, job)
 
 
 class _Escapes(logging.Handler):

@@ -1,6 +1,11 @@
-"""Simulated processes on one thread. One seeded queue decides what runs when, so a seed repeats a run exactly."""
+"""Simulated processes. One seeded queue decides what runs when, so a seed repeats a run exactly.
+
+Timers, reads and event loops run on the main thread. A spawned task may block, so it gets a real thread, which runs
+only while the main thread waits for it.
+"""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import heapq
@@ -12,9 +17,11 @@ from typing import Any
 
 from surefoot.engine import courier, system
 from surefoot.engine.system import Awaited, System, Task, Timer
+from surefoot.proof.simulator.threads import Ended, Thread, Threads
 from surefoot.store.contract import Store
 
 _EPOCH = 1_800_000_000.0
+_PREEMPTION = 0.15  # the chance that a thread is overtaken at the edge of a commit or an effect
 
 
 class World:
@@ -38,6 +45,15 @@ class World:
     def latency(self) -> float:
         """How long a thread takes to get going: mostly no time, and now and then long enough to be overtaken."""
         return self.random.uniform(0, 0.05 if self.chance(0.02) else 0.001)
+
+    async def delay(self, seconds: float) -> None:
+        """Take time, as I/O would: a thread blocks, and a task awaits."""
+        if self.running is None:
+            raise Ended
+        if self.running.threads.current:
+            self.running.sleep(seconds)
+        else:
+            await asyncio.sleep(seconds)
 
     def schedule(self, when: float, task: Task, process: "Process | None" = None) -> None:
         heapq.heappush(self._queue, (max(when, self.time), next(self._order), process, task))
@@ -69,6 +85,7 @@ class World:
         self._queue.clear()
         for process in self.processes.values():
             with system.installed(process):
+                process.threads.end()
                 for task in asyncio.all_tasks(process.loop):
                     with contextlib.suppress(Exception):  # its `finally` blocks have no loop to wait on
                         task.get_coro().close()
@@ -87,6 +104,7 @@ class Process(System):
         self.is_provably_dead = False  # a death on another host shows only as a lease that lapses
         self.paused_until = 0.0
         self.loop = _Loop(self)
+        self.threads = Threads()
         self.tasks: list[asyncio.Task[None]] = []
         self._connect = connect
         self._owners = itertools.count(1)
@@ -113,6 +131,8 @@ class Process(System):
     def point(self, name: str) -> None:
         if self.is_alive:
             self.world.on_point(self, name)
+        if self.threads.current and (self.paused_until > self.world.time or self.world.chance(_PREEMPTION)):
+            self.sleep(0)
 
     def open_store(self, address: str, *, create: bool) -> Store:
         return self._connect(self)
@@ -124,10 +144,22 @@ class Process(System):
         return self.world.processes[process_of(owner)].is_provably_dead
 
     def wait(self, promise: Awaited) -> None:
-        raise RuntimeError("A simulated process has no thread to block. Use the awaitable form.")
+        thread = self._blockable()
+        promise.then(lambda: self.later(0, lambda: self.threads.resume(thread)))
+        thread.pause()
+
+    def sleep(self, seconds: float) -> None:
+        thread = self._blockable()
+        self.later(seconds, lambda: self.threads.resume(thread))
+        thread.pause()
+
+    def _blockable(self) -> Thread:
+        if self.threads.current is None:
+            raise RuntimeError("A timer, a read or an event loop tried to block.")
+        return self.threads.current
 
     def spawn(self, task: Task) -> None:
-        self.later(0, task)
+        self.later(0, lambda: self.threads.start(task))
 
     def offload(self, task: Task) -> None:
         self.later(0, task)
@@ -145,6 +177,24 @@ class Process(System):
 
 def process_of(owner: str) -> str:
     return owner.partition("/")[0]
+
+
+class _Executor(concurrent.futures.Executor):
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._process.spawn(run)
+        return future
 
 
 class _Loop(asyncio.BaseEventLoop):
@@ -168,6 +218,9 @@ class _Loop(asyncio.BaseEventLoop):
         self._process.at(when, self._write_to_self)
         return super().call_at(when, *args, **kwargs)
 
+    def run_in_executor(self, executor: Any, *job: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        return super().run_in_executor(_Executor(self._process), *job)
+
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if "handle" in context:  # the rest are remarks on tasks that nobody awaited, which a halted run leaves
             self._process.report(context["exception"])
@@ -177,7 +230,7 @@ class _Loop(asyncio.BaseEventLoop):
             self._has_turn = True
             if self.time() > self._last_turn:
                 self.busy_since = self.time()
-            self._process.spawn(self._turn)
+            self._process.later(0, self._turn)
 
     def _process_events(self, events: object) -> None:
         pass
