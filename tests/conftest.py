@@ -41,6 +41,14 @@ def postgres_store(cluster):
     return cluster.url(cluster.new_name())
 
 
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """Environment variables under which a program imports the release of format 1."""
+    from tests.support.release import install
+
+    return install(tmp_path_factory.mktemp("release"))
+
+
 @pytest.fixture
 def raw(store):
     """Raw SQL on the test's store, and ways to damage it."""
