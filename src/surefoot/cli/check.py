@@ -12,6 +12,7 @@ import typer
 
 from surefoot.api.app import resolve_address
 from surefoot.api.loading import load_app
+from surefoot.cli import check_junit
 from surefoot.cli.common import JsonOption, console, plain, print_json
 from surefoot.cli.worksheet import markdown as as_markdown
 from surefoot.cli.worksheet import print_worksheet
@@ -20,7 +21,7 @@ from surefoot.core.limits import check_tenant, optional_seconds
 from surefoot.proof.check import fixture as fixtures
 from surefoot.proof.check import worksheet
 from surefoot.proof.check.boundaries import Boundary
-from surefoot.proof.check.runs import check_runs
+from surefoot.proof.check.runs import Replayed, check_runs
 
 _STARTER = Path("inventory.toml")
 _SUBJECT_SECONDS = 120.0
@@ -42,31 +43,46 @@ def check(
     finished: Annotated[bool, typer.Option("--finished", help="With --runs: also those that have ended.")] = False,
     timeout: Annotated[float | None, typer.Option(help=_TIMEOUT)] = None,
     json: JsonOption = False,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as JUnit XML.")] = None,
 ) -> None:
     """Check that a store replays a fixture across restarts and crashes, or that stored runs fit today's code."""
-    timeout = optional_seconds(timeout, "--timeout")
-    if runs is not None:
-        others = {"FIXTURE": fixture, "--init": init, "--blank": blank, "--subject": subject, "--boundary": boundary}
-        _refuse(others | {"--keep": keep, "--markdown": markdown}, "does not go with --runs")
-        raise typer.Exit(_check_runs(runs, store, tenant, finished, timeout, json))
-    _refuse({"--store": store, "--tenant": tenant, "--finished": finished}, "goes only with --runs")
-    _refuse({"--markdown": markdown and json}, "does not go with --json")
     if init:
-        return _write_starter(fixture or _STARTER)
+        _refuse({"--runs": runs, "--junit": junit}, "does not go with --init")
+    with check_junit.report(junit) as cases:
+        timeout = optional_seconds(timeout, "--timeout")
+        if runs is not None:
+            others = {"FIXTURE": fixture, "--blank": blank, "--subject": subject, "--boundary": boundary}
+            _refuse(others | {"--keep": keep, "--markdown": markdown}, "does not go with --runs")
+            cases += check_junit.of_runs(_check_runs(runs, store, tenant, finished, timeout, json))
+        else:
+            _refuse({"--store": store, "--tenant": tenant, "--finished": finished}, "goes only with --runs")
+            _refuse({"--markdown": markdown and json}, "does not go with --json")
+            if init:
+                return _write_starter(fixture or _STARTER)
+            sheet = _check_fixture(fixture, blank, subject, boundary or [], keep, timeout or _SUBJECT_SECONDS)
+            _print(sheet, json, markdown)
+            cases += check_junit.of_worksheet(sheet)
+    raise typer.Exit(any(each.result == "failure" for each in cases))
+
+
+def _check_fixture(
+    fixture: Path | None, blank: bool, subject: str | None, chosen: list[Boundary], keep: Path | None, timeout: float
+) -> worksheet.Worksheet:
     if fixture is None and not blank:
         raise Invalid("Name a fixture, or give --runs module:app. `surefoot check --init` writes a fixture.")
     loaded = fixtures.load(fixture) if fixture else fixtures.parse(fixtures.inventory().encode(), _STARTER)
-    options = [*(["--subject", subject] if subject else []), *(f"--boundary={each}" for each in boundary or ())]
+    options = [*(["--subject", subject] if subject else []), *(f"--boundary={each}" for each in chosen)]
     about = (loaded, subject or "surefoot", shlex.join(["surefoot", "check", str(fixture or _STARTER), *options]))
-    patience = timeout or _SUBJECT_SECONDS
-    sheet = worksheet.blank(*about) if blank else worksheet.fill(*about, boundary or (), keep, patience)
+    return worksheet.blank(*about) if blank else worksheet.fill(*about, chosen, keep, timeout)
+
+
+def _print(sheet: worksheet.Worksheet, json: bool, markdown: bool) -> None:
     if json:
         print_json(msgspec.to_builtins(sheet))
     elif markdown:
         console().out(as_markdown(sheet), end="")
     else:
         print_worksheet(sheet)
-    raise typer.Exit(sheet.result == "failed")
 
 
 def _refuse(options: dict[str, object], why: str) -> None:
@@ -86,7 +102,7 @@ def _write_starter(path: Path) -> None:
 
 def _check_runs(
     target: str, store: str | None, tenant: str | None, finished: bool, timeout: float | None, json: bool
-) -> int:
+) -> list[Replayed]:
     with contextlib.redirect_stdout(sys.stderr):  # what the workflows print is no part of the report
         app = load_app(target)
         address = app._place().address if store is None else resolve_address(store)
@@ -95,7 +111,7 @@ def _check_runs(
     if json:
         totals = {"fits": counts["fits"], "blocked": counts["blocked"], "not checked": counts["not checked"]}
         print_json({"counts": totals, "runs": [each._asdict() for each in found]})
-        return bool(counts["blocked"])
+        return found
     out = console()
     for each in found:
         if each.verdict != "fits":
@@ -107,4 +123,4 @@ def _check_runs(
         out.print("Guard the change with surefoot.patched(NAME), or let those runs finish before you deploy.")
     elif not found and not finished:
         out.print("No run is unfinished. --finished replays those that have ended.")
-    return bool(counts["blocked"])
+    return found

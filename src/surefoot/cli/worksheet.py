@@ -13,6 +13,7 @@ from surefoot.proof.check.worksheet import Line, Section, Worksheet
 _COLUMNS = ("Result", "Expectation", "Expected", "Initial", "Recovered")
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
 _LIMITS = "A pass does not prove"
+_MOST_IDS = 50
 
 
 def _cells(line: Line, length: int) -> list[str]:
@@ -35,7 +36,13 @@ def _remarks(section: Section) -> Iterator[str]:
 
 
 def _facts(sheet: Worksheet) -> Iterator[str]:
-    return (f"{name.replace('_', ' ').capitalize()}: {value}" for name, value in sheet.reproduce.items())
+    for name, value in sheet.reproduce.items():
+        yield f"{name.replace('_', ' ').capitalize()}: {_listed(value) if isinstance(value, list) else value}"
+
+
+def _listed(ids: list[str]) -> str:
+    more = f" and {len(ids) - _MOST_IDS:,} more, which --json lists" if len(ids) > _MOST_IDS else ""
+    return ", ".join(ids[:_MOST_IDS]) + more
 
 
 def _total(sheet: Worksheet) -> str:
@@ -60,6 +67,7 @@ def print_worksheet(sheet: Worksheet) -> None:
         out.print()
     for heading, lines in (("To reproduce", _facts(sheet)), (_LIMITS, sheet.not_proven)):
         out.print(plain(heading, "bold"), *(plain(f"  {line}") for line in lines), "", sep="\n")
+    out.print(plain("Next test:", "bold"), plain(sheet.next_test), end="\n\n")
     out.print(plain(_total(sheet), _STYLES[sheet.result]))
 
 
@@ -75,4 +83,5 @@ def markdown(sheet: Worksheet) -> str:
         lines += ["", f"## {_title(section)}", "", _escaped(section.happened or "What happened:"), ""]
         lines += ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
         lines += ["", *(f"- {_escaped(remark)}" for remark in _remarks(section))]
-    return "\n".join([*lines, "", f"## {_LIMITS}", "", *(f"- {limit}" for limit in sheet.not_proven), ""])
+    lines += ["", f"## {_LIMITS}", "", *(f"- {limit}" for limit in sheet.not_proven)]
+    return "\n".join([*lines, "", "## Next test", "", _escaped(sheet.next_test), ""])

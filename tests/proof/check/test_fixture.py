@@ -17,6 +17,7 @@ from surefoot.proof.check.values import differences
         ("schema_version", "schema_vresion", "Did you mean `schema_version`?"),
         ('ordering = "revision"', 'ordering = "id"', 'Use "revision", "time" or "file"'),
         ('ordering = "revision"', 'ordering = "time"', "event 1 of `events`: It has no time"),
+        ('gaps = "rejected"', "gaps = true", 'Use "rejected" or "accepted"'),
         ("count = 3", 'count = "3"', "`expect.count`"),
         ("count = 3", 'stream = "x"', "another [heading]"),
         ("2 = { units", "two = { units", "`expect.at`"),

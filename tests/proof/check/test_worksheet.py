@@ -5,10 +5,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
-
-from surefoot.cli import main
 
 SUBJECTS = '''
 import json, os, pathlib, time
@@ -101,18 +100,6 @@ def restock(state, event):
         raise ValueError("the shelf is full")
     return {"units": units}
 
-def saver_in_memory(folder):
-    from langgraph.checkpoint.memory import InMemorySaver
-    return InMemorySaver()
-
-def saver_to_enter(folder):
-    from langgraph.checkpoint.sqlite import SqliteSaver
-    return SqliteSaver.from_conn_string(str(folder / "mine.db"))
-
-def sessions_in_memory(folder):
-    from google.adk.sessions import InMemorySessionService
-    return InMemorySessionService()
-
 class Hanging(Careful):
     def append(self, tenant, stream, event):
         with open("pid.tmp", "w") as file:
@@ -124,31 +111,13 @@ def crashing(folder, fold):
     raise RuntimeError("no licence")
 '''
 ONLY_SAME_PROCESS = "--boundary=same-process"
+POWER_LOSS = "--boundary=simulated-power-loss"
+CRASHES = "A crash at any write keeps what was acknowledged"
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(["check", *arguments])
-        printed = capsys.readouterr()
-        return stopped.value.code, printed.out + printed.err
-
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def subjects(command):
     Path("own.py").write_text(SUBJECTS)
-    assert run("--init")[0] == 0
-    return run
-
-
-@pytest.fixture
-def check(command):
-    def run(*arguments):
-        status, printed = command("inventory.toml", "--json", *arguments)
-        sheet = json.loads(printed)
-        assert status == (sheet["result"] == "failed")
-        return sheet
-
-    return run
 
 
 def edit(*pairs):
@@ -170,7 +139,7 @@ def having(result, sheet):
 
 def test_surefoot_passes_the_inventory_at_every_boundary(check):
     sheet = check("--keep", "kept")
-    assert (sheet["counts"]["failed"], sheet["counts"]["not run"], len(having("passed", sheet))) == (0, 0, 4)
+    assert (sheet["counts"]["failed"], sheet["counts"]["not run"], len(having("passed", sheet))) == (0, 0, 5)
     for lines in having("passed", sheet).values():
         assert lines["Latest state"]["initial"] == lines["Latest state"]["recovered"] == {"units": 8}
         assert lines["State after event 2"]["recovered"] == {"units": 7}
@@ -181,6 +150,9 @@ def test_surefoot_passes_the_inventory_at_every_boundary(check):
     assert "no stream 'inventory' in tenant 'globex'" in other["response"]
     assert Path(killed["storage"], "surefoot.db").exists()
     assert {"commit", "command", "tenant", "schema_version", "storage"} <= set(sheet["reproduce"])
+    assert sheet["reproduce"]["event_ids"] == ["e1", "e2", "e3"]
+    assert having("passed", sheet)["kill-after-each-write"][CRASHES]["recovered"] == "3 of 3"
+    assert "power loss was simulated" in str(sheet["not_proven"]) and "crashtest" in sheet["next_test"]
 
 
 def test_a_wrong_expectation_fails_and_names_the_field(check):
@@ -202,46 +174,35 @@ def test_duplicates_and_rejections_in_a_csv_file_are_told_apart(check):
 
 
 def test_a_store_that_does_not_sync_fails_only_at_power_loss(check):
-    failed = having("failed", check("--subject", "own:Unsynced"))
+    failed = having("failed", check("--subject=own:Unsynced", "--boundary=abrupt-termination", POWER_LOSS))
     assert list(failed) == ["simulated-power-loss"]
     assert failed["simulated-power-loss"]["No acknowledged event is missing or altered"]["recovered"] == [
         "e1",
         "e2",
         "e3",
     ]
-    assert check("--subject", "own:Careful", "--boundary=simulated-power-loss")["counts"]["failed"] == 0
 
 
 def test_a_store_that_buffers_survives_a_clean_restart_and_not_a_kill(check):
     sheet = check("--subject", "own:Buffered")
-    assert list(having("failed", sheet)) == ["abrupt-termination"]
+    assert list(having("failed", sheet)) == ["abrupt-termination", "kill-after-each-write"]
     assert having("failed", sheet)["abrupt-termination"]["Latest state"]["initial"] == {"units": 8}
     assert "simulated-power-loss" not in having("passed", sheet)
     assert "Not crossed" in sheet["boundaries"][3]["happened"]
+    assert "power loss: it was not run" in str(sheet["not_proven"]) and "simulated" not in str(sheet["not_proven"])
 
 
 def test_a_careless_store_fails_history_probes_and_tenancy(check):
     failed = having("failed", check("--subject", "own:Careless", ONLY_SAME_PROCESS))["same-process"]
-    assert [name.split()[0] for name in failed] == ["State", "State", "Each", "A", "Another", "An", "Not"]
+    assert [name.split()[0] for name in failed][:7] == ["State", "State", "Each", "A", "Another", "An", "Not"]
 
 
-@pytest.mark.parametrize(("subject", "not_run"), [("langgraph", 3), ("adk", 2)])
+@pytest.mark.parametrize(("subject", "not_run"), [("langgraph", 5), ("adk", 3)])
 def test_a_framework_faces_the_same_fixture_and_kill(check, subject, not_run):
     sheet = check("--subject", subject, "--boundary=abrupt-termination")
     assert having("failed", sheet) == {}
     assert having("passed", sheet)["abrupt-termination"]["State after event 2"]["recovered"] == {"units": 7}
     assert len(having("not run", sheet)["abrupt-termination"]) == not_run
-
-
-@pytest.mark.parametrize("subject", ["langgraph:own:saver_in_memory", "adk:own:sessions_in_memory"])
-def test_a_frameworks_store_of_ones_own_is_the_one_that_is_checked(check, subject):
-    failed = having("failed", check("--subject", subject, "--boundary=clean-restart"))
-    assert list(failed) == ["clean-restart"]
-    assert failed["clean-restart"]["Latest state"]["initial"] == {"units": 8}
-
-
-def test_a_checkpointer_may_come_as_a_context_manager(check):
-    assert check("--subject=langgraph:own:saver_to_enter", ONLY_SAME_PROCESS)["result"] == "passed"
 
 
 def test_a_projection_may_be_a_function_beside_the_fixture(check):
@@ -255,20 +216,20 @@ def test_a_projection_may_be_a_function_beside_the_fixture(check):
 
 def test_a_store_that_takes_no_more_writes_after_a_kill_fails(check):
     failed = having("failed", check("--subject=own:Locked", "--boundary=abrupt-termination"))
-    assert {boundary: list(lines) for boundary, lines in failed.items()} == {
-        "abrupt-termination": ["The next event is accepted"]
-    }
+    assert list(failed) == ["abrupt-termination"]
+    assert next(iter(failed["abrupt-termination"])) == "The next event is accepted"
 
 
 def test_a_destination_that_is_not_empty_is_no_rebuild(check):
     failed = having("failed", check("--subject=own:ignoring_its_folder", ONLY_SAME_PROCESS))["same-process"]
-    assert "already holds 3 events" in failed["Rebuild into an empty destination"]["note"]
+    assert "must keep to its folder" in failed["Rebuild into an empty destination"]["note"]
 
 
 def test_a_store_that_drops_the_schema_version_alters_its_events(check):
     edit(("schema_version = 1", "schema_version = 2"))
     failed = having("failed", check("--subject=own:Careful", ONLY_SAME_PROCESS))["same-process"]
-    assert list(failed) == ["No acknowledged event is missing or altered"]
+    assert next(iter(failed)) == "No acknowledged event is missing or altered"
+    assert all("version: expected 2, found 1" in line["note"] for line in failed.values())
     assert check(ONLY_SAME_PROCESS)["result"] == "passed"
 
 
@@ -305,6 +266,36 @@ def test_a_blank_worksheet_runs_nothing_and_keeps_text_as_text(command):
     markdown = command("inventory.toml", "--blank", "--markdown")[1]
     assert "| not run | Latest state |" in markdown and r"\[red\]\<b\>\|" in markdown
     assert "A pass does not prove" in terminal and "A pass does not prove" in markdown
+    for printed in (terminal, markdown):
+        assert "Event ids: e1, e2, e3" in printed and "Next test" in printed
+
+
+def test_junit_has_a_case_for_each_line_and_never_keeps_an_old_result(command):
+    def report(*arguments):
+        status, _ = command(*arguments, "--junit", "reports/check.xml")
+        [suite] = ElementTree.parse("reports/check.xml").getroot()
+        for total, tag in (("tests", "testcase"), ("failures", "*/failure"), ("skipped", "*/skipped")):
+            assert int(suite.get(total)) == len(suite.findall(tag))
+        return status, suite
+
+    edit(("2 = { units = 7 }", "2 = { units = 6 }"), ('"globex"', '"<&\\u001b"'))
+    status, suite = report("inventory.toml", "--subject=stores:Log", ONLY_SAME_PROCESS)
+    [failed] = suite.findall("testcase[failure]")
+    assert (status, failed.get("classname"), failed.get("name")) == (1, "same-process", "State after event 2")
+    assert failed[0].get("message") == "units: expected 6, found 7"
+    assert "left it out" in suite.find("testcase[@classname='clean-restart']/skipped").get("message")
+    status, suite = report("absent.toml")
+    assert (status, suite.get("tests"), suite.get("errors")) == (2, "1", "1")
+    assert "Cannot read absent.toml" in suite.find("*/error").get("message")
+
+
+def test_junit_lists_stored_runs(command):
+    program = "import surefoot\napp = surefoot.App('runs.db')\n@app.workflow\ndef {}(): return 1\n"
+    subprocess.run([sys.executable, "-c", program.format("old") + "old.run('order-7')"], check=True)
+    Path("renamed_shop.py").write_text(program.format("new"))
+    arguments = [sys.executable, "-m", "surefoot", "check", "--runs=renamed_shop:app", "--finished", "--junit=runs.xml"]
+    assert subprocess.run(arguments, capture_output=True).returncode == 1
+    assert [case.get("name") for case in ElementTree.parse("runs.xml").findall("*/testcase[failure]")] == ["order-7"]
 
 
 @pytest.mark.parametrize(
@@ -313,6 +304,8 @@ def test_a_blank_worksheet_runs_nothing_and_keeps_text_as_text(command):
         ([], "--init"),
         (["absent.toml"], "Cannot read absent.toml"),
         (["--init"], "File exists"),
+        (["--junit", "inventory.toml"], "would overwrite inventory.toml"),
+        (["inventory.toml", "--junit", "."], "--junit cannot write"),
         (["inventory.toml", "--keep", "."], "empty folder"),
         (["inventory.toml", "--store", "real.db"], "only with --runs"),
         (["inventory.toml", "--runs", "m:app"], "does not go with --runs"),

@@ -44,6 +44,7 @@ class Fixture(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     projection: Projection
     expect: Expect
     other_tenant: str = "another-tenant"
+    gaps: Literal["rejected", "accepted"] = "rejected"
 
 
 class Loaded(msgspec.Struct):
@@ -74,8 +75,8 @@ def parse(content: bytes, path: Path) -> Loaded:
     if not deliveries:
         raise Invalid(f"{path}: `events` is empty. Give at least one event.")
     for key, ids in (("duplicates", fixture.expect.duplicates), ("rejected", fixture.expect.rejected)):
-        if strangers := sorted(set(ids) - {each.id for each in deliveries}):
-            raise Invalid(f"{path}: `expect.{key}` names {strangers[0]!r}, which is the id of no event.")
+        if unknown := sorted(set(ids) - {each.id for each in deliveries}):
+            raise Invalid(f"{path}: `expect.{key}` names {unknown[0]!r}, which is the id of no event.")
     return Loaded(fixture, deliveries, str(path.parent.resolve()))
 
 
@@ -104,6 +105,8 @@ def _explained(fault: str) -> str:
     fault = fault.replace("`$.", "`").replace("Object missing", "it lacks the").replace("Object ", "it ")
     if "`ordering`" in fault and "enum" in fault:
         return f'{fault}. Use "revision", "time" or "file".'
+    if "`gaps`" in fault and "unknown field" not in fault:
+        return f'{fault}. Use "rejected" or "accepted".'
     keys = [key for kind in (Fixture, Projection, Expect) for key in kind.__struct_fields__]
     unknown = re.search("unknown field `(.*?)`", fault)
     close = difflib.get_close_matches(unknown[1], keys, 1) if unknown else []

@@ -1,19 +1,25 @@
 """What is asked of a subject, and what it answers. Nothing here judges."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, Literal
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from surefoot.core.errors import NotFound
 from surefoot.core.streams import Event
 from surefoot.proof.check.fixture import Delivery, Loaded
 from surefoot.proof.check.subjects import Subject
 from surefoot.proof.check.values import plain
+from surefoot.proof.check.writes import Address, Receipt, Write, acknowledged, compared_fields
 
-Outcome = Literal["stored", "duplicate", "rejected"]
+T = TypeVar("T")
+
 _MOST_POSITIONS = 200
+_MOST_POSITIONS_ELSEWHERE = 2
+_UNWRITTEN = "never-written"
 
 
 class Answer(msgspec.Struct, omit_defaults=True):
@@ -26,10 +32,30 @@ class Answer(msgspec.Struct, omit_defaults=True):
         return self.error or self.value
 
 
-class Receipt(msgspec.Struct):
-    event: Event
-    outcome: Outcome
-    error: str = ""
+class Reading(msgspec.Struct):
+    """What a store says of one stream."""
+
+    address: Address
+    events: Answer
+    positions: dict[int, Answer]
+    latest: Answer
+
+
+class Transcript(msgspec.Struct):
+    """What was written to a store, and what was then read from it."""
+
+    receipts: list[Receipt]
+    readings: list[Reading]
+
+
+class Crash(msgspec.Struct):
+    """A store that was stopped part of the way through the fixture."""
+
+    when: str
+    folder: str
+    receipts: list[Receipt]
+    is_mid_write: bool = False  # the last receipt had not been given yet
+    readings: list[Reading] = []
 
 
 class Probe(msgspec.Struct):
@@ -41,13 +67,12 @@ class Probe(msgspec.Struct):
 
 
 class Observation(msgspec.Struct):
-    latest: Answer
-    events: Answer
-    positions: dict[int, Answer]
-    elsewhere: Answer  # the same query under the other tenant
-    events_elsewhere: Answer
+    own: Reading
+    elsewhere: Reading  # the same stream under the other tenant
     rebuilt: Answer
     probes: dict[str, Probe | str] = {}  # or why it was not made
+    scenarios: dict[str, Transcript | str] = {}
+    crashes: list[Crash] = []
 
 
 def ask(question: Callable[[], Any]) -> Answer:
@@ -61,79 +86,89 @@ def _worded(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".encode("utf-8", "backslashreplace").decode()
 
 
-def essence(event: Event) -> dict[str, Any]:
-    return {
-        "revision": event.revision,
-        "id": event.id,
-        "type": event.type,
-        "data": event.data,
-        "version": event.version,
-    }
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """All of them, or `most` that are evenly spaced and end with the last."""
+    count = min(len(items), most)
+    return [items[(number + 1) * len(items) // count - 1] for number in range(count)]
 
 
-class Examiner:
+class Client:
+    """Uses one open store of the subject's."""
+
     def __init__(self, subject: Subject, loaded: Loaded) -> None:
         self._subject = subject
-        self._loaded = loaded
-        self._where = (loaded.fixture.tenant, loaded.fixture.stream)
+        self._fixture = loaded.fixture
+        self._address = Address(loaded.fixture.tenant, loaded.fixture.stream)
 
-    def deliver(self) -> list[Receipt]:
-        receipts, stored = [], 0
-        for delivery in self._loaded.deliveries:
-            receipts.append(self._append(self._event(delivery, delivery.revision or stored + 1)))
-            stored += receipts[-1].outcome == "stored"
-        return receipts
+    @property
+    def unsupported(self) -> Mapping[str, str]:
+        return getattr(self._subject, "unsupported", {})
 
-    def observe(self, empty: Subject) -> Observation:
-        """Reads only. `empty` is the destination of the rebuild."""
-        subject, fixture = self._subject, self._loaded.fixture
-        count = len(self._loaded.deliveries)
-        spread = range(1, count + 1, -(-count // _MOST_POSITIONS))
-        elsewhere = (fixture.other_tenant, fixture.stream)
-        return Observation(
-            self._state(None),
-            ask(lambda: list(map(essence, subject.events(*self._where)))),
-            {at: self._state(at) for at in sorted({*spread, *map(int, fixture.expect.at)})},
-            ask(lambda: subject.state(*elsewhere, None)),
-            ask(lambda: list(map(essence, subject.events(*elsewhere)))),
-            ask(lambda: self._rebuild(empty)),
+    def close(self) -> None:
+        self._subject.close()
+
+    def write(self, write: Write) -> Receipt:
+        try:  # a copy, or a subject that alters the event would alter what is expected of it too
+            is_new = self._subject.append(*write.address, copy.deepcopy(write.event)) is not False
+        except Exception as error:
+            return Receipt(write, "rejected", _worded(error))
+        return Receipt(write, "stored" if is_new else "duplicate")
+
+    def deliver(self, delivery: Delivery, earlier: Sequence[Receipt]) -> Receipt:
+        last = next((each.write.event.revision for each in reversed(earlier) if each.reply == "stored"), 0)
+        revision = delivery.revision or last + 1
+        event = Event(delivery.type, delivery.data, revision, delivery.id, self._fixture.schema_version)
+        return self.write(Write(self._address, event))
+
+    def read_back(self, receipts: Sequence[Receipt]) -> list[Reading]:
+        """Every stream that was offered a write, and one that was not."""
+        addresses = dict.fromkeys(
+            [*(each.write.address for each in receipts), self._address._replace(stream=_UNWRITTEN)]
         )
+        revisions = {each: [event.revision for event in acknowledged(receipts, each)] for each in addresses}
+        return [self._read(each, spread(revisions[each][:-1], _MOST_POSITIONS_ELSEWHERE)) for each in addresses]
+
+    def observe(self, receipts: Sequence[Receipt], empty: "Client") -> Observation:
+        """Reads only. `empty` is the destination of the rebuild."""
+        revisions = [event.revision for event in acknowledged(receipts)]
+        positions = sorted({*spread(revisions, _MOST_POSITIONS), *map(int, self._fixture.expect.at)})
+        elsewhere = self._address._replace(tenant=self._fixture.other_tenant)
+        with contextlib.closing(empty):
+            own = self._read(self._address, positions)
+            return Observation(own, self._read(elsewhere, ()), ask(lambda: empty._rebuild(self._subject)))
 
     def probe(self, last: Event) -> dict[str, Probe | str]:
         """These come last, since a subject that fails one is left changed."""
-        unsupported = getattr(self._subject, "unsupported", {})
-        writes = {
+        events = {
             "duplicate": last,
-            "stale": msgspec.structs.replace(last, id="a stale writer's event"),
-            "gap": msgspec.structs.replace(last, id="an event after a missing one", revision=last.revision + 9),
-            "next": msgspec.structs.replace(last, id="the next event", revision=last.revision + 1),
+            "stale": replace(last, id="a stale writer's event"),
+            "gap": replace(last, id="an event after a missing one", revision=last.revision + 9),
+            "next": replace(last, id="the next event", revision=last.revision + 1),
         }
-        return {name: unsupported.get(name) or self._probe(event) for name, event in writes.items()}
+        if self._fixture.gaps == "accepted":  # it will be stored, so nothing can follow it
+            events["gap"] = events.pop("gap")
+        return {name: self.unsupported.get(name) or self._probe(event) for name, event in events.items()}
 
     def _probe(self, event: Event) -> Probe:
-        before = ask(lambda: self._summary(self._subject))
-        return Probe(self._append(event), before, ask(lambda: self._summary(self._subject)))
+        before = ask(self._summary)
+        return Probe(self.write(Write(self._address, event)), before, ask(self._summary))
 
-    def _rebuild(self, empty: Subject) -> dict[str, Any]:
-        with contextlib.closing(empty):
-            if held := ask(lambda: len(empty.events(*self._where))).value:
-                raise ValueError(f"a new folder already holds {held} events. The subject must keep to its folder")
-            for event in self._subject.events(*self._where):
-                empty.append(*self._where, event)
-            return self._summary(empty)
+    def _rebuild(self, source: Subject) -> dict[str, Any]:
+        if held := ask(lambda: len(self._subject.events(*self._address))).value:
+            raise ValueError(f"a new folder already holds {held} events. The subject must keep to its folder")
+        for event in source.events(*self._address):
+            self._subject.append(*self._address, event)
+        return self._summary()
 
-    def _summary(self, subject: Subject) -> dict[str, Any]:
-        return {"state": subject.state(*self._where, None), "count": len(subject.events(*self._where))}
+    def _summary(self) -> dict[str, Any]:
+        subject = self._subject
+        return {"state": subject.state(*self._address, None), "count": len(subject.events(*self._address))}
 
-    def _state(self, at: int | None) -> Answer:
-        return ask(lambda: self._subject.state(*self._where, at))
+    def _read(self, address: Address, positions: Iterable[int]) -> Reading:
+        """The latest state is read last, in case reading an earlier one disturbs it."""
 
-    def _event(self, delivery: Delivery, revision: int) -> Event:
-        return Event(delivery.type, delivery.data, revision, delivery.id, self._loaded.fixture.schema_version)
+        def state(at: int | None) -> Answer:
+            return ask(lambda: self._subject.state(*address, at))
 
-    def _append(self, event: Event) -> Receipt:
-        try:
-            is_new = self._subject.append(*self._where, event) is not False
-        except Exception as error:
-            return Receipt(event, "rejected", _worded(error))
-        return Receipt(event, "stored" if is_new else "duplicate")
+        events = ask(lambda: list(map(compared_fields, self._subject.events(*address))))
+        return Reading(address, events, {at: state(at) for at in positions}, state(None))

@@ -13,23 +13,16 @@ from typing import Any, Literal
 import msgspec
 
 from surefoot.core.errors import Invalid
-from surefoot.proof.check.boundaries import Boundary, Crosser, Crossing
+from surefoot.proof.check.boundaries import WITH_CRASH_POINTS, Boundaries, Boundary, Crossing
 from surefoot.proof.check.expectations import Expectation, Finding, expectations
 from surefoot.proof.check.fixture import Loaded
-from surefoot.proof.check.observing import Observation, essence
-from surefoot.proof.check.trial import last_stored
+from surefoot.proof.check.observing import Observation
+from surefoot.proof.check.writes import acknowledged, compared_fields
 
 Result = Literal["passed", "failed", "not run"]
 
-NOT_PROVEN = (
-    "That other events, schema versions or projection versions replay correctly: only this fixture was tried.",
-    "That concurrent writers are safe: there was one writer.",
-    "That a crash in the middle of a write is safe: the writer was stopped between writes.",
-    "That real hardware keeps synced writes: SIGKILL leaves the system's cache intact, and power loss was simulated.",
-    "That tenants are access-controlled: one query was made under one other tenant.",
-    "That side effects happen once: `surefoot crashtest` tests that.",
-)
 _MOST_FAULTS = 5
+_LEFT_OUT = "Not crossed: --boundary left it out."
 
 
 class Line(msgspec.Struct):
@@ -55,7 +48,8 @@ class Worksheet(msgspec.Struct):
     counts: dict[str, int]
     reproduce: dict[str, Any]
     boundaries: list[Section]
-    not_proven: tuple[str, ...] = NOT_PROVEN
+    not_proven: list[str]
+    next_test: str
 
 
 def blank(loaded: Loaded, subject: str, command: str) -> Worksheet:
@@ -72,12 +66,12 @@ def fill(
     """
     with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
         root = _empty_folder(keep) if keep else Path(scratch)
-        crosser, sections, initial = Crosser(loaded, subject, Path(scratch), timeout), [], None
+        boundaries, sections, initial = Boundaries(loaded, subject, Path(scratch), timeout), [], None
         for boundary in Boundary:
             if chosen and boundary not in (*chosen, Boundary.SAME_PROCESS):
-                sections.append(_section(loaded, boundary, Crossing("Not crossed: --boundary left it out."), None))
+                sections.append(_section(loaded, boundary, Crossing(_LEFT_OUT), None))
                 continue
-            crossing = crosser.cross(boundary, root / boundary)
+            crossing = boundaries.cross(boundary, root / boundary)
             if boundary in chosen and crossing.report is None and not crossing.is_broken:
                 raise Invalid(f"--boundary {boundary} does not apply to this subject. {crossing.happened}")
             initial = initial or (crossing.report.initial if crossing.report else None)
@@ -101,16 +95,17 @@ def _empty_folder(folder: Path) -> Path:
 def _section(loaded: Loaded, boundary: Boundary, crossing: Crossing, initial: Observation | None) -> Section:
     report = crossing.report
     recovered = report.recovered if report else None
-    lines = [_line(each, initial, recovered) for each in expectations(loaded, report.receipts if report else [])]
+    expected = expectations(loaded, report.receipts if report else [], has_crashes=boundary in WITH_CRASH_POINTS)
+    lines = [_line(each, initial, recovered) for each in expected]
     if crossing.is_broken:
         lines.insert(0, Line("The subject opens, writes and reads", "no fault", "failed", note=crossing.happened))
     section = Section(boundary, crossing.happened, lines)
     if report and recovered:
-        fixture, last = loaded.fixture, last_stored(report.receipts)
-        section.last_acknowledged = last and essence(last)
+        stored = acknowledged(report.receipts)
+        section.last_acknowledged = compared_fields(stored[-1]) if stored else None
         section.tenant_queries = [
-            {"request": {"tenant": tenant, "stream": fixture.stream, "query": "latest state"}, "response": answer.seen}
-            for tenant, answer in ((fixture.tenant, recovered.latest), (fixture.other_tenant, recovered.elsewhere))
+            {"request": each.address._asdict() | {"query": "latest state"}, "response": each.latest.seen}
+            for each in (recovered.own, recovered.elsewhere)
         ]
     return section
 
@@ -136,7 +131,9 @@ def _worksheet(loaded: Loaded, subject: str, command: str, sections: list[Sectio
         "subject": subject,
         "tenant": fixture.tenant,
         "stream": fixture.stream,
+        "event_ids": [each.id for each in loaded.deliveries],
         "ordering": fixture.ordering,
+        "gaps": fixture.gaps,
         "schema_version": fixture.schema_version,
         "projection_version": fixture.projection.version,
         "storage": storage,
@@ -144,7 +141,48 @@ def _worksheet(loaded: Loaded, subject: str, command: str, sections: list[Sectio
     }
     result: Result = "failed" if found["failed"] else "passed" if found["passed"] else "not run"
     counts = {"passed": found["passed"], "failed": found["failed"], "not run": found["not run"]}
-    return Worksheet(result, counts, reproduce, sections)
+    return Worksheet(result, counts, reproduce, sections, _not_proven(sections), _next_test(sections))
+
+
+def _having(result: Result, sections: list[Section]) -> list[tuple[Boundary, Line]]:
+    return [(each.boundary, line) for each in sections for line in each.expectations if line.result == result]
+
+
+def _not_proven(sections: list[Section]) -> list[str]:
+    crossed = {boundary for boundary, _ in _having("passed", sections) + _having("failed", sections)}
+    if Boundary.SIMULATED_POWER_LOSS in crossed:
+        crashes = [
+            "That real hardware keeps synced writes: power loss was simulated.",
+            "That every crash in the middle of a write is safe: the power was cut only at syncs.",
+        ]
+    else:
+        crashes = [
+            "That writes survive power loss: it was not run, and SIGKILL leaves the system's cache intact.",
+            "That a crash in the middle of a write is safe: none was tried.",
+        ]
+    return [
+        "That other events, schema versions or projection versions replay correctly: all came from this fixture.",
+        "That concurrent writers are safe: there was one writer.",
+        *crashes,
+        "That tenants are access-controlled: the check named each tenant itself.",
+        "That side effects happen once: `surefoot crashtest` tests that.",
+    ]
+
+
+def _next_test(sections: list[Section]) -> str:
+    """The most useful thing to try now. A blank worksheet leaves it to the reader."""
+    if failed := _having("failed", sections):
+        boundary, line = failed[0]
+        return f'Mend "{line.expectation}". To see the files, run again with --boundary={boundary} --keep FOLDER.'
+    if not _having("passed", sections):
+        return ""
+    if left_out := [each.boundary for each in sections if each.happened == _LEFT_OUT]:
+        return f"Run without --boundary, which left out {', '.join(left_out)}."
+    if unanswered := [line for _, line in _having("not run", sections) if line.note]:
+        return f'Test "{unanswered[0].expectation}" in your application, since it was not run here.'
+    if not_crossed := [each.boundary for each in sections if not each.storage]:
+        return f"Test {not_crossed[0]} by other means, since this subject cannot face it here."
+    return "Check a fixture of your real events, then the program that writes them, with `surefoot crashtest`."
 
 
 def _commit(folder: str) -> str:

@@ -14,7 +14,7 @@ class Subject(Protocol):
     """Made by `factory(folder, fold)`, and again on the same folder after each boundary.
 
     A factory that takes `vfs=` and opens its files through apsw with it also faces simulated power loss.
-    An `unsupported` mapping may say why the probe "duplicate", "stale" or "gap" does not apply.
+    An `unsupported` mapping may say why a probe or a scenario does not apply; docs/check.md lists its keys.
     """
 
     def append(self, tenant: str, stream: str, event: Event) -> bool:

@@ -29,6 +29,7 @@ def _is_same(stored: adk.Event, event: Event) -> bool:
 class Adapter:
     unsupported: ClassVar = {
         "stale": "ADK judges staleness by the session object that a writer holds, not by a stated position",
+        "reused id": "ADK takes only an equal event for a duplicate",
         "gap": "a write to a session states no position",
     }
 
@@ -58,7 +59,7 @@ class Adapter:
         return True
 
     def _deliver_again(self, session: Session, earlier: adk.Event) -> bool:
-        """As a caller that retries would: ADK takes only an equal event for a duplicate."""
+        """As a caller that retries would."""
         count = len(session.events)
         del self._held[session.user_id, session.id]  # a refusal may leave it half changed
         self._runner.run(self._service.append_event(session, earlier.model_copy(deep=True)))
