@@ -11,6 +11,7 @@ from google.adk.sessions import BaseSessionService, Session
 
 from surefoot.core.streams import Event
 from surefoot.proof.check.projection import Fold
+from surefoot.proof.check.writes import compared_fields
 
 _APP = "surefoot_check"
 
@@ -52,7 +53,7 @@ class Adapter:
         stored = adk.Event(
             id=event.id or "",
             author="user",
-            custom_metadata=msgspec.structs.asdict(event),
+            custom_metadata=compared_fields(event),
             actions=adk.EventActions(state_delta={"value": value}),
         )
         self._runner.run(self._service.append_event(session, stored))

@@ -12,6 +12,7 @@ from langgraph.graph import START, StateGraph
 
 from surefoot.core.streams import Event
 from surefoot.proof.check.projection import Fold
+from surefoot.proof.check.writes import compared_fields
 
 
 def default_maker() -> Callable[[Path], Any]:
@@ -47,7 +48,7 @@ class Adapter:
         self._graph: Any = StateGraph(_State).add_node(apply).add_edge(START, "apply").compile(saver)
 
     def append(self, tenant: str, stream: str, event: Event) -> bool:
-        self._graph.invoke({"event": msgspec.structs.asdict(event)}, _thread(tenant, stream), durability="sync")
+        self._graph.invoke({"event": compared_fields(event)}, _thread(tenant, stream), durability="sync")
         return True
 
     def events(self, tenant: str, stream: str) -> list[Event]:
