@@ -139,6 +139,24 @@ def test_a_long_run_is_shortened_unless_all_is_asked_for(cli, shop, app):
     assert cli("show", "long", "--json").json() == app.get("long").describe()
 
 
+def test_a_family_is_a_tree_and_a_wide_one_keeps_those_that_need_a_person(cli, shop, app):
+    @app.workflow(name="middle")
+    def middle():
+        for number in range(40):
+            shop.ask.start(f"ask-{number}", "go")
+        shop.refund.once("refund", "order-7", 10**22)
+
+    with pytest.raises(surefoot.OutcomeUnknown):
+        app.workflow(name="top")(lambda: middle.run("middle")).run("top")
+    said = cli("show", "top").out
+    assert in_order(
+        said, "\ntop  top  unknown\n└─ middle  middle  unknown\n   └─ ask-0  ask  queued\n", "└─ …  12 more"
+    )
+    assert "   └─ refund  refund  unknown" in said and str(10**22) in said and "$int" not in said
+    assert cli("show", "top", "--all").out.count("└─ ask-") == 40
+    assert in_order(cli("show", "ask-3").out, "\ntop  top", "\n└─ middle", "\n   └─ ask-3")
+
+
 def test_a_blocked_run_says_how_to_go_on(cli, paste, shop, app, store):
     shop.park()
     app.get("ticket").resolve("applied")

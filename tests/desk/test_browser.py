@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -14,6 +13,7 @@ from starlette.routing import Mount
 import surefoot
 from surefoot.desk import Desk, demo
 from tests.support.desk import in_background
+from tests.support.pages import button, choose, downloaded, fact, position, region, scrub
 from tests.support.programs import PATIENCE, eventually
 from tests.support.raw import Raw
 
@@ -38,40 +38,8 @@ HIDE_THE_TAB = """
 """
 
 
-def button(scope, name):
-    return scope.get_by_role("button", name=name, exact=True)
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def fact(page, name, panel="Current snapshot"):
-    return region(page, panel).locator(f"dt:text-is('{name}') + dd")
-
-
-def position(page):
-    return page.get_by_label("Position")
-
-
-def scrub(page, to):
-    scrubber = page.get_by_role("slider", name="Time")
-    expect(scrubber).not_to_have_attribute("max", "0")
-    scrubber.fill(scrubber.get_attribute("max") if to == "end" else str(to))
-
-
-def choose(page, label, value):
-    page.get_by_label(label, exact=True).select_option(value)
-
-
-def downloaded(page, name):
-    with page.expect_download() as download:
-        button(page, name).click()
-    return Path(download.value.path()).read_text()
-
-
 def test_a_killed_agent_shows_as_unknown_and_a_click_lets_it_finish_with_one_effect(app, page, programs, provider):
-    page.goto("")
+    page.goto("#/runs")
     expect(page.get_by_text("Nothing needs a person")).to_be_visible()
     provider.intercept = lambda moment, call: moment == "after apply" and (agent.kill() or True)
     agent = programs.start(programs.write(AGENT))
@@ -82,19 +50,16 @@ def test_a_killed_agent_shows_as_unknown_and_a_click_lets_it_finish_with_one_eff
     expect(row).to_contain_text("unknown")
     expect(page.get_by_role("link", name="unknown 1")).to_be_visible()
     row.click()
-    expect(region(page, "Needs a person")).to_contain_text("refund may or may not have happened")
+    expect(region(page, "Needs a person")).to_contain_text("refund (call 1) may or may not have happened")
     expect(page.locator(".lane .crash")).to_have_count(1)
     programs.start("-m", "surefoot", "worker", "agent:app")
     button(page, "Resolve…").click()
     dialog = page.get_by_role("dialog")
     expect(button(dialog, "Resolve")).to_be_disabled()
     dialog.get_by_label("It was not applied").check()
-    expect(dialog.get_by_role("status")).to_contain_text(re.compile("can send again.*refund.*order-7"))
+    expect(dialog).to_contain_text(re.compile("order-7.*can send again.*refund"))
     dialog.get_by_label("It was applied").check()
     dialog.get_by_label("Result").fill("effect-1")
-    button(dialog, "Resolve").click()
-    expect(dialog.get_by_role("alert")).to_contain_text("not valid JSON")
-    dialog.get_by_label("Result").fill('"effect-1"')
     dialog.get_by_label("Note").fill("seen in the provider's dashboard")
     button(dialog, "Resolve").click()
 
@@ -112,7 +77,7 @@ def test_a_stalled_tool_appears_live_and_can_be_cancelled(app, page):
         surefoot.progress("first page", done=1, total=3)
         over.wait(2 * PATIENCE)
 
-    page.goto("")
+    page.goto("#/runs")
     expect(page.get_by_text("Nothing needs a person")).to_be_visible()
     run = app.workflow(name="research")(lambda: search()).start("research-1")
     with app.worker():
@@ -153,11 +118,11 @@ def test_approving_rejecting_and_retrying_by_keyboard(app, page):
     with app.worker():
         page.goto("#/run?id=order")
         for name, verb in (("approve", "Approve"), ("gift wrap", "Reject")):
-            expect(region(page, "Needs a person")).to_contain_text(f"{name} is waiting")
+            expect(region(page, "Needs a person")).to_contain_text(re.compile(f"'{name}#.' needs an answer"))
             press(region(page, "Needs a person"), verb)
             press(dialog, verb)
         press(page, "Answer…")
-        dialog.get_by_label("Answer (JSON integer)").fill(str(2**62 + 1))
+        dialog.get_by_label("Answer", exact=True).fill(str(2**62 + 1))
         press(dialog, "Answer")
         press(page, "Retry…")
         expect(dialog).to_contain_text(re.compile("can send again.*charge.*4900"))
@@ -200,7 +165,7 @@ def test_markup_in_stored_text_stays_text(app, page):
         run = flow.start(markup, markup)
     with app.worker():
         eventually(run.pending)
-    page.goto("")
+    page.goto("#/runs")
     page.get_by_role("link", name=markup).click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(markup)
     expect(fact(page, "Arguments", "Record")).to_contain_text(json.dumps(markup))
@@ -393,7 +358,7 @@ def test_search_tenant_and_paging(app, page):
         with app.using(tenant="europe" if number == 7 else "default"):
             flow.start(f"job-{number}")
     rows = page.get_by_role("list", name="Runs").get_by_role("link")
-    page.goto("")
+    page.goto("#/runs")
     page.get_by_role("link", name="queued 52").click()
     expect(rows).to_have_count(50)
     page.get_by_role("link", name="Next page").click()
@@ -424,7 +389,7 @@ def test_mounted_under_a_prefix_with_a_token_and_read_only(app, page):
 def test_the_demo_fills_every_view_and_each_fits_a_phone(page):
     page.set_viewport_size({"width": 360, "height": 700})
     with demo.live_demo() as app, in_background(Desk(app)) as url:
-        page.goto(url)
+        page.goto(url + "#/runs")
         statuses = page.get_by_role("list", name="Runs").locator(".badge")
         expect(statuses).to_contain_text(["unknown", "blocked", "stalled", "waiting", "running"])
         for view, shown, diagram in (

@@ -163,3 +163,12 @@ def test_a_wrong_setting_is_refused_with_the_choices(desk):
     ):
         reply = desk.get("view/lab/" + path)
         assert reply.status_code == status and says in reply.json()["message"]
+
+
+def test_a_delivery_fault_that_has_nothing_to_change_says_so():
+    def says_so(delivery, checkpoint_every):
+        steps = lab.find("state-replay").perform({"delivery": delivery, "checkpoint_every": checkpoint_every})["steps"]
+        return any("changes nothing" in step["title"] for step in steps)
+
+    assert says_so("first_missing", "4") and says_so("reversed", "3")
+    assert not (says_so("first_missing", "3") or says_so("reversed", "5") or says_so("in_order", "4"))

@@ -105,8 +105,8 @@ class TestEachStore:
 
     def test_a_resolution_is_for_the_attempt_that_was_shown(self, app, desk, pay):
         park(pay, "a/../b?c")
-        [item] = get(desk, "view/run", id="a/../b?c")["pending"]
-        assert (item["name"], item["details"], item["expects"]) == ("pay", {"cents": 5}, ["integer"])
+        [item] = get(desk, "view/run", id="a/../b?c")["needs"]
+        assert (item["name"], item["details"], item["schema"]) == ("pay", {"cents": 5}, {"type": "integer"})
         action = {"id": "a/../b?c", "outcome": "applied", "call": 1, "attempt": 1, "result": 2**62 + 1, "note": "seen"}
         assert desk.post("api/run/resolve", json=action | {"attempt": 2}).status_code == 409
         assert desk.post("api/run/resolve", json=action | {"result": "text"}).status_code == 400

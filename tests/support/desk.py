@@ -7,11 +7,11 @@ from surefoot.desk import server
 
 
 @contextlib.contextmanager
-def in_background(desk, host_app=None):
-    """Serve on a free loopback port while the block lasts, and give the URL. `host_app` has the desk mounted."""
+def in_background(desk, host_app=None, port=0):
+    """Serve on loopback while the block lasts, and give the URL. `host_app` has the desk mounted."""
     serving = server.Server(desk)
     serving.config.app = host_app or desk
-    with server.listen("127.0.0.1", 0) as listener:
+    with server.listen("127.0.0.1", port) as listener:
         thread = threading.Thread(target=serving.run, args=([listener],), daemon=True)
         thread.start()
         try:

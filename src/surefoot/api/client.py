@@ -44,6 +44,10 @@ class Client:
         return self.place.engine.store.label
 
     @property
+    def store_id(self) -> str:
+        return self.place.engine.store.id
+
+    @property
     def max_value_bytes(self) -> int:
         return self.place.engine.settings.max_value_bytes
 
@@ -62,8 +66,13 @@ class Client:
 
     # Many runs
 
-    def page(self, reader: Reader, query: Query) -> list[describe.Listed]:
-        return describe.page(reader, self.place.engine, query)
+    def page(
+        self, reader: Reader, query: Query, keep: Callable[[describe.Listed], bool] | None = None
+    ) -> list[describe.Listed]:
+        return describe.page(reader, self.place.engine, query, keep)
+
+    def listed(self, reader: Reader, head: Head) -> describe.Listed:
+        return describe.Lister(reader, self.place.engine).seen(head)
 
     def every_run(self, query: Query) -> list[describe.Listed]:
         return block(describe.every_run(self.place.engine, query))

@@ -1,7 +1,8 @@
 """Runs as a reader sees them: the log, plus what the lease, the pulse and the workers' heartbeats add."""
 
 import contextlib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -93,22 +94,29 @@ class RunLoader:
         return RunView(history.head, as_seen(summary, history.head, workers, now), history.run, now, reader.now())
 
 
-def page(reader: Reader, engine: Engine, query: Query) -> list[Listed]:
-    """The newest runs that match, as they are seen now. Only the last page is short."""
-    query = replace(query, space="run")
-    workers = list(live_workers(reader, engine).values())
-    now, store_now = engine.system.now(), reader.now()
-    dead = {owner for owner in reader.owners() if engine.system.is_dead(owner)}
+class Lister:
+    """Turns stored listings into what is true now, given the leases and the workers."""
 
-    def seen(head: Head) -> Listed:
+    def __init__(self, reader: Reader, engine: Engine) -> None:
+        self._reader, self._engine = reader, engine
+        self._workers = list(live_workers(reader, engine).values())
+        self._now, self._store_now = engine.system.now(), reader.now()
+        self._is_dead = functools.cache(engine.system.is_dead)
+
+    def seen(self, head: Head) -> Listed:
         summary = head.summary or damaged(None, "Its listing is missing. Run `surefoot verify --rebuild`.")
-        if summary.owner is not None and (summary.owner in dead or head.lease_until < store_now):
-            return Listed(head, look(reader, engine, head.key).summary)
-        return Listed(head, as_seen(summary, head, workers, now))
+        if summary.owner is not None and (head.lease_until < self._store_now or self._is_dead(summary.owner)):
+            return Listed(head, look(self._reader, self._engine, head.key).summary)
+        return Listed(head, as_seen(summary, head, self._workers, self._now))
+
+
+def page(reader: Reader, engine: Engine, query: Query, keep: Callable[[Listed], bool] | None = None) -> list[Listed]:
+    """The newest runs that match, and that `keep` accepts, as they are seen now. Only the last page is short."""
+    query, seen = replace(query, space="run"), Lister(reader, engine).seen
 
     def matches(each: Listed) -> bool:
         has_status = not query.statuses or each.summary.status in query.statuses
-        return has_status and (each.summary.attention or not query.attention)
+        return has_status and (each.summary.attention or not query.attention) and (keep is None or keep(each))
 
     found: dict[int, Listed] = {}
     for each in filter(matches, map(seen, paging.all_heads(reader.search, query))):

@@ -87,8 +87,8 @@ def retry(
 ) -> None:
     """Go on from a failed run's failed call, or replay a blocked run again."""
     target = open_target(run, store, tenant)
-    if cautions := advice.retry_cautions(target):
-        console(stderr=True).print(Text("\n").join(cautions))
+    if warnings := advice.retry_warnings(target):
+        console(stderr=True).print(Text("\n").join(warnings))
         if not yes and sys.stdin.isatty() and not _agrees("Retry?"):
             raise Invalid("Nothing was retried.")
     target.handle.retry(by=by)

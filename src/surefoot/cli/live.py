@@ -104,7 +104,7 @@ def as_text(target: Target, ticks: Iterator[Tick]) -> None:
                 else:
                     lines.append(_line(update))
             if revision != (revision := run.revision):
-                needs = list(advice.needs(target, run)) if seen.summary.status in {*STUCK, Status.WAITING} else []
+                needs = advice.needs(target, run) if seen.summary.status in {*STUCK, Status.WAITING} else []
                 lines += [*needs, Text()] if needs and needs != advised else []
                 advised = needs
             if lines:

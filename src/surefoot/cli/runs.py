@@ -20,7 +20,7 @@ from surefoot.cli.common import (
     warn,
 )
 from surefoot.cli.target import Target, open_target
-from surefoot.cli.timeline import Timeline
+from surefoot.cli.timeline import Printer
 from surefoot.core import report
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
@@ -90,13 +90,13 @@ def show(
 ) -> None:
     """Show a run's timeline, and what it needs next."""
     target = open_target(run, store, tenant)
-    timeline = Timeline(target, whole=all)
-    seen = target.client.read(target.client.loader(run, None if json else timeline.on_event).look)
+    printer = Printer(target, whole=all)
+    seen = target.client.read(target.client.loader(run, None if json else printer.timeline.on_event).look)
     if json:
         print_json(seen.describe())
     verified = seen.verified()
     if not json:
-        console().print(Text("\n").join(timeline.lines(seen, verified)))
+        console().print(Text("\n").join(printer.lines(seen, verified)))
 
 
 def watch(

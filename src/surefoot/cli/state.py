@@ -21,7 +21,7 @@ from surefoot.cli.common import (
     print_json,
     printable,
 )
-from surefoot.core import codec, patch
+from surefoot.core import codec, differences
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.listing import Head
@@ -96,6 +96,7 @@ def state(
 
     head, view = client.read(read)
     if as_json:
+        view |= {"changes": list(map(_change, view["changes"]))} if "changes" in view else {}
         print_json({"name": name, "tenant": tenant, "kind": head.kind, "head": head.link.revision} | view)
         return
     span = (
@@ -111,20 +112,12 @@ def _state_view(reader: Reader, head: Head, at: int | None, diff: tuple[int, int
         position = recovery.state_at(reader, head, at)
         return {"revision": position.link.revision, "value": _as_stored(position.value)}
     old, new = (recovery.state_at(reader, head, revision).value for revision in diff)
-    return {"from": diff[0], "to": diff[1], "changes": list(_changes(old, patch.between(old, new), []))}
+    return {"from": diff[0], "to": diff[1], "changes": list(differences.between(old, new))}
 
 
-def _changes(old: patch.Value, changed: patch.Patch, path: list[str]) -> Iterator[dict[str, Any]]:
-    for key in changed.get("unset", ()):
-        yield {"path": [*path, key], "before": _as_stored(old[key])}
-    for key, value in changed.get("set", {}).items():
-        before = {"before": _as_stored(old[key])} if key in old else {}
-        yield {"path": [*path, key], **before, "after": _as_stored(value)}
-    for key, items in changed.get("extend", {}).items():
-        for index, item in enumerate(items, len(old[key])):
-            yield {"path": [*path, key, index], "after": _as_stored(item)}
-    for key, inner in changed.get("within", {}).items():
-        yield from _changes(old[key], inner, [*path, key])
+def _change(change: differences.Change) -> dict[str, Any]:
+    sides = {"before": change.before, "after": change.after}
+    return {"path": change.path} | {name: msgspec.json.decode(side) for name, side in sides.items() if side}
 
 
 def _stream_view(reader: Reader, head: Head, at: int | None, diff: tuple[int, int] | None) -> dict[str, Any]:
@@ -149,10 +142,9 @@ def _lines(view: dict[str, Any]) -> Iterator[str]:
     if "value" in view:
         yield from json.dumps(view["value"], indent=2, ensure_ascii=False).split("\n")
     for change in view.get("changes", ()):
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in change["path"])[1:]
-        for sign, side in (("-", "before"), ("+", "after")):
-            if side in change:
-                yield f"{sign} {path}: {json.dumps(change[side], ensure_ascii=False)}"
+        for sign, side in (("-", change.before), ("+", change.after)):
+            if side is not None:
+                yield f"{sign} {change.place}: {words.value(side, None)}"
     for event in view.get("events", ()):
         data = json.dumps(event["data"], ensure_ascii=False)
         yield f"{event['revision']:>6}  {words.moment(event['time'])}  {event['type']}  {data}"

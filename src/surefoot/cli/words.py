@@ -7,10 +7,14 @@ from msgspec import Raw
 from rich.text import Text
 
 from surefoot.cli.common import plain, printable
-from surefoot.core import codec, report
+from surefoot.core import report
 from surefoot.core.limits import shorten
 from surefoot.core.listing import Summary
 from surefoot.core.updates import Update
+from surefoot.core.words import counted as counted
+from surefoot.core.words import process as process
+from surefoot.core.words import span as span
+from surefoot.core.words import value as value
 
 COLOURS = {
     "unknown": "bold yellow",
@@ -22,7 +26,6 @@ COLOURS = {
     "failed": "red",
     "cancelled": "magenta",
 }
-_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _LAST_DATE = 253_370_000_000  # a timeout may lie beyond the calendar
 
 
@@ -34,17 +37,6 @@ def headline(id: str, summary: Summary) -> Text:
     reason = summary.reason and f"{' ' if summary.reason.startswith('for ') else ': '}{summary.reason}"
     verb = {"succeeded": "has", "failed": "has", "cancelled": "was"}.get(summary.status, "is")
     return Text.assemble(plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(reason))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def span(seconds: float) -> str:
-    for unit, length in _UNITS:
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{max(seconds, 0):.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
@@ -61,12 +53,7 @@ def invocation(name: str, arguments: str) -> str:
         fields = msgspec.json.decode(arguments or "{}", type=dict[str, Raw])
     except (msgspec.DecodeError, UnicodeError):
         return f"{name}({arguments})"
-    return f"{name}({', '.join(f'{key}={bytes(value).decode()}' for key, value in fields.items())})"
-
-
-def process(owner: str) -> str:
-    host, _, rest = owner.partition("/")
-    return f"process {rest.partition('/')[0]} on {host}" if rest else owner
+    return f"{name}({', '.join(f'{key}={value(stored, None)}' for key, stored in fields.items())})"
 
 
 def milestone(message: str, done: float | None, total: float | None) -> str:
@@ -111,6 +98,6 @@ def sentence(update: Update) -> str:
     said = sentences.get(update.kind, "{call}").format(**facts)
     remark = milestone(update.message, update.done, update.total)
     if update.data is not None:
-        remark = codec.preview(report.stored_form(update.data), 300)
+        remark = value(report.stored_form(update.data), 300)
     joint = " " if remark.startswith("by ") else ": "
     return printable(shorten(said + (remark and joint + remark), 600))

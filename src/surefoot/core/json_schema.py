@@ -88,6 +88,15 @@ def fits(value: Any, schema: Schema) -> bool:
     )
 
 
+def takes_none(schema: Schema) -> bool:
+    return fits(None, schema) and schema.keys() != {"title"}
+
+
+def takes_boolean(schema: Schema) -> bool:
+    """Whether "yes" and "no" are both answers. Of a type that is known only by its name, they are taken not to be."""
+    return fits(True, schema) and fits(False, schema) and schema.keys() != {"title"}
+
+
 def in_words(schema: Schema) -> str:
     """Such as `a JSON string`, or `one of "red", "blue"`."""
     if "anyOf" in schema:

@@ -24,7 +24,7 @@ class Pending(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     run_id: str
     call: int
-    since: float
+    since: float  # when the wait began, or the effect's latest attempt
     details: Any = None  # a wait's details, or an effect's arguments
     until: float | None = None
     key: str | None = None
@@ -35,7 +35,13 @@ def pending(run: Run) -> list[Pending]:
     def about(call: Call, details: Raw, **fields: Any) -> Pending:
         plain = codec.decode(details) if len(details) else None
         names: dict[str, Any] = {"id": wait_id(call), "name": call.site.name, "run_id": run.ref.id}
-        return Pending(call=call.number, since=call.began, details=plain, **names, **fields)
+        return Pending(
+            call=call.number,
+            since=call.attempts[-1].began if call.attempts else call.began,
+            details=plain,
+            **names,
+            **fields,
+        )
 
     effects = [
         about(call, run.arguments_of(call), kind="effect", key=call.intent.key, attempt=len(call.attempts))
@@ -116,6 +122,12 @@ def call_state(run: Run, call: Call, pulse: Pulse | None, now: float) -> str:
     return "waiting" if call.waiting or call.child else "unfinished"
 
 
+def lookup_answer(call: Call) -> str | None:
+    if call.asked is None:
+        return None
+    return call.asked.error or ("not applied" if call.asked.not_applied else "no answer")
+
+
 def _call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, Any]:
     outcome = call.outcome
     described: dict[str, Any] = {
@@ -140,7 +152,7 @@ def _call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, An
             {"outcome": e.outcome, "by": e.by or "lookup", "note": e.note} for e in call.settlements
         ]
     if call.asked:
-        described["lookup"] = call.asked.error or ("not applied" if call.asked.not_applied else "no answer")
+        described["lookup"] = lookup_answer(call)
     if call.waiting:
         described |= {"until": call.waiting.until, "details": shown(call.waiting.details)}
         described["answer"] = _signal(call.answer) if call.answer else None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from surefoot.api.handle import AsyncHandle
-from surefoot.core import codec
+from surefoot.core import codec, words
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.run import Call, Run
@@ -72,7 +72,7 @@ def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:
     preview = source.client(ask).preview_retry(reader, ask.id)
     effects = [
         _about(run, call)
-        | {"key": call.intent.key, "arguments": codec.preview(run.arguments_of(call), 2000), "unknown": call.is_unknown}
+        | {"key": call.intent.key, "arguments": words.value(run.arguments_of(call), 2000), "unknown": call.is_unknown}
         for run, call in preview.resent
         if call.intent
     ]

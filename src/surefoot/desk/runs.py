@@ -6,18 +6,19 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from surefoot.api import describe
+from surefoot.api import advice, describe
 from surefoot.api.client import Client
-from surefoot.core import chain, events, fold
+from surefoot.api.run_tree import RunTree
+from surefoot.core import chain, events, fold, report
 from surefoot.core.chain import Envelope, Key, Validator
 from surefoot.core.errors import Blocked, NotFound
 from surefoot.core.events import Event, RunRef
-from surefoot.core.listing import Head
+from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
+from surefoot.core.timeline import Timeline, entry
 from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS
-from surefoot.desk.captions import caption
+from surefoot.desk.scene import SceneBuilder
 from surefoot.desk.source import Ask, Count, Json, Source
-from surefoot.desk.timeline import Timeline
 from surefoot.store import paging
 from surefoot.store.contract import Reader
 
@@ -37,7 +38,7 @@ class RunAsk(RunRequest, kw_only=True):
 
 class _Kept(NamedTuple):
     loader: describe.RunLoader
-    timeline: Timeline
+    builder: SceneBuilder
     since: float
 
 
@@ -59,15 +60,46 @@ class RunReader:
         kept, self._kept = self._kept, None
         # Starting afresh now and then finds damage to events that were already verified.
         if kept is None or time.monotonic() - kept.since > _TRUSTED_SECONDS:
-            timeline = Timeline(head.link.revision)
-            kept = _Kept(client.loader(ask.id, timeline.on_event), timeline, time.monotonic())
+            builder = SceneBuilder(head.link.revision)
+            kept = _Kept(client.loader(ask.id, builder.on_event), builder, time.monotonic())
         seen = kept.loader.look(reader)
         if kept.loader.is_reusable:
             self._kept = kept
         elif seen.run is not None:  # the loss of its owner was folded, though nobody has recorded it yet
-            kept.timeline.crashes.append(seen.run.changed)
-        scene = kept.timeline.scene(seen, client.feed(reader, ask.id, 2**62, _FEED_ITEMS), ask.updates, ask.last_call)
-        return scene | {"verified": kept.loader.verified}
+            kept.builder.crashes.append(seen.run.changed)
+        scene = kept.builder.scene(seen, client.feed(reader, ask.id, 2**62, _FEED_ITEMS), ask.updates, ask.last_call)
+        return scene | {"verified": kept.loader.verified} | _advice(reader, source, seen, kept.builder.timeline)
+
+
+def _advice(reader: Reader, source: Source, seen: describe.RunView, timeline: Timeline) -> Json:
+    """What the run needs, what the runs that hold it up need, and its relatives."""
+    run, client = seen.run, source.home
+    if run is None:
+        return {"needs": [], "awaited": [], "more_awaited": 0, "tree": []}
+    own = advice.needs(reader, client, run, timeline)
+    own += [advice.after_cancel(run)] if run.cancelled_at is not None and run.end is None else []
+    others, unread = advice.awaited(reader, client, run, advice.MOST_OTHER_RUNS, source.may_open)
+    tree = RunTree(reader, client, may_open=source.may_open).around(run, seen.summary)
+    return {
+        "needs": list(map(_need, own)),
+        "awaited": [
+            _brief(each.ref, each.summary)
+            | {"needs": list(map(_need, each.needs)), "cancel": bool(each.run and each.run.cancelled_at is not None)}
+            for each in others
+        ],
+        "more_awaited": unread,
+        "tree": [_brief(node.ref, node.summary) | {"depth": node.depth, "remark": node.remark} for node in tree],
+    }
+
+
+def _need(need: advice.Need) -> Json:
+    options = [option._asdict() for option in need.options]
+    return msgspec.structs.asdict(need) | {"details": report.shown(need.details, 2**62), "options": options}
+
+
+def _brief(ref: RunRef | None, summary: Summary | None) -> Json:
+    about = {"workflow": summary.workflow, "status": summary.status, "reason": summary.reason} if summary else {}
+    return ({"id": ref.id, "tenant": ref.tenant} if ref else {}) | about
 
 
 def _replay(
@@ -91,12 +123,12 @@ def _replay(
 def _past(reader: Reader, client: Client, head: Head, at: int, ask: RunAsk) -> Json:
     if not 1 <= at <= head.link.revision:
         raise NotFound(f"Run {ask.id!r} has revisions 1 to {head.link.revision}, and no revision {at}.")
-    timeline = Timeline(at)
-    validator, folded = _replay(reader, head.key, at, timeline.on_event)
+    builder = SceneBuilder(at)
+    validator, folded = _replay(reader, head.key, at, builder.on_event)
     if validator.position.revision < at:
         validator.finish(head.link)
     items = client.feed(reader, ask.id, (at << PLACE_BITS) + FIRST_FEED_PLACE, _FEED_ITEMS)
-    scene = timeline.scene(timeline.view_at(folded[0], items, folded[0].latest), items, ask.updates, ask.last_call)
+    scene = builder.scene(builder.view_at(folded[0], items, folded[0].latest), items, ask.updates, ask.last_call)
     if not folded[0].in_flight:  # heartbeats are kept only while an attempt runs
         scene["heartbeat_age"] = scene["inspector"]["heartbeat_age"] = None
     return scene
@@ -119,7 +151,7 @@ def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
     key = head.key
     steps: list[Json] = []
     try:
-        _replay(reader, key, None, lambda *told: steps.append(caption(*told)))[0].finish(head.link)
+        _replay(reader, key, None, lambda *told: steps.append(entry(*told)._asdict()))[0].finish(head.link)
     except Blocked as damage:
         error = str(damage)
     delivered = list(map(plain_record, paging.records(reader, key)))

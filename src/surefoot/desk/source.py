@@ -7,6 +7,7 @@ import msgspec
 
 from surefoot.api.client import Client
 from surefoot.core.errors import NotFound
+from surefoot.core.events import RunRef
 from surefoot.core.limits import check_tenant
 
 Json = dict[str, Any]
@@ -32,6 +33,9 @@ class Source:
         if self.only_tenant not in (None, ask.tenant):
             raise NotFound(f"This desk shows only the tenant {self.only_tenant!r}, not {ask.tenant!r}.")
         return check_tenant(ask.tenant)
+
+    def may_open(self, ref: RunRef) -> bool:
+        return self.only_tenant in (None, ref.tenant)
 
     def client(self, ask: Ask) -> Client:
         return self.home.in_tenant(self.tenant_filter(ask) or self.home.tenant)

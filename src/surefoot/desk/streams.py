@@ -1,5 +1,7 @@
 """States and streams: the list, any revision with its difference, verification, and compensation."""
 
+import contextlib
+from collections.abc import Callable
 from itertools import islice, takewhile
 from typing import Annotated
 
@@ -7,7 +9,7 @@ import msgspec
 
 from surefoot.admin import audit
 from surefoot.api.streams import recovery
-from surefoot.core import checkpoint, codec, patch, report, streams
+from surefoot.core import checkpoint, differences, patch, report, streams, words
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Error
 from surefoot.core.limits import MAX_ID_LENGTH, check_id, shorten, storable_text
@@ -22,7 +24,8 @@ from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _REVISIONS_SHOWN = 20
-_CHANGES_SHOWN = 100
+_CHANGES_SHOWN = 2000
+_SIDE_LENGTH = 300
 _CHECKPOINTS_SEARCHED = 32
 _WHOLE_VALUE_BYTES = 100_000
 
@@ -39,6 +42,12 @@ class StreamRequest(Ask, kw_only=True):
 
 class StreamAsk(StreamRequest, kw_only=True):
     at: Count | None = None
+
+
+class Comparison(StreamAsk, kw_only=True):
+    base_name: str
+    base_tenant: str
+    base_at: Count
 
 
 class Compensate(StreamRequest, kw_only=True):
@@ -66,6 +75,16 @@ def _head(reader: Reader, source: Source, ask: StreamRequest) -> Head:
 
 
 def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
+    return _at_revision(reader, source, ask, _difference)
+
+
+def for_page(reader: Reader, source: Source, ask: StreamAsk) -> Json:
+    """As `at_revision`, with the difference as `surefoot state --diff` gives it."""
+    return _at_revision(reader, source, ask, _changes)
+
+
+def _at_revision(reader: Reader, source: Source, ask: StreamAsk, compare: Callable[[Value, Value], object]) -> Json:
+    """`blocked` says that this revision cannot be read. `damage` may also lie before it, behind a checkpoint."""
     head = _head(reader, source, ask)
     end, floor = head.link.revision, recovery.floor_of(head).revision
     at = end if ask.at is None else ask.at
@@ -73,19 +92,30 @@ def at_revision(reader: Reader, source: Source, ask: StreamAsk) -> Json:
     if at < floor:
         raise streams.pruned(head.key, at, floor)
     after = max(at - _REVISIONS_SHOWN, floor)
-    shown = _about(head) | {"first": floor, "head": end, "at": at, "blocked": None}
-    try:
-        events = recovery.events(reader, head, after, at - after)
-    except Blocked as damage:
-        events, shown["blocked"] = _sound_part(reader, head, after, damage), str(damage)
+    events, damage = _readable_events(reader, head, after, at)
+    shown = _about(head) | {"first": floor, "head": end, "at": at, "blocked": damage, "damage": damage}
     recent = takewhile(lambda each: each.link.revision > after, recovery.checkpoints(reader, head.key, None, at))
     marked = {each.link.revision for each in recent if checkpoint.is_whole(head.key, each)}
     shown["revisions"] = [each | {"checkpoint": each["revision"] in marked} for each in _told(head, events)]
+    shown["unreadable"] = sorted(set(range(after + 1, at + 1)) - {each.revision for each in events})
     if head.kind == "state":
-        return shown | _state(reader, head, at) | {"cannot_compensate": _why_no_compensation(reader, head)}
+        return shown | _state(reader, head, at, compare) | {"cannot_compensate": _why_no_compensation(reader, head)}
     last = events[-1] if events and events[-1].revision == at else None
     event = last and _revision(last) | {"data": report.shown(stored_form(last.data), _WHOLE_VALUE_BYTES)}
     return shown | {"event": event, "projections": _projections(reader, head.key, at)}
+
+
+def _readable_events(reader: Reader, head: Head, after: int, upto: int) -> tuple[list[Event], str | None]:
+    """Those that verify against the link before them, on either side of any damage, and the first damage found."""
+    with contextlib.suppress(Blocked):
+        return recovery.events(reader, head, after, upto - after), None
+    found, first = [], None
+    for revision in range(after, upto):
+        try:
+            found += recovery.events(reader, head, revision, 1)
+        except Blocked as damage:
+            first = first or str(damage)
+    return found, first
 
 
 def _sound_part(reader: Reader, head: Head, after: int, damage: Blocked) -> list[Event]:
@@ -97,7 +127,7 @@ def _sound_part(reader: Reader, head: Head, after: int, damage: Blocked) -> list
 
 def _revision(event: Event) -> Json:
     about = {"revision": event.revision, "type": event.type, "time": event._time, "id": event.id}
-    return about | {"detail": codec.preview(stored_form(event.data))}
+    return about | {"detail": words.value(stored_form(event.data))}
 
 
 def _change(event: Event) -> Json:
@@ -105,30 +135,30 @@ def _change(event: Event) -> Json:
     data = event.data
     try:
         if event.type == "state.add":
-            words = f"{data['key']} {data['delta']:+}"
+            detail = f"{data['key']} {data['delta']:+}"
         elif event.type == "state.push":
-            words = f"{data['key']}: {codec.preview(stored_form(data['item']))}"
+            detail = f"{data['key']}: {words.value(stored_form(data['item']))}"
         elif event.type == "state.compensate":
-            words = f"undoes {data['undoes']}"
+            detail = f"undoes {data['undoes']}"
         else:
-            words = ", ".join(key for part in data["patch"].values() for key in part) or "no change"
+            detail = ", ".join(key for part in data["patch"].values() for key in part) or "no change"
     except (KeyError, TypeError, ValueError, AttributeError):  # the fold, not this, judges a malformed change
         return _revision(event)
-    return _revision(event) | {"type": event.type.removeprefix("state."), "detail": storable_text(words, 200)}
+    return _revision(event) | {"type": event.type.removeprefix("state."), "detail": storable_text(detail, 200)}
 
 
 def _told(head: Head, events: list[Event]) -> list[Json]:
     return list(map(_change if head.kind == "state" else _revision, events))
 
 
-def _state(reader: Reader, head: Head, at: int) -> Json:
+def _state(reader: Reader, head: Head, at: int, compare: Callable[[Value, Value], object]) -> Json:
     """A state is blocked only if recovery would be: damage behind a sound checkpoint is for verification to report."""
     try:
         position = recovery.state_at(reader, head, at)
     except Blocked as damage:
         return {"blocked": str(damage), "value": None, "difference": None}
     try:
-        difference = _difference(recovery.state_at(reader, head, at - 1).value if at else {}, position.value)
+        difference = compare(recovery.state_at(reader, head, at - 1).value if at else {}, position.value)
     except Error:
         difference = None
     return {
@@ -138,14 +168,29 @@ def _state(reader: Reader, head: Head, at: int) -> Json:
     }
 
 
+def _changes(before: Value, after: Value) -> Json:
+    found = differences.between(before, after)
+    rows = [(storable_text(each.place, 1000), *each.excerpts(_SIDE_LENGTH)) for each in islice(found, _CHANGES_SHOWN)]
+    return {"rows": rows, "more": sum(1 for _ in found)}
+
+
+def compared(reader: Reader, source: Source, ask: Comparison) -> Json:
+    def value(side: StreamAsk) -> Value:
+        head = recovery.require(reader, source.client(side).place.key("stream", side.name), "state")
+        return recovery.state_at(reader, head, side.at).value
+
+    return _changes(value(StreamAsk(name=ask.base_name, tenant=ask.base_tenant, at=ask.base_at)), value(ask))
+
+
 def _difference(before: Value, after: Value) -> list[Json]:
+    """By top-level key, as the JSON API gives it."""
     changed = (
         key
         for key in before | after
         if key not in before or key not in after or not patch.is_same(before[key], after[key])
     )
     changes = []
-    for key in islice(changed, _CHANGES_SHOWN):
+    for key in changed:
         sides = {name: value[key] for name, value in (("before", before), ("after", after)) if key in value}
         change: Json = {"key": storable_text(key, 1000)}
         if all(type(sides.get(name)) is list for name in ("before", "after")):  # a long list changes at its end

@@ -73,6 +73,8 @@ class Desk:
                 self._guarded("/view/desk", self._about),
                 self._document("/view/run", runs.RunAsk, runs.RunReader),
                 self._document("/view/run/history", runs.RunRequest, lambda: runs.whole_history),
+                self._document("/view/stream", streams.StreamAsk, lambda: streams.for_page),
+                self._document("/view/stream/changes", streams.Comparison, lambda: streams.compared),
                 self._document("/view/stream/history", streams.StreamRequest, lambda: streams.whole_history),
                 self._guarded("/view/lab", self._experiments),
                 self._guarded("/view/lab/{name}", self._experiment),
@@ -131,7 +133,14 @@ class Desk:
 
     async def _about(self, request: Request, by: str) -> Response:
         store = await self._source.home.aread(lambda reader: listing.store_name(self._source))
-        return _json({"store": store, "read_only": self._read_only, "tenant": self._source.only_tenant})
+        return _json(
+            {
+                "store": store,
+                "store_id": self._source.home.store_id,
+                "read_only": self._read_only,
+                "tenant": self._source.only_tenant,
+            }
+        )
 
     async def _updates(self, request: Request, by: str) -> Response:
         resumed = {"after": cursor} if (cursor := request.headers.get("last-event-id")) else {}

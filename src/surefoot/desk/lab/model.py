@@ -7,7 +7,7 @@ from surefoot.core.arguments import fingerprint
 from surefoot.core.chain import Envelope, Key, Record, Validator
 from surefoot.core.events import Event, RunRef
 from surefoot.core.run import Run
-from surefoot.desk.timeline import Timeline
+from surefoot.desk.scene import SceneBuilder
 
 
 def stored(value: object) -> Raw:
@@ -18,7 +18,7 @@ class ModelRun:
     run: Run
 
     def __init__(self, id: str, workflow: str, arguments: Raw, now: float, *, once: bool = False) -> None:
-        self.timeline = Timeline()
+        self.builder = SceneBuilder()
         self.records: list[Record] = []
         self._ref = RunRef("default", id)
         self._validator = Validator(Key("default", "run", id), self._fold)
@@ -47,4 +47,4 @@ class ModelRun:
             self.run = fold.begin(self._ref, event, envelope.time)
         else:
             fold.apply(self.run, event, envelope.time)
-        self.timeline.on_event(self.run, event, envelope.time)
+        self.builder.on_event(self.run, event, envelope.time)

@@ -51,7 +51,7 @@ class _Worker:
             self._advance()
             self._beat()
             outcome.frames.append(self._frame())
-        outcome.steps = [step | {"at": step["time"]} for step in self._model.timeline.transitions]
+        outcome.steps = [step | {"at": step["time"]} for step in self._model.builder.transitions]
         outcome.events = list(map(plain_record, self._model.records))
         return outcome
 
@@ -110,8 +110,8 @@ class _Worker:
                 self._feed.append((self._run.revision << PLACE_BITS, item))
 
     def _frame(self) -> Json:
-        timeline = self._model.timeline
-        scene = timeline.scene(timeline.view_at(self._run, self._feed, self._now), self._feed, self._chosen["updates"])
+        builder = self._model.builder
+        scene = builder.scene(builder.view_at(self._run, self._feed, self._now), self._feed, self._chosen["updates"])
         scene["inspector"]["units_total"] = len(_CALLS)
         if self._chosen["heartbeats"] == "off":
             scene["heartbeat_age"] = scene["inspector"]["heartbeat_age"] = None

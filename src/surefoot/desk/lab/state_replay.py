@@ -8,6 +8,7 @@ from surefoot.core.chain import Key, Link, Record
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Conflict
 from surefoot.core.state import Change, Position
+from surefoot.core.words import counted
 from surefoot.desk.lab.experiment import ON_OFF, Chosen, Experiment, Outcome, Setting
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Json
@@ -135,7 +136,11 @@ class _Counter:
         title = f"Loads {_count(self._memory)} from the checkpoint" if start.revision else "Starts from 0"
         self._tell(title, f"At revision {start.revision}.", "plain", "memory")
         if "off" not in (self._chosen["history"], self._chosen["replay"]):
-            self._replay(self._deliver(start), head)
+            delivered = self._deliver(start)
+            if self._chosen["delivery"] != "in_order" and delivered == self._log[start.revision :]:
+                left = f"The checkpoint leaves {counted(len(delivered), 'event')} to deliver."
+                self._tell("The delivery fault changes nothing", f"{left} Try another interval.", "warn", "memory")
+            self._replay(delivered, head)
         if self._outcome.error is None:
             is_behind = self._memory.link != head
             self._status = "behind" if is_behind else "recovered"

@@ -1,8 +1,9 @@
 // The dialogs for acting on a run. Each holds the item as it was when opened, so it acts on what the person saw.
 import { post, useDocument } from "./api.js";
 import { Confirm } from "./dialog.js";
-import { json } from "./format.js";
-import { Notice, Pending, Value } from "./parts.js";
+import { useForm } from "./form.js";
+import { moment } from "./format.js";
+import { Check, Facts, Notice, Pending, Value } from "./parts.js";
 import { html, useState } from "./ui.js";
 
 const OUTCOMES = [
@@ -24,50 +25,69 @@ const Resends = ({ effects }) => html`
       ${effect.unknown && html`<p>An earlier attempt may have been applied.</p>`}`)}
   <//>`;
 
-function JsonField({ label, expects, value, onInput, required }) {
-  const hint = expects.length ? `JSON ${expects.join(" or ")}` : "JSON";
-  return html`
-    <label class="field"><span>${label} (${hint})</span>
-      <textarea class="code" rows="2" spellcheck=${false} required=${required} value=${value} onInput=${(event) => onInput(event.target.value)} />
-    </label>`;
+// What to look for in the provider's records.
+export function SentFacts({ need }) {
+  const facts = [
+    ["Arguments", html`<${Value} value=${need.details} label="Arguments" />`],
+    ["Key", html`<code>${need.key}</code>`],
+    ["Sent", need.sent.toReversed().map(([attempt, time]) => html`<p>${moment(time)} <small>attempt ${attempt}</small></p>`)],
+    need.lookup && ["Lookup", need.lookup],
+  ];
+  return html`<${Facts} facts=${facts} />`;
 }
 
-export function Resolve({ run, item, onClose }) {
-  const [outcome, setOutcome] = useState(item.problem ? "applied" : null);
-  const [result, setResult] = useState("");
+export const Outcomes = ({ outcome, onChange, isCancelled }) => html`
+  <fieldset class="choices">
+    <legend>What does the provider say?</legend>
+    ${OUTCOMES.map(([value, label, consequence]) => html`
+      <label><input type="radio" name="outcome" checked=${outcome === value} onChange=${() => onChange(value)} />
+        <span><b>${label}</b><small>${isCancelled ? "The run stays cancelled." : consequence}</small></span></label>`)}
+  </fieldset>`;
+
+export const Note = ({ note, onInput }) => html`
+  <label class="field"><span>Note</span>
+    <input maxlength="4000" placeholder="How you know" value=${note} onInput=${(event) => onInput(event.target.value)} /></label>`;
+
+export function Resolve({ run, need, onClose }) {
+  const isUnknown = need.kind === "effect";
+  const [outcome, setOutcome] = useState(isUnknown ? null : "applied");
+  const [form, readResult] = useForm(need.schema, "Result");
+  const [givesNone, setGivesNone] = useState(false);
   const [note, setNote] = useState("");
   const isResent = outcome === "not_applied" && !run.cancel;
-  const needsResult = item.expects.length > 0 && !item.expects.includes("null");
-  const send = () => post(
-    "api/run/resolve",
-    { ...target(run), outcome, call: item.call, attempt: item.attempt, note },
-    outcome === "applied" && result.trim() ? { result } : {},
-  );
+  function send() {
+    const result = outcome !== "applied" ? undefined : givesNone ? "null" : readResult();
+    if (outcome === "applied" && result === undefined && need.needs_result) throw new Error("The result is required: the workflow goes on with it.");
+    const fields = { ...target(run), outcome, call: need.call, attempt: need.attempt, note };
+    return post("api/run/resolve", fields, outcome === "applied" && (result || !isUnknown) ? { result: result ?? "null" } : {});
+  }
   return html`
-    <${Confirm} title="Resolve ${item.name}" verb=${isResent ? "Resolve and allow a resend" : "Resolve"} isRisky=${isResent}
+    <${Confirm} title="Resolve ${need.name} (call ${need.call})" verb=${isResent ? "Resolve and allow a resend" : "Resolve"} isRisky=${isResent}
       isReady=${outcome !== null} onConfirm=${send} onClose=${onClose}>
-      <fieldset class="choices">
-        <legend>What does the provider say?</legend>
-        ${OUTCOMES.filter(([value]) => !item.problem || value !== "not_applied").map(([value, label, consequence]) => html`
-          <label><input type="radio" name="outcome" checked=${outcome === value} onChange=${() => setOutcome(value)} />
-            <span><b>${label}</b><small>${run.cancel ? "The run stays cancelled." : consequence}</small></span></label>`)}
-      </fieldset>
+      <${SentFacts} need=${need} />
+      ${isUnknown && html`<${Outcomes} outcome=${outcome} onChange=${setOutcome} isCancelled=${Boolean(run.cancel)} />`}
       ${outcome === "applied" && html`
-        <${JsonField} label="Result" expects=${item.expects} required=${needsResult && !run.cancel} value=${result} onInput=${setResult} />`}
-      ${isResent && html`<${Resends} effects=${[{ ...item, id: run.id, arguments: json(item.details) }]} />`}
-      <label class="field"><span>Note</span>
-        <input maxlength="4000" placeholder="How you know" value=${note} onInput=${(event) => setNote(event.target.value)} /></label>
+        ${!givesNone && form}
+        ${need.needs_result
+          ? html`<${Check} isChecked=${givesNone} onChange=${setGivesNone}>I have none. The workflow gets None, and may fail for good.<//>`
+          : html`<p class="hint">If this is left empty, the workflow gets None.</p>`}`}
+      ${isResent && html`<${Notice} tone="warn"><b>This can send again:</b> <bdi>${need.name}</bdi>, with the arguments above.<//>`}
+      <${Note} note=${note} onInput=${setNote} />
     <//>`;
 }
 
-export function Answer({ run, item, verb, value, onClose }) {
-  const [typed, setTyped] = useState("");
-  const send = () => post("api/run/signal", { ...target(run), name: item.id }, { value: value ?? typed });
+export function Answer({ run, need, verb, value, onClose }) {
+  const [form, read] = useForm(need.schema, "Answer");
+  function send() {
+    const answer = value ?? read();
+    if (answer === undefined) throw new Error("The answer is empty. To send nothing, enter the JSON null.");
+    return post("api/run/signal", { ...target(run), name: need.wait }, { value: answer });
+  }
   return html`
-    <${Confirm} title="${verb}: ${item.name}" verb=${verb} onConfirm=${send} onClose=${onClose}>
-      ${item.details != null && html`<${Value} value=${item.details} label="Details" />`}
-      ${!value && html`<${JsonField} label="Answer" expects=${item.expects} required value=${typed} onInput=${setTyped} />`}
-      <p class="hint">The run goes on with this answer. It cannot be taken back.</p>
+    <${Confirm} title="${verb}: ${need.name}" verb=${verb} onConfirm=${send} onClose=${onClose}>
+      ${need.details != null && html`<${Value} value=${need.details} label="Details" />`}
+      ${!value && form}
+      <p class="hint">Run <bdi>${run.id}</bdi> goes on with this answer. It cannot be taken back.</p>
     <//>`;
 }
 

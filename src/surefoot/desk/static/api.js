@@ -6,6 +6,10 @@ import { useLayoutEffect, useState } from "./ui.js";
 const RECONNECT_MS = 1500;
 let token = recall("sessionStorage", "token");
 
+// For the frame to hear: "unauthorized", and "reconnected", after which the desk may be serving another store.
+export const connection = new EventTarget();
+const announce = (what) => connection.dispatchEvent(new Event(what));
+
 export function setToken(value) {
   token = value;
   keep("sessionStorage", "token", value);
@@ -23,6 +27,7 @@ async function request(path, { headers, ...options } = {}) {
   const authorization = token ? { authorization: `Bearer ${token}` } : {};
   const response = await fetch(path, { headers: { ...authorization, ...headers }, ...options });
   if (response.ok) return response;
+  if (response.status === 401) announce("unauthorized");
   const { message } = await response.json().catch(() => ({}));
   throw Object.assign(new Error(message ?? `The desk answered ${response.status}.`), { status: response.status });
 }
@@ -31,19 +36,12 @@ export async function get(path, parameters, signal) {
   return parse(await (await request(path + query(parameters), { signal })).text());
 }
 
-// `texts` are fields that a person typed as JSON. They are sent as typed, so that no number is rounded on the way.
+// `texts` are fields that are JSON text already. They are sent as they are, so that no number is rounded on the way.
 export async function post(path, fields, texts = {}) {
-  const typed = Object.entries(texts).map(([name, text]) => {
-    try {
-      JSON.parse(text);
-    } catch {
-      throw new Error(`The ${name} is not valid JSON. Text needs quotes, as in "re_123".`);
-    }
-    return `,"${name}":${text}`;
-  });
+  const typed = Object.entries(texts).map(([name, text]) => `,"${name}":${text}`);
   const body = `${JSON.stringify(fields).slice(0, -1)}${typed.join("")}}`;
   try {
-    await request(path, { method: "POST", headers: { "content-type": "application/json" }, body });
+    return parse(await (await request(path, { method: "POST", headers: { "content-type": "application/json" }, body })).text());
   } catch (error) {
     throw error.status ? error : new Error("No answer came, so this may or may not be recorded. Look before repeating it.");
   }
@@ -72,30 +70,37 @@ export function useVisible() {
   return isVisible;
 }
 
-// A document, fetched once or followed live. The last one stays while the next is on its way.
-export function useDocument(path, parameters, { live = false, skip = false } = {}) {
+// A document, fetched once or followed live. The last one stays while the next is on its way, and an outage is waited out.
+export function useDocument(path, parameters, { live = false, skip = false, version } = {}) {
   const [state, setState] = useState({});
   const address = path + query(parameters);
   const isFollowed = useVisible() && live; // a browser allows few connections, so a hidden tab gives its own up
   useLayoutEffect(() => {
     if (skip) return setState({});
     const abort = new AbortController();
-    const show = (data) => abort.signal.aborted || setState({ data, address });
+    let isOutage = false;
+    const show = (data) => {
+      if (abort.signal.aborted) return;
+      if (isOutage) announce("reconnected");
+      isOutage = false;
+      setState({ data, address, version });
+    };
     (async () => {
       do {
         try {
           await (isFollowed ? follow(address, abort.signal, show) : get(address, {}, abort.signal).then(show));
         } catch (error) {
           if (abort.signal.aborted) return;
+          isOutage = !error.status || error.status >= 500;
           const message = error.status ? error.message : "The desk cannot be reached. What is shown may be out of date.";
-          setState((old) => ({ ...(old.address === address && old), error: message }));
+          setState((old) => ({ ...(old.address === address && isOutage && old), error: message }));
           await new Promise((resume) => setTimeout(resume, RECONNECT_MS));
         }
-      } while (isFollowed && !abort.signal.aborted);
+      } while ((isFollowed || isOutage) && !abort.signal.aborted);
     })();
     return () => abort.abort();
-  }, [address, isFollowed, skip]);
-  return { ...state, isCurrent: state.address === address };
+  }, [address, isFollowed, skip, version]);
+  return { ...state, isCurrent: state.address === address && state.version === version };
 }
 
 // The document at the player's revision. One request is in flight at a time, however fast the scrubber moves.

@@ -16,18 +16,22 @@ function Rows({ title, baseline, current }) {
     </tbody>`;
 }
 
-export function Baseline({ topic, current }) {
-  const [baseline, setBaseline] = useKept("sessionStorage", `baseline.${topic}`);
+// With `comparison`, its `point` is captured too, and its `Changes` takes the place of the row named `replaces`.
+export function Baseline({ topic, store = "", current, comparison }) {
+  const [baseline, setBaseline] = useKept("sessionStorage", `baseline.${store}.${topic}`);
+  const isCompared = baseline?.point && comparison;
+  const rows = (facts) => facts.filter((fact) => !(isCompared && fact?.[0] === comparison.replaces));
   const tools = html`
-    <button onClick=${() => setBaseline(current)}>${baseline ? "Replace baseline" : "Capture baseline"}</button>
+    <button onClick=${() => setBaseline({ ...current, point: comparison?.point })}>${baseline ? "Replace baseline" : "Capture baseline"}</button>
     ${baseline && html`<button class="quiet" onClick=${() => setBaseline(null)}>Clear baseline</button>`}`;
   return html`
     <${Panel} title="Baseline" tools=${tools}>
       ${baseline
         ? html`<table class="compare">
             <${Rows} title="Settings" baseline=${baseline.settings} current=${current.settings} />
-            <${Rows} title="Result" baseline=${baseline.result} current=${current.result} />
-          </table>`
+            <${Rows} title="Result" baseline=${rows(baseline.result)} current=${rows(current.result)} />
+          </table>
+          ${isCompared && html`<${comparison.Changes} from=${baseline.point} to=${comparison.point} />`}`
         : html`<p class="hint">Capture what is on screen. Then change a setting or the time, and compare the two here.</p>`}
     <//>`;
 }

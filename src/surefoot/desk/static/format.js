@@ -28,9 +28,12 @@ export const words = (name) => name.replaceAll("_", " ");
 // A waiting run's reason goes on from the word "waiting".
 export const reasonOf = ({ status, reason }) => (status === "waiting" && reason.startsWith("for ") ? `waiting ${reason}` : reason);
 
+// An integer beyond 64 bits is stored as {"$int": hex}.
+export const withDigits = (text) => text.replace(/\{\s*"\$int":\s*"(-?)(0x[0-9a-f]+)"\s*\}/g, (_, sign, hex) => sign + BigInt(hex));
+
 export function json(value, indent) {
-  if (value?.$preview !== undefined) return `${value.$preview} (${count(value.$size)} bytes in all)`;
-  return JSON.stringify(value, null, indent) ?? NONE;
+  if (value?.$preview !== undefined) return `${withDigits(value.$preview)} (${count(value.$size)} bytes in all)`;
+  return withDigits(JSON.stringify(value, null, indent) ?? NONE);
 }
 
 export function progress({ message, done, total } = {}) {

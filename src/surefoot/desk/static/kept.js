@@ -1,5 +1,5 @@
 // What the browser keeps between visits. Storage may be forbidden or full, and the page must work regardless.
-import { useState } from "./ui.js";
+import { useLayoutEffect, useState } from "./ui.js";
 
 export function recall(storage, key) {
   try {
@@ -19,9 +19,16 @@ export function keep(storage, key, value) {
   }
 }
 
+// It follows what other tabs keep under the same key, so that a write from this one does not undo theirs.
 export function useKept(storage, key) {
-  const [state, setState] = useState(() => ({ value: recall(storage, key), isSaved: true }));
-  return [state.value, (value) => setState({ value, isSaved: keep(storage, key, value) }), state.isSaved];
+  const [state, setState] = useState({});
+  useLayoutEffect(() => {
+    const update = (event) => event.key === `surefoot.${key}` && setState({});
+    addEventListener("storage", update);
+    return () => removeEventListener("storage", update);
+  }, [key]);
+  const { value, isSaved } = state.key === key ? state : { value: recall(storage, key), isSaved: true };
+  return [value, (value) => setState({ key, value, isSaved: keep(storage, key, value) }), isSaved];
 }
 
 export function download(name, type, text) {

@@ -8,7 +8,7 @@ export const Stage = ({ step, scores, children }) => html`
       <p class="caption ${step.tone}" role="status"><b class="tinted">${step.title}</b><small>${step.detail}</small></p>
       <dl class="scores">${scores.map(([name, number, tone]) => html`<div class=${tone}><dt>${name}</dt><dd class="tinted">${number}</dd></div>`)}</dl>
     </div>
-    <${Sideways} label="Experiment diagram"><div class="stage">${children}</div><//>
+    <${Sideways} label="Experiment diagram" follow=".box.active" moment=${step.at}><div class="stage">${children}</div><//>
   </section>`;
 
 export const Box = ({ title, remark, isActive, isDown, children }) => html`

@@ -32,7 +32,7 @@ function Experiment({ about, given }) {
         <${Select} label=${setting.label} value=${chosen[setting.name]} choices=${Object.entries(setting.choices)} disabled=${!applies(setting)}
           onChange=${(value) => amend("lab", { ...given, experiment: about.name, [setting.name]: value })} />`)}
     </section>
-    ${!data ? html`<${Pending} error=${error} />` : html`
+    ${!data || error ? html`<${Pending} error=${error} />` : html`
       <${Playback} player=${player} position=${isTimed ? `${player.at} s` : `Transition ${player.at}`} topic=${about.name} subject=${about.title}
         settings=${about.settings.filter(applies).map(({ name, label, choices }) => [label, choices[chosen[name]]])}
         snapshot=${snapshotOf(frame)} steps=${steps} loadHistory=${() => data}>

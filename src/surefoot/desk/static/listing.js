@@ -1,32 +1,63 @@
 // Search, tenant and paging, for the lists of runs and of streams.
+import { keep, recall } from "./kept.js";
 import { Select } from "./parts.js";
-import { amend, link } from "./route.js";
-import { html, useEffect, useState } from "./ui.js";
+import { amend, current, link } from "./route.js";
+import { html, useEffect, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const TYPING_MS = 200;
+export const FIRST_PAGE = { page: null, earlier: null };
 
 export function Narrow({ view, parameters, tenants = [], placeholder }) {
-  const narrow = (change) => amend(view, { ...parameters, page: null, ...change });
-  const search = parameters.search ?? "";
   const [typed, setTyped] = useState(null);
-  useEffect(() => {
-    if (typed === null || typed === search) return setTyped(null);
-    const timer = setTimeout(() => narrow({ search: typed }), TYPING_MS);
-    return () => clearTimeout(timer);
-  }, [typed, parameters]);
+  const timer = useRef();
+  useEffect(() => () => clearTimeout(timer.current), []);
+  // From the address as it is now: what was drawn may be older than the last choice.
+  function narrow(change) {
+    if (current().view === view) amend(view, { ...current().parameters, ...FIRST_PAGE, ...change });
+  }
+  function type({ target: { value } }) {
+    setTyped(value);
+    clearTimeout(timer.current);
+    timer.current = setTimeout(() => {
+      narrow({ search: value });
+      setTyped(null);
+    }, TYPING_MS);
+  }
   const choices = [["", "All tenants"], ...tenants.map((tenant) => [tenant, tenant])];
   return html`
     <div class="narrow" role="search">
-      <input type="search" aria-label="Search" placeholder=${placeholder} maxlength="512" value=${typed ?? search}
-        onInput=${(event) => setTyped(event.target.value)} />
+      <input type="search" aria-label="Search" placeholder=${placeholder} maxlength="512" value=${typed ?? parameters.search ?? ""} onInput=${type} />
       ${(tenants.length > 1 || parameters.tenant) &&
       html`<${Select} bare label="Tenant" value=${parameters.tenant ?? ""} choices=${choices} onChange=${(tenant) => narrow({ tenant })} />`}
     </div>`;
 }
 
-export const Pager = ({ view, parameters, next }) =>
-  (next || parameters.page) && html`
-    <nav class="pager" aria-label="Pages" onClick=${() => scrollTo(0, 0)}>
-      ${parameters.page && html`<a class="button" href=${link(view, { ...parameters, page: null })}>First page</a>`}
-      ${next && html`<a class="button" href=${link(view, { ...parameters, page: next })}>Next page</a>`}
+// A cursor leads only forward, so the address keeps those of the earlier pages.
+export function Pager({ view, parameters, next }) {
+  const { page } = parameters;
+  const earlier = parameters.earlier?.split(",") ?? [];
+  const to = (label, page, earlier) => html`<a class="button" href=${link(view, { ...parameters, page, earlier: earlier.join() })}>${label}</a>`;
+  return (next || page) && html`
+    <nav class="pager" aria-label="Pages">
+      ${earlier.length > 0 && to("First page", null, [])}
+      ${page && to("Previous page", earlier.at(-1), earlier.slice(0, -1))}
+      ${next && to("Next page", next, page ? [...earlier, page] : [])}
     </nav>`;
+}
+
+// Remembers a list's address and how far it was scrolled, and goes back there once its rows are drawn again.
+export function useReturnPoint(view, isDrawn) {
+  const address = location.hash;
+  useLayoutEffect(() => {
+    if (!isDrawn) return;
+    const last = recall("sessionStorage", `list.${view}`);
+    scrollTo(0, last?.address === address ? last.top : 0);
+    const note = () => location.hash === address && keep("sessionStorage", `list.${view}`, { address, top: scrollY });
+    note();
+    addEventListener("scroll", note);
+    return () => removeEventListener("scroll", note);
+  }, [address, isDrawn]);
+}
+
+export const BackLink = ({ view, children }) =>
+  html`<a class="back" href=${recall("sessionStorage", `list.${view}`)?.address ?? link(view)}>${children}</a>`;

@@ -1,9 +1,9 @@
 // The frame around every view: navigation, theme and the token.
-import { get, setToken } from "./api.js";
+import { connection, get, setToken } from "./api.js";
 import { useKept } from "./kept.js";
 import { Badge, Empty, Notice, Pending } from "./parts.js";
 import { link, useRoute } from "./route.js";
-import { About, html, render, useEffect, useErrorBoundary, useLayoutEffect, useRef, useState } from "./ui.js";
+import { About, html, render, useErrorBoundary, useLayoutEffect, useRef, useState } from "./ui.js";
 
 // Each view is loaded when it is first opened. Its tab comes second.
 const VIEWS = new Map([["runs", "runs"], ["run", "runs"], ["streams", "streams"], ["stream", "streams"], ["lab", "lab"]]);
@@ -49,18 +49,20 @@ function TokenForm({ onGiven, wasWrong }) {
 
 function Desk() {
   const { view, parameters } = useRoute();
-  const [tries, setTries] = useState(0);
   const [about, setAbout] = useState({ read_only: true });
+  const ask = (hasNewToken) => get("view/desk").then(setAbout, (error) => {
+    if (error.status === 401) return setAbout({ read_only: true, isLocked: true, wasWrong: hasNewToken });
+    setTimeout(() => ask(hasNewToken), 2000);
+  });
   const main = useRef();
-  const place = JSON.stringify([view, parameters.id, parameters.name, (parameters.id || parameters.name) && parameters.tenant]);
+  const place = JSON.stringify(["run", "stream"].includes(view) ? [view, parameters.id, parameters.name, parameters.tenant] : [view]);
   const first = useRef(place);
   useLayoutEffect(() => {
-    get("view/desk").then(setAbout, (error) => {
-      setAbout({ read_only: true, isLocked: error.status === 401, tries });
-      if (error.status !== 401) setTimeout(() => setTries(tries + 1), 2000);
-    });
-  }, [tries]);
-  useEffect(() => {
+    connection.addEventListener("unauthorized", () => setAbout((old) => (old.isLocked ? old : { read_only: true, isLocked: true })));
+    connection.addEventListener("reconnected", () => ask(false));
+    ask(false);
+  }, []);
+  useLayoutEffect(() => {
     if (place === first.current) return;
     first.current = null;
     if (!main.current.contains(document.activeElement)) main.current.focus({ preventScroll: true });
@@ -79,10 +81,11 @@ function Desk() {
     <main ref=${main} tabindex="-1">
       <${About.Provider} value=${about}>
         ${about.isLocked
-          ? html`<${TokenForm} wasWrong=${about.tries > 0} onGiven=${() => setTries(tries + 1)} />`
+          ? html`<${TokenForm} wasWrong=${about.wasWrong} onGiven=${() => ask(true)} />`
           : html`<${View} key=${place} view=${view} parameters=${parameters} />`}
       <//>
     </main>`;
 }
 
+history.scrollRestoration = "manual"; // rows arrive after the browser would have scrolled; see useReturnPoint
 render(html`<${Desk} />`, document.getElementById("desk"));

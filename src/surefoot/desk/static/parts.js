@@ -1,6 +1,6 @@
 // The small pieces that every view is built from.
 import { json, toneOf, words } from "./format.js";
-import { html, useEffect } from "./ui.js";
+import { html, useEffect, useLayoutEffect, useRef } from "./ui.js";
 
 export const Badge = ({ state, tone = toneOf(state) }) => html`<span class="badge ${tone}">${words(state)}</span>`;
 
@@ -29,12 +29,23 @@ export const Select = ({ label, value, choices, onChange, disabled, bare }) => h
     </select>
   </label>`;
 
+export const Check = ({ isChecked, onChange, children }) => html`
+  <label class="check"><input type="checkbox" checked=${isChecked} onChange=${(event) => onChange(event.target.checked)} />${children}</label>`;
+
 export const Empty = ({ title, children }) => html`<div class="empty"><strong>${title}</strong><p>${children}</p></div>`;
 
 export const Pending = ({ error }) => (error ? html`<${Notice}>${error}<//>` : html`<p class="hint loading">Loading…</p>`);
 
-export const Sideways = ({ label, children }) =>
-  html`<div class="sideways" role="group" aria-label=${label} tabindex="0">${children}</div>`;
+// Whenever `moment` changes, the part that `follow` selects is brought into view. The page itself does not scroll.
+export function Sideways({ label, follow, moment, children }) {
+  const frame = useRef();
+  useLayoutEffect(() => {
+    const [part, view] = [follow && frame.current.querySelector(follow), frame.current].map((each) => each?.getBoundingClientRect());
+    if (!part || (part.left >= view.left && part.right <= view.right)) return;
+    frame.current.scrollLeft += part.width > view.width ? part.left - view.left : (part.left + part.right - view.left - view.right) / 2;
+  }, [moment]);
+  return html`<div ref=${frame} class="sideways" role="group" aria-label=${label} tabindex="0">${children}</div>`;
+}
 
 export function useTitle(title) {
   useEffect(() => void (document.title = `${title} · Surefoot`), [title]);

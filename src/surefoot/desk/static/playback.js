@@ -10,10 +10,16 @@ const RECENT = 8;
 
 function Controls({ player, position, children }) {
   const { isPlaying, isLive, at, first, last } = player;
+  // On a phone the controls are tall and do not stick, so the diagram under them would play off screen.
+  const play = (event) => {
+    const controls = event.target.closest(".controls");
+    if (getComputedStyle(controls).position !== "sticky") controls.scrollIntoView();
+    player.play();
+  };
   return html`
     <div class="controls" role="group" aria-label="Playback controls">
       <span class="cluster">
-        <button class="primary play" disabled=${first === last} onClick=${isPlaying ? player.pause : player.play}>
+        <button class="primary play" disabled=${first === last} onClick=${isPlaying ? player.pause : play}>
           <i class=${isPlaying ? "pause-mark" : "play-mark"} />${isPlaying ? "Pause" : "Play"}
         </button>
         <button aria-disabled=${at >= last} onClick=${() => at < last && player.next()}>Next</button>
@@ -63,7 +69,7 @@ function useExpanded(element, isExpanded, collapse) {
   }, [isExpanded]);
 }
 
-export function Playback({ player, position, topic, subject, settings, snapshot, steps, isBehind, loadHistory, children }) {
+export function Playback({ player, position, topic, store, subject, settings, snapshot, steps, isBehind, fault, comparison, loadHistory, children }) {
   const element = useRef();
   const [isExpanded, setExpanded] = useState(false);
   const [problem, setProblem] = useState();
@@ -82,20 +88,21 @@ export function Playback({ player, position, topic, subject, settings, snapshot,
   }
 
   return html`
-    <section ref=${element} class="playback stack ${isExpanded ? "expanded" : ""}" aria-label="Playback" aria-busy=${isBehind}>
+    <section ref=${element} class="playback stack ${isExpanded ? "expanded" : ""}" aria-label="Playback" aria-busy=${isBehind && !fault}>
       <${Controls} player=${player} position=${position}>
         <button class="quiet" onClick=${exportAll}>Export JSON</button>
         <button class="quiet" onClick=${() => setExpanded(!isExpanded)}>${isExpanded ? "Exit full screen" : "Full screen"}</button>
       <//>
       <${Notice}>${problem}<//>
-      ${children}
-      <div class="pair">
-        <${Panel} title="Current snapshot"><${Facts} facts=${snapshot} /><//>
-        <${Panel} title="Recent transitions" hint="newest first"><${Transitions} steps=${steps} /><//>
-      </div>
-      <div class="pair">
-        <${Baseline} topic=${topic} current=${{ settings, result: [["Position", position], ...snapshot] }} />
-        <${Notebook} topic=${topic} subject=${subject} settings=${settings} />
-      </div>
+      ${fault && isBehind ? html`<${Notice}>${position} could not be loaded. ${fault}<//>` : html`
+        ${children}
+        <div class="pair">
+          <${Panel} title="Current snapshot"><${Facts} facts=${snapshot} /><//>
+          <${Panel} title="Recent transitions" hint="newest first"><${Transitions} steps=${steps} /><//>
+        </div>
+        <div class="pair">
+          <${Baseline} topic=${topic} store=${store} comparison=${comparison} current=${{ settings, result: [["Position", position], ...snapshot] }} />
+          <${Notebook} topic=${topic} store=${store} subject=${subject} settings=${settings} />
+        </div>`}
     </section>`;
 }

@@ -14,9 +14,9 @@ export function amend(view, parameters) {
   dispatchEvent(new Event("hashchange"));
 }
 
-function current() {
+export function current() {
   const [, view, search] = location.hash.match(/^#\/([^?]*)\??(.*)$/s) ?? [];
-  return { view: view || "runs", parameters: Object.fromEntries(new URLSearchParams(search)) };
+  return { view: view || "runs", parameters: Object.fromEntries([...new URLSearchParams(search)].filter(([, value]) => value)) };
 }
 
 export function useRoute() {

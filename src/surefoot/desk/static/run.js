@@ -1,39 +1,39 @@
 // One stored run: what it needs from a person, then its history.
-import { Answer, Cancel, Resolve, Retry } from "./actions.js";
+import { Cancel, Retry } from "./actions.js";
 import { get, useDocument, usePast } from "./api.js";
-import { count, json, moment, offset, reasonOf } from "./format.js";
+import { count, json, moment, offset } from "./format.js";
+import { BackLink } from "./listing.js";
+import { Needs } from "./needs.js";
 import { Badge, Facts, Notice, Panel, Pending, Select, Value, useTitle } from "./parts.js";
 import { Playback } from "./playback.js";
 import { usePlayer } from "./player.js";
-import { link, runLink } from "./route.js";
+import { runLink } from "./route.js";
 import { Scene, snapshotOf } from "./scene.js";
 import { About, html, useContext, useState } from "./ui.js";
 
 const POLICIES = [["milestones", "Milestones"], ["final", "Final only"]];
 
-function Need({ item, act }) {
-  const isEffect = item.kind === "effect";
-  const takesBoolean = !item.expects.length || item.expects.includes("boolean");
-  const title = !isEffect ? "is waiting for an answer" : item.problem ? "was applied, and needs its result" : "may or may not have happened";
-  return html`
-    <section class="need ${isEffect ? "bad" : "ask"}" aria-label="Needs a person">
-      <div class="stack tight">
-        <h2><bdi>${item.name}</bdi> ${title}</h2>
-        ${isEffect && html`<p>${item.problem || "Its intent was recorded, and no receipt. Check with the provider, then say what happened."}</p>`}
-        ${item.details != null && html`<${Value} value=${item.details} label="Details" />`}
-        ${isEffect && html`<p class="hint">Call ${item.call} · attempt ${item.attempt} · ${moment(item.since)} · key <code>${item.key}</code></p>`}
-        ${item.until && html`<p class="hint">Times out ${moment(item.until)}</p>`}
-      </div>
-      <div class="cluster">
-        ${isEffect && act("Resolve…", Resolve, { item }, "primary")}
-        ${!isEffect && takesBoolean && [
-          act("Approve", Answer, { item, verb: "Approve", value: "true" }, "primary"),
-          act("Reject", Answer, { item, verb: "Reject", value: "false" }),
-        ]}
-        ${!isEffect && item.expects.join() !== "boolean" && act("Answer…", Answer, { item, verb: "Answer" })}
-      </div>
-    </section>`;
-}
+const Family = ({ run }) => html`
+  <${Panel} title="Parent and children">
+    <ol class="tree">
+      ${run.tree.map((node) => {
+        const isThis = node.id === run.id && node.tenant === run.tenant;
+        const name = isThis ? html`<b><bdi>${node.id}</bdi></b>` : node.status ? html`<a href=${runLink(node)}><bdi>${node.id}</bdi></a>` : html`<bdi>${node.id ?? "…"}</bdi>`;
+        return html`
+          <li style=${{ "--depth": Math.min(node.depth, 12) }} aria-level=${node.depth + 1} aria-current=${isThis ? "true" : null}>
+            <span>${name} <small><bdi>${node.workflow}</bdi> ${node.remark}</small></span>${node.status && html`<${Badge} state=${node.status} />`}</li>`;
+      })}
+    </ol>
+  <//>`;
+
+const Decisions = ({ run }) => html`
+  <${Panel} title="Decisions" hint="what people and other programs did, newest first">
+    <ol class="steps decisions" tabindex="0">
+      ${run.decisions.toReversed().map((each) => html`
+        <li class=${each.tone}><i class="dot" /><span><b>${each.title}</b><small>${[moment(each.time), each.detail].filter(Boolean).join(" · ")}</small></span></li>`)}
+    </ol>
+    ${run.earlier_decisions > 0 && html`<p class="hint">The export has ${count(run.earlier_decisions)} earlier ones.</p>`}
+  <//>`;
 
 function Record({ run }) {
   const signals = (name, items) => items.length > 0 && [name, items.map((each) => html`<p>${each.name}: ${json(each.value)}, by ${each.by}. ${each.reason}</p>`)];
@@ -42,8 +42,7 @@ function Record({ run }) {
     run.status === "succeeded" && ["Result", html`<${Value} value=${run.result} label="Result" />`],
     run.error && ["Error", run.error],
     run.traceback && ["Traceback", html`<details><summary>Show</summary><pre class="value" tabindex="0">${run.traceback}</pre></details>`],
-    run.cancel && ["Cancel", `Requested by ${run.cancel.by}. ${run.cancel.stopped ? "Its work has stopped." : "Its work has not been seen to stop."}`],
-    run.parent && ["Parent run", html`<a href=${runLink(run.parent)}>${run.parent.id}</a>`],
+    run.cancel && ["Cancel", `Requested by ${run.cancel.by}.`],
     run.owner && ["Owner", `${run.owner.split("/").slice(0, 2).join(", process ")}, fence ${run.fence}`],
     signals("Signals kept", run.signals_kept),
     signals("Signals set aside", run.signals_set_aside),
@@ -59,7 +58,7 @@ function CallPages({ paging: { first, last, total, size }, onPage }) {
 }
 
 export default function Run({ parameters: { id, tenant } }) {
-  const { read_only } = useContext(About);
+  const { read_only, store_id } = useContext(About);
   const [updates, setUpdates] = useState("milestones");
   const [lastCall, setLastCall] = useState(null);
   const [dialog, setDialog] = useState(null);
@@ -69,7 +68,7 @@ export default function Run({ parameters: { id, tenant } }) {
   const player = usePlayer({ first: 1, last, pace: "transitions", settings: updates, canBeLive: true });
   const past = usePast("view/run", ask, player);
   useTitle(id);
-  if (!latest) return html`<${Pending} error=${error} />`;
+  if (!latest || !store_id) return html`<${Pending} error=${error} />`;
 
   const run = past.data ?? latest;
   const canAct = player.isLive && !latest.damaged;
@@ -82,27 +81,26 @@ export default function Run({ parameters: { id, tenant } }) {
     <div class="stack">
       <div class="heading">
         <div>
-          <a class="back" href=${link("runs")}>Runs</a>
+          <${BackLink} view="runs">Runs<//>
           <h1><bdi>${latest.id}</bdi> <${Badge} state=${run.status} /></h1>
           <p class="hint">
             <bdi>${latest.workflow}</bdi> · tenant <bdi>${latest.tenant}</bdi> · started ${moment(latest.created)}
           </p>
         </div>
         <div class="cluster">
-          ${canAct && ["failed", "blocked"].includes(latest.status) && act("Retry…", Retry, {}, "primary")}
+          ${canAct && latest.status === "blocked" && !latest.needs.length && !latest.awaited.length && act("Retry…", Retry, {}, "primary")}
           ${canAct && !latest.cancel && !["succeeded", "failed"].includes(latest.status) && act("Cancel run…", Cancel)}
         </div>
       </div>
-      <${Notice}>${error ?? past.error}<//>
+      <${Notice}>${error}<//>
       ${player.isLive && html`
-        ${latest.pending.map((item) => html`<${Need} key=${item.id} item=${item} act=${act} />`)}
-        <${Notice} tone=${["blocked", "failed", "unknown"].includes(latest.status) || latest.findings?.length ? "bad" : latest.attention ? "warn" : "plain"}>
-          ${(!latest.pending.length || latest.findings?.length > 0) && latest.reason && html`
-            <span>${reasonOf(latest)}</span>
-            ${latest.stuck_on?.map((child) => html`${" "}<a href=${runLink(child)}>Open ${child.id}</a>`)}`}
-        <//>`}
-      <${Playback} player=${player} position="Revision ${count(player.at)}" topic="run" subject="${latest.tenant}/${latest.id}"
-        settings=${[["Run", latest.id], ["Update policy", updates]]} steps=${steps} isBehind=${!player.isLive && run.revision !== player.at}
+        <${Needs} run=${latest} act=${act} />
+        ${(latest.tree.length > 0 || latest.decisions?.length > 0) && html`
+          <div class="pair fills">
+            ${latest.tree.length > 0 && html`<${Family} run=${latest} />`}${latest.decisions.length > 0 && html`<${Decisions} run=${latest} />`}
+          </div>`}`}
+      <${Playback} player=${player} position="Revision ${count(player.at)}" topic="run" store=${store_id} subject="${latest.tenant}/${latest.id}"
+        settings=${[["Run", latest.id], ["Update policy", updates]]} steps=${steps} isBehind=${!player.isLive && run.revision !== player.at} fault=${past.error}
         snapshot=${isDrawn ? snapshotOf(run) : [["Status", run.status]]}
         loadHistory=${async () => ({ settings: { id, tenant: latest.tenant, updates }, ...(await get("view/run/history", { id, tenant })) })}>
         ${isDrawn && html`

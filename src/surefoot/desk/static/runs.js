@@ -1,7 +1,7 @@
 // The list of runs. It opens on what needs a person.
 import { useDocument } from "./api.js";
 import { ago, count, moment, plural, reasonOf, toneOf } from "./format.js";
-import { Narrow, Pager } from "./listing.js";
+import { FIRST_PAGE, Narrow, Pager, useReturnPoint } from "./listing.js";
 import { Badge, Empty, Notice, Pending, useTitle } from "./parts.js";
 import { link, runLink } from "./route.js";
 import { html, useEffect, useState } from "./ui.js";
@@ -23,7 +23,7 @@ function useNow(data) {
 function Filters({ parameters, show, counts = {} }) {
   const filter = (name, label, number) => html`
     <a class="filter ${number ? toneOf(name) : ""}" aria-current=${show === name ? "true" : null}
-      href=${link("runs", { ...parameters, page: null, show: name === "attention" ? null : name })}>
+      href=${link("runs", { ...parameters, ...FIRST_PAGE, show: name === "attention" ? null : name })}>
       ${STATUSES.includes(name) && html`<i class="dot" />`}${label}${number != null && html`${" "}<b>${count(number)}</b>`}
     </a>`;
   const total = Object.values(counts).reduce((sum, each) => sum + each, 0);
@@ -46,7 +46,7 @@ const Row = ({ run, now, showsTenant }) => html`
   </li>`;
 
 function Nothing({ show, parameters }) {
-  const everything = html`<a href=${link("runs", { ...parameters, page: null, show: "all" })}>See all runs</a>`;
+  const everything = html`<a href=${link("runs", { ...parameters, ...FIRST_PAGE, show: "all" })}>See all runs</a>`;
   if (parameters.search) return html`<${Empty} title="No run matches here">${show !== "all" && everything}<//>`;
   if (show === "attention") return html`<${Empty} title="Nothing needs a person">${everything}<//>`;
   return html`<${Empty} title=${show === "all" ? "No runs yet" : `No run is ${show}`}>Runs appear here as they happen.<//>`;
@@ -55,10 +55,11 @@ function Nothing({ show, parameters }) {
 export default function Runs({ parameters }) {
   const { show = "attention", search, tenant, page } = parameters;
   const chosen = show === "attention" ? { attention: 1 } : show === "all" ? {} : { status: show };
-  const { data, error } = useDocument("api/runs", { ...chosen, search, tenant, page }, { live: true });
+  const { data, error, isCurrent } = useDocument("api/runs", { ...chosen, search, tenant, page }, { live: true });
   const now = useNow(data);
   const title = { attention: "Needs a person", all: "All runs" }[show] ?? `${show[0].toUpperCase()}${show.slice(1)} runs`;
   useTitle(title);
+  useReturnPoint("runs", isCurrent);
   return html`
     <div class="with-side">
       <${Filters} parameters=${parameters} show=${show} counts=${data?.counts} />

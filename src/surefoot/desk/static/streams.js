@@ -1,7 +1,7 @@
 // The list of states and streams.
 import { useDocument } from "./api.js";
 import { count } from "./format.js";
-import { Narrow, Pager } from "./listing.js";
+import { Narrow, Pager, useReturnPoint } from "./listing.js";
 import { Badge, Empty, Notice, Pending, useTitle } from "./parts.js";
 import { link } from "./route.js";
 import { html } from "./ui.js";
@@ -18,8 +18,9 @@ const Row = ({ stream: { name, tenant, kind, revision, pruned_to } }) => html`
 
 export default function Streams({ parameters }) {
   const { search, tenant, page } = parameters;
-  const { data, error } = useDocument("api/streams", { search, tenant, page }, { live: true });
+  const { data, error, isCurrent } = useDocument("api/streams", { search, tenant, page }, { live: true });
   useTitle("State");
+  useReturnPoint("streams", isCurrent);
   return html`
     <div class="stack">
       <div class="heading">

@@ -51,7 +51,7 @@ function Call({ call, scale, run }) {
         ${(call.attempts.length ? call.attempts.slice(-12) : [null]).map((attempt) => html`
           <${Lane} call=${call} attempt=${attempt} scale=${scale} run=${run} />`)}
       </div>
-      ${isOpen && html`<${CallDetails} call=${call} run=${run} />`}
+      ${isOpen && html`<${CallDetails} call=${call} />`}
     </div>`;
 }
 
@@ -80,7 +80,7 @@ export function Timeline({ run, length }) {
   const at = (time) => ({ left: `${scale.place(time)}%` });
   const crashes = run.crashes.filter((time) => time >= scale.start && time <= scale.end);
   return html`
-    <${Sideways} label="Timeline diagram">
+    <${Sideways} label="Timeline diagram" follow=".now" moment=${run.now}>
       <div class="timeline">
         <div class="backdrop" aria-hidden="true">
           ${scale.ticks.map((time) => html`<i class="tick" style=${at(time)}><span>${offset(time - run.created, 3)}</span></i>`)}

@@ -8,14 +8,13 @@ from typing import Any
 import msgspec
 
 from surefoot.api.describe import RunView
-from surefoot.core import events, report, updates
+from surefoot.core import events, report, timeline, updates
 from surefoot.core.chain import Key, Link
 from surefoot.core.events import Event
 from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
 from surefoot.core.status import Pulse, Status, has_stopped, status_of, summarize
 from surefoot.core.updates import FeedItem, Update
-from surefoot.desk.captions import caption
 from surefoot.desk.source import Json
 
 Feed = Sequence[tuple[int, FeedItem]]
@@ -25,9 +24,10 @@ _OPEN_CALLS_SHOWN = 50
 _EVENTS_TOLD = 200
 _LINES_SHOWN = 30
 _MARKS_A_CALL = 100
+_DECISIONS_SHOWN = 100
 
 
-class Timeline:
+class SceneBuilder:
     """Listens to a fold. Only the last events are put into words, since that costs more than folding them."""
 
     def __init__(self, expected_length: int = 0) -> None:
@@ -37,8 +37,10 @@ class Timeline:
         self.transitions: deque[Json] = deque(maxlen=_LINES_SHOWN)
         self.crashes: deque[float] = deque(maxlen=_MARKS_A_CALL)
         self.claimed = 0.0
+        self.timeline = timeline.Timeline()
 
     def on_event(self, run: Run, event: Event, time: float) -> None:
+        self.timeline.on_event(run, event, time)
         if type(event) is events.OwnerLost:
             self.crashes.append(event.since)
         elif type(event) is events.Claimed:
@@ -46,7 +48,7 @@ class Timeline:
         if run.revision >= self._told_from:
             before, self._status = self._status, status_of(run)
             self._updates += updates.from_event(run, event, time, before, self._status)
-            self.transitions.append(caption(run, event, time))
+            self.transitions.append(timeline.entry(run, event, time)._asdict())
 
     def view_at(self, run: Run, feed: Feed, now: float) -> RunView:
         """The run at a past or modelled moment. The feed stands in for the lease and the pulse of that moment."""
@@ -65,13 +67,15 @@ class Timeline:
         scene = seen._replace(run=replace(run, calls=shown)).describe()
         if scene["cancel"]:
             scene["cancel"]["stopped"] = has_stopped(run)
-        for item in scene["pending"]:
-            call = run.calls[item["call"]]
-            item["expects"] = call.waiting.expects if call.waiting else call.intent.expects if call.intent else []
-            item["problem"] = call.problem
+        for call in scene["calls"]:
+            for described, attempt in zip(call["attempts"], run.calls[call["call"]].attempts, strict=True):
+                described["words"] = timeline.of_attempt(attempt)
+        decisions = self.timeline.decisions()
         _add_marks(scene["calls"], feed)
         return scene | {
             "paging": paging,
+            "decisions": [each._asdict() for each in decisions[-_DECISIONS_SHOWN:]],
+            "earlier_decisions": len(decisions[:-_DECISIONS_SHOWN]),
             "crashes": list(self.crashes),
             "inspector": _inspector(run, scene),
             "product": self._product(run, feed, policy),

@@ -1,0 +1,217 @@
+"""What a run needs from a person, and what that person can do. The command prints it, and the desk draws it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from surefoot.api.client import Client
+from surefoot.core import commands, json_schema, report, words
+from surefoot.core.errors import Conflict, NotFound
+from surefoot.core.events import ABSENT, RunRef
+from surefoot.core.json_schema import Schema
+from surefoot.core.listing import Summary
+from surefoot.core.run import Call, Run, wait_id
+from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
+from surefoot.core.timeline import Timeline
+from surefoot.store.contract import Reader
+
+MOST_OTHER_RUNS = 20
+_SENDS_SHOWN = 5
+
+
+class Option(NamedTuple):
+    """One thing to do. `verb` is a command, and `outcome` is for `resolve`."""
+
+    label: str
+    verb: Literal["resolve", "retry", "approve", "reject", "signal"]
+    outcome: Literal["applied", "not_applied", "fail"] | None = None
+    takes_value: bool = False
+
+
+class Need(msgspec.Struct, kw_only=True):
+    kind: Literal["effect", "result", "wait", "blocked", "failed", "cancelled"]
+    title: str
+    notes: list[str] = []
+    warnings: list[str] = []
+    options: list[Option] = []
+    # Of the call that it is about
+    name: str | None = None
+    call: int | None = None
+    details: Raw = ABSENT  # a wait's details, or an effect's arguments
+    schema: Schema = {}  # of the answer or the result
+    # Of an effect
+    attempt: int | None = None
+    key: str | None = None
+    sent: list[tuple[int, float]] = []  # the latest attempts, each with its time
+    lookup: str | None = None
+    needs_result: bool = False  # None would not fit its annotation
+    # Of a wait
+    wait: str | None = None
+    until: float | None = None
+
+
+class Awaited(NamedTuple):
+    ref: RunRef
+    summary: Summary
+    run: Run | None
+    needs: list[Need]
+
+
+def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = None) -> list[Need]:
+    found = [effect_need(run, call) for call in commands.calls_to_resolve(run)]
+    found += [_wait(run, call, client.now()) for call in commands.unanswered_waits(run)]
+    status = status_of(run)
+    if status is Status.FAILED:
+        retry = Option("To go on from the failed call:", "retry")
+        found.append(Need(kind="failed", title="", options=[retry]))
+        with contextlib.suppress(Conflict):  # it cannot be retried just yet, and `retry` will say so
+            found[-1].warnings.extend(retry_warnings(reader, client, run.ref))
+    elif status is Status.BLOCKED and run.blocked:
+        found.append(_blocked(run, run.calls.get(run.blocked.call or 0), timeline or Timeline()))
+    return found
+
+
+def awaited(
+    reader: Reader, client: Client, run: Run, most: int | None, may_open: Callable[[RunRef], bool] = lambda ref: True
+) -> tuple[list[Awaited], int]:
+    """The runs that hold this one up, at any depth and stuck ones first, and how many more were left unread."""
+    found: list[Awaited] = []
+    seen, unread = {run.ref}, _held_up_by(run)
+    while unread and (most is None or len(found) < most):
+        ref = unread.pop()
+        if ref in seen or not may_open(ref):  # runs may wait on each other
+            continue
+        seen.add(ref)
+        timeline = Timeline()
+        with contextlib.suppress(NotFound):
+            view = client.in_tenant(ref.tenant).loader(ref.id, timeline.on_event).look(reader)
+            found.append(
+                Awaited(ref, view.summary, view.run, needs(reader, client, view.run, timeline) if view.run else [])
+            )
+            unread += _held_up_by(view.run) if view.run else []
+    return found, len(set(unread) - seen)
+
+
+def _held_up_by(run: Run) -> list[RunRef]:
+    """As a stack, with those that are stuck on top."""
+    return [] if run.end else sorted(run.awaiting, key=lambda ref: run.awaiting[ref] not in STUCK)[::-1]
+
+
+def _about_effect(run: Run, call: Call, kind: Literal["effect", "result", "blocked"], title: str) -> Need:
+    assert call.intent is not None
+    schema = json_schema.recorded(call.intent.schema, call.intent.expects)
+    return Need(
+        kind=kind,
+        title=title,
+        name=call.site.name,
+        call=call.number,
+        details=run.arguments_of(call),
+        schema=schema,
+        attempt=len(call.attempts),
+        key=call.intent.key,
+        sent=[(each.number, each.began) for each in call.attempts[-_SENDS_SHOWN:]],
+        lookup=report.lookup_answer(call),
+        needs_result=run.cancelled_at is None and not json_schema.takes_none(schema),
+    )
+
+
+def effect_need(run: Run, call: Call) -> Need:
+    """For an effect that is unknown, or that lacks its result."""
+    if call.problem:
+        title = f"{named(call)} was applied, but its result could not be stored: {call.problem}"
+        need = _about_effect(run, call, "result", title)
+        need.options.append(
+            Option(f"Supply its result, as {json_schema.in_words(need.schema)}:", "resolve", "applied", True)
+        )
+        return need
+    assert call.intent is not None
+    need = _about_effect(run, call, "effect", f"{named(call)} may or may not have happened.")
+    if not run.parked and run.cancelled_at is None and (call.intent.window or call.intent.has_lookup):
+        means = "its key" if call.intent.window else "its lookup"
+        need.notes.append(f"It may yet be settled without you, by {means}, as the run goes on.")
+    result = f"add --result with {json_schema.in_words(need.schema)}, or the workflow gets None"
+    need.options.extend(
+        [
+            Option(f"Ask the provider. If it happened ({result}):", "resolve", "applied"),
+            Option(f"If it did not{', to send it again' * (run.cancelled_at is None)}:", "resolve", "not_applied"),
+            Option("To fail the call without knowing:", "resolve", "fail"),
+        ]
+    )
+    return need
+
+
+def _wait(run: Run, call: Call, now: float) -> Need:
+    assert call.waiting is not None
+    schema, until = json_schema.recorded(call.waiting.schema, call.waiting.expects), call.waiting.until
+    title, notes = f"The wait {wait_id(call)!r} needs an answer.", []
+    options = [Option("To say yes:", "approve"), Option("To say no:", "reject")] * json_schema.takes_boolean(schema)
+    if schema.get("type") != "boolean":
+        options.append(Option(f"Answer with {json_schema.in_words(schema)}:", "signal", takes_value=True))
+    if until is not None and now > until:
+        title, options = f"The wait {wait_id(call)!r} has timed out.", []
+        notes = ["It takes no answer now. The workflow gets TimeoutError when a worker or its caller carries it on."]
+    warnings = [
+        f"The answer {words.value(signal.event.value, 80)} from {signal.event.by} was set aside: {reason}"
+        for signal, reason in run.set_aside
+        if signal.event.name == call.site.name and signal.event.to in (call.number, None)
+    ]
+    return Need(
+        kind="wait",
+        title=title,
+        notes=notes,
+        warnings=warnings[-3:],
+        options=options,
+        name=call.site.name,
+        call=call.number,
+        details=call.waiting.details,
+        schema=schema,
+        wait=wait_id(call),
+        until=until,
+    )
+
+
+def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
+    retry = Option("Restore or mend the code, then:", "retry")
+    if cause and cause.intent and cause.outcome:
+        need = _about_effect(run, cause, "blocked", "")
+        need.options.extend([retry, Option(f"Or replace the result of {named(cause)}:", "resolve", "applied", True)])
+    else:
+        need = Need(kind="blocked", title="", options=[retry])
+    if retries := timeline.futile_retries():
+        need.warnings.append(
+            f"It was retried {words.counted(len(retries), 'time')}, last by {retries[-1].by}, and blocked again in the "
+            "same way. Check that the worker runs the mended code."
+        )
+    return need
+
+
+def retry_warnings(reader: Reader, client: Client, ref: RunRef) -> Iterator[str]:
+    for run, call in client.in_tenant(ref.tenant).preview_retry(reader, ref.id).left_applied:
+        where = "" if run.ref == ref else f" of run {run.ref.id!r}"
+        yield (
+            f"Warning: {named(call)}{where} was applied after the failed call. "
+            "A retry does not undo it, and goes on as if that call had never failed."
+        )
+
+
+def after_cancel(run: Run) -> Need:
+    """Whether a cancelled run has stopped, which is a different matter from its having been asked to."""
+    title = "Stopped: none of its code is still running."
+    if not has_stopped(run):
+        unseen = [
+            named(call)
+            for call in run.calls.values()
+            if any(not each.stopped and each.gave_up != "lost" for each in call.attempts)
+        ]
+        what = f"{words.listed(unseen, 5)} may still be running" if unseen else "its owner has not let go"
+        title = f"Not seen to stop: {what}."
+    applied = [named(call) for call in run.calls.values() if call.intent and call.outcome and not call.outcome.failure]
+    return Need(
+        kind="cancelled",
+        title=title,
+        warnings=[f"Applied, and not undone: {words.listed(applied, 10)}."] if applied else [],
+        notes=["Work that it had already sent elsewhere may still act."],
+    )

@@ -1,0 +1,57 @@
+// What a run needs from a person. The words are those that `surefoot show` prints; the commands become buttons.
+import { Answer, Resolve, Retry, SentFacts } from "./actions.js";
+import { moment, plural, reasonOf } from "./format.js";
+import { Badge, Notice, Value } from "./parts.js";
+import { runLink } from "./route.js";
+import { html } from "./ui.js";
+
+const TONES = { wait: "ask", cancelled: "plain" };
+
+function buttons(need, run, act) {
+  if (need.kind === "effect") return act("Resolve…", Resolve, { run, need }, "primary");
+  return need.options.map(({ verb }, index) => {
+    const [label, Dialog, given] = {
+      approve: ["Approve", Answer, { verb: "Approve", value: "true" }],
+      reject: ["Reject", Answer, { verb: "Reject", value: "false" }],
+      signal: ["Answer…", Answer, { verb: "Answer" }],
+      retry: ["Retry…", Retry],
+      resolve: ["Supply a result…", Resolve],
+    }[verb];
+    return act(label, Dialog, { run, need, ...given }, index ? null : "primary");
+  });
+}
+
+function Need({ need, run, act }) {
+  const controls = buttons(need, run, act);
+  const hasSteps = !need.title; // a failed or blocked run: its reason, then each option in words
+  return html`
+    <section class="need ${TONES[need.kind] ?? "bad"}" aria-label=${need.kind === "cancelled" ? "After the cancel" : "Needs a person"}>
+      <div class="stack tight">
+        <h2>${need.title || (need.kind === "failed" ? "It has failed." : "It is blocked.")}</h2>
+        ${hasSteps && html`<p>${run.error ?? run.reason}</p>`}
+        ${need.kind === "effect" && html`<p>Its intent was recorded, and no receipt. Ask the provider, then say what happened.</p>`}
+        ${need.key ? html`<${SentFacts} need=${need} />` : need.details != null && html`<${Value} value=${need.details} label="Details" />`}
+        ${need.until && need.options.length > 0 && html`<p class="hint">Times out ${moment(need.until)}</p>`}
+        ${need.warnings.map((warning) => html`<${Notice} tone="warn">${warning}<//>`)}
+        ${need.notes.map((note) => html`<p>${note}</p>`)}
+        ${hasSteps && need.options.map((option, index) => html`<p class="cluster option"><span>${option.label}</span>${controls[index]}</p>`)}
+      </div>
+      ${!hasSteps && need.options.length > 0 && html`<div class="cluster">${controls}</div>`}
+    </section>`;
+}
+
+const needsOf = (run, act) => run.needs.map((need) => html`<${Need} key="${need.kind} ${need.call}" need=${need} run=${run} act=${act} />`);
+
+export function Needs({ run, act }) {
+  const hasFindings = run.findings?.length > 0;
+  const isExplained = run.needs.length + run.awaited.length > 0 && run.status !== "queued" && !hasFindings;
+  const tone = ["blocked", "failed", "unknown"].includes(run.status) || hasFindings ? "bad" : run.attention ? "warn" : "plain";
+  return html`
+    ${needsOf(run, act)}
+    <${Notice} tone=${tone}>${!isExplained && reasonOf(run)}<//>
+    ${run.awaited.map((other) => html`
+      <p>It waits on another run: <a href=${runLink(other)}><bdi>${other.id}</bdi></a> <${Badge} state=${other.status} />
+        ${!other.needs.length && html` <span class="hint">${reasonOf(other)}</span>`}</p>
+      ${needsOf(other, act)}`)}
+    ${run.more_awaited > 0 && html`<p class="hint">It waits on ${plural(run.more_awaited, "more run")}.</p>`}`;
+}

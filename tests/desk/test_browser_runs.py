@@ -1,0 +1,215 @@
+"""A run's page, in Chromium: its advice, its forms and its relatives."""
+
+import contextlib
+import dataclasses
+import enum
+import re
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Literal
+
+import pytest
+from playwright.sync_api import expect
+
+import surefoot
+from surefoot.desk import Desk
+from surefoot.testing import virtual_clock
+from tests.support.desk import in_background
+from tests.support.pages import button, fact, region
+from tests.support.programs import eventually, is_suspended
+
+
+@dataclasses.dataclass
+class Receipt:
+    id: str
+    cents: int
+    note: str | None = None
+
+
+class Carrier(enum.Enum):
+    POST = "post"
+    COURIER = "courier"
+
+
+@pytest.fixture
+def pay(app):
+    @app.effect(name="pay")
+    def pay(invoice: str) -> Receipt:
+        raise TimeoutError
+
+    return pay
+
+
+def needs(page):
+    return region(page, "Needs a person")
+
+
+def suspend(app, *handles):
+    with app.worker():
+        eventually(lambda: all(map(is_suspended, handles)))
+
+
+def test_an_unknown_effect_shows_when_its_latest_attempt_was_sent(app, page, pay):
+    with virtual_clock() as clock:
+        for _ in range(2):
+            with contextlib.suppress(surefoot.NotFound):
+                app.get("twice").resolve("not_applied")
+            clock.advance(7200)
+            with pytest.raises(surefoot.OutcomeUnknown):
+                pay.once("twice", "inv-1")
+    first, second = (each["began"] for each in app.get("twice").describe()["calls"][0]["attempts"])
+    assert app.get("twice").pending()[0].since == second > first + 7000
+    page.goto("#/run?id=twice")
+    times = "(times) => times.map((each) => new Date(each * 1000).toLocaleTimeString([], { timeStyle: 'long' }))"
+    latest, earlier = map(re.escape, page.evaluate(times, [second, first]))
+    expect(fact(page, "Sent", "Needs a person")).to_have_text(re.compile(f"{latest} attempt 2.*{earlier} attempt 1"))
+
+
+def test_resolving_names_the_call_and_asks_for_its_result_in_a_form(app, page, pay):
+    flow = app.workflow(name="flow")(lambda: [pay("inv-1"), pay("inv-2")][1].cents)
+    with pytest.raises(surefoot.OutcomeUnknown):
+        flow.run("r")
+    app.get("r").resolve("applied", result=Receipt("re_1", 1))
+    with pytest.raises(surefoot.OutcomeUnknown):
+        flow.run("r")
+    page.goto("#/run?id=r")
+    button(page, "Resolve…").click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text(re.compile(rf"pay \(call 2\).*inv-2.*{app.get('r').pending()[0].key}"))
+    dialog.get_by_label("It was applied").check()
+    for id, cents, complaint in (
+        ("", "", "result is required"),
+        (" ", " ", "result is required"),
+        ("007", "", "cents is required"),
+        ("007", "12.5", "cents must be a whole number"),
+    ):
+        dialog.get_by_label("id", exact=True).fill(id)
+        dialog.get_by_label("cents").fill(cents)
+        button(dialog, "Resolve").click()
+        expect(dialog.get_by_role("alert")).to_contain_text(complaint)
+    dialog.get_by_label("cents").fill(str(10**22 + 1))
+    button(dialog, "Resolve").click()
+    expect(needs(page)).to_have_count(0)
+    assert flow.run("r") == 10**22 + 1
+    expect(fact(page, "Result", "Record")).to_have_text(str(10**22 + 1))
+    assert "$int" not in page.locator("main").inner_text()
+
+
+def test_each_wait_gets_a_form_for_its_type(app, page):
+    kinds = {"size": Literal["S", "L"], "carrier": Carrier, "price": Decimal, "receipt": Receipt, "name": str}
+    got = {}
+
+    @app.workflow
+    def order():
+        got.update({name: surefoot.wait(name, kind) for name, kind in kinds.items()})
+        got.update(untyped=surefoot.wait("untyped"), day=surefoot.wait("day", datetime))
+
+    run, dialog = order.start("order"), page.get_by_role("dialog")
+
+    def opened(name):
+        expect(needs(page)).to_contain_text(f"'{name}#")
+        expect(button(page, "Approve")).to_have_count(int(name == "untyped"))
+        button(page, "Answer…").click()
+        return dialog.locator("select, input, textarea")
+
+    with app.worker():
+        page.goto("#/run?id=order")
+        for name, choice in (("size", "L"), ("carrier", "courier")):
+            opened(name).select_option(label=choice)
+            button(dialog, "Answer").click()
+        typed = {"price": ["12.50"], "receipt": ["re_1", "5"], "name": ['Ann "A"'], "untyped": ["42"], "day": ["soon"]}
+        for name, texts in typed.items():
+            fields = opened(name)
+            for index, text in enumerate(texts):
+                fields.nth(index).fill(text)
+            button(dialog, "Answer").click()
+        expect(needs(page)).to_contain_text(re.compile('The answer "soon" from .* was set aside'))
+        opened("day")
+        button(dialog, "Enter JSON").click()
+        dialog.get_by_label("Answer (JSON)").fill('"2026-03-14T09:30:00Z"')
+        button(dialog, "Answer").click()
+        run.result()
+    day = datetime(2026, 3, 14, 9, 30, tzinfo=UTC)
+    assert list(got.values()) == ["L", Carrier.COURIER, Decimal("12.50"), Receipt("re_1", 5), 'Ann "A"', "42", day]
+
+
+def test_a_wait_that_has_timed_out_offers_no_answer(app, page):
+    run = app.workflow(name="flow")(lambda: surefoot.wait("go", bool, timeout=3600)).start("late")
+    suspend(app, run)
+    page.goto("#/run?id=late")
+    expect(button(page, "Approve")).to_be_visible()
+    with virtual_clock() as clock, contextlib.closing(surefoot.App(app._place().address)) as later:
+        clock.advance(7200)
+        with in_background(Desk(later)) as url:
+            page.goto(url + "#/run?id=late")
+            expect(needs(page)).to_contain_text("has timed out")
+            expect(needs(page).get_by_role("button")).to_have_count(0)
+
+
+@pytest.mark.parametrize("kind", ["sqlite_store", "postgres_store"])
+class TestEachStore:
+    @pytest.fixture
+    def store(self, request, kind):
+        return request.getfixturevalue(kind)
+
+    def test_a_blocked_run_says_what_to_do_and_that_a_retry_did_not_help(self, app, page, pay):
+        flow = app.workflow(name="flow")(lambda: pay("inv-1").id)
+        with pytest.raises(surefoot.OutcomeUnknown):
+            flow.run("r")
+        page.request.post(
+            "api/run/resolve", data={"id": "r", "outcome": "applied", "call": 1, "attempt": 1, "result": {}}
+        )
+        with app.worker():
+            page.goto("#/run?id=r")
+            expect(needs(page)).to_contain_text(re.compile("It is blocked.*Receipt.*Restore or mend the code"))
+            button(page, "Retry…").click()
+            button(page, "Retry").click()
+            expect(needs(page)).to_contain_text(re.compile("retried 1 time, last by .* blocked again"))
+            button(page, "Supply a result…").click()
+            page.get_by_label("id", exact=True).fill("re_1")
+            page.get_by_label("cents").fill("5")
+            button(page, "Resolve").click()
+            expect(fact(page, "Result", "Record")).to_have_text('"re_1"')
+
+
+def test_a_family_is_a_tree_and_a_childs_wait_is_answered_from_its_parent(app, page, serve):
+    leaf = app.workflow(name="leaf")(lambda: surefoot.wait("go", bool))
+    note = app.effect(name="note")(lambda: None)
+
+    @app.workflow(name="middle")
+    def middle():
+        with app.using(tenant="other"):
+            note.once("abroad")
+        return leaf.run("leaf")
+
+    top = app.workflow(name="top")(lambda: middle.run("middle")).start("top")
+    suspend(app, top)
+    tree = region(page, "Parent and children").get_by_role("listitem")
+    page.goto(f"{serve(tenant='default').base_url}#/run?id=top")
+    expect(tree).to_contain_text(["top", "middle", "abroad in tenant 'other'", "leaf"])
+    expect(page.get_by_role("link", name="abroad")).to_have_count(0)
+    page.goto("#/run?id=leaf")
+    expect(tree).to_contain_text(["top", "middle", "leaf"])
+    page.get_by_role("link", name="top").click()
+    expect(tree).to_contain_text(["top", "middle", "succeeded", "leaf"])
+    assert [each.get_attribute("aria-level") for each in tree.all()] == ["1", "2", "3", "3"]
+    expect(page.get_by_text("It waits on another run").get_by_role("link")).to_have_text(["middle", "leaf"])
+    button(page, "Approve").click()
+    button(page.get_by_role("dialog"), "Approve").click()
+    with app.worker():
+        assert top.result() is True
+
+
+def test_a_cancelled_run_says_what_stays_applied_and_who_settled_it_long_ago(app, page, pay):
+    count = app.step(name="count")(lambda number: number)
+    flow = app.workflow(name="flow")(lambda: [pay("inv-1"), *map(count, range(60)), surefoot.wait("go")])
+    with pytest.raises(surefoot.OutcomeUnknown):
+        flow.run("r")
+    app.get("r").resolve("applied", by="ada", note="seen at the bank")
+    suspend(app, app.get("r"))
+    app.get("r").cancel(by="bo")
+    page.goto("#/run?id=r")
+    expect(region(page, "After the cancel")).to_contain_text("Applied, and not undone: pay (call 1)")
+    expect(region(page, "Decisions").get_by_role("listitem")).to_contain_text(
+        ["Cancel requested by bo", re.compile("resolved as applied by ada.*seen at the bank")]
+    )
