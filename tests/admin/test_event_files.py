@@ -80,6 +80,8 @@ def test_files_as_people_save_them_read_like_clean_ones(content):
         ("type;units\na;1.234\n", "line 2: .*--decimal point for 1.234 or --decimal comma for 1234"),
         ('type,units\na,"1,234"\n', "line 2: .*--decimal point for 1234 or --decimal comma for 1.234"),
         (table("n", ["1.234", "2,5", "2.5"]), "line 2: .*mixes notations"),
+        ('type,price,sizes\na,1.250,"1,2"\n', "line 2: .*'1.250' is ambiguous"),
+        ("type;price;edition\na;1,250;1.2\n", "line 2: .*'1,250' is ambiguous"),
         (table("n", ["$5", "€5"]), "line 3: .*another currency"),
         (table("time", ["01/02/2030"]), "line 2: .*--dates dmy for 2030-02-01 or --dates mdy for 2030-01-02"),
         (table("time", ["14/03/26"]), "line 2: .*--dates dmy for 2026-03-14 or --dates ymd for 2014-03-26"),

@@ -93,7 +93,7 @@ class RowValues:
         field, schema = self._columns.field_of(column), self._columns.schema
         if field in schema.dates:
             days = dates.readings(cell)
-            return self._choose("dates", column, days) if days else cell
+            return self._choose("dates", column, cell, days) if days else cell
         if self._delimiter is None or (field is not None and field not in schema.values):
             return cell
         if field is not None and cell[0] in '{["':
@@ -105,11 +105,9 @@ class RowValues:
             return {"true": True, "false": False}.get(cell.lower(), cell)
         if (symbol := numbers.currency_of(cell)) and symbol != (first := self._currencies.setdefault(column, symbol)):
             raise ValueError(f"is in another currency than the {first} above it. Give the currency a column of its own")
-        # Programs write 1.250 for one and a quarter, but not in the places where spreadsheets use semicolons.
-        is_plain = self._delimiter != ";" and "," not in cell
-        return self._choose("decimal", column, amounts, "point" if is_plain else None)
+        return self._choose("decimal", column, cell, amounts)
 
-    def _choose(self, option: str, column: str, readings: Mapping[str, Any], usual: str | None = None) -> Any:
+    def _choose(self, option: str, column: str, cell: str, readings: Mapping[str, Any]) -> Any:
         if given := getattr(self._notation, option):
             if given not in readings:
                 raise ValueError(f"does not fit --{option} {given}. Mend it, or leave the option out")
@@ -121,13 +119,23 @@ class RowValues:
             return next(iter(readings.values()))
         if not self._has_seen_all:
             raise _Undecided
-        whole_file = set.intersection(*fitting.values())
-        for choices in (own, whole_file):
+        by_file = set.intersection(*fitting.values())
+        for choices in (own, self._plausible(cell, by_file) if option == "decimal" and own else by_file):
             if len(values := {readings[choice] for choice in choices}) == 1:
                 return values.pop()
-        if usual in own:
-            return readings[usual]
         ways = " or ".join(f"--{option} {choice} for {value}" for choice, value in readings.items())
         if not own:
             raise ValueError(f"is ambiguous, and the column mixes notations. Write it in one, or pass {ways}")
         raise ValueError(f"is ambiguous, and nothing else in the file decides. Pass {ways}")
+
+    def _plausible(self, cell: str, by_file: set[str]) -> set[str]:
+        """The decimal marks for `1.250` or `1,250`, given those that fit the whole file.
+
+        Points go with commas between cells, and decimal commas with semicolons. Another column may hold a stray `1,2`
+        or `1.2`, so it cannot turn the usual decimal mark into one of thousands.
+        """
+        if "," in cell:
+            return by_file - {"point"} if self._delimiter == ";" and len(by_file) == 1 else by_file
+        if by_file == {"comma"}:
+            return set() if self._delimiter == "," else by_file
+        return by_file if self._delimiter == ";" else {"point"}
