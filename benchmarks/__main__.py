@@ -10,9 +10,20 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.figures import Figure, Target
+from benchmarks.figures import Comparison, Figure, Target
 
-TOPICS = ["runs", "postgres", "state", "supervision", "growth", "crashtest", "desk"]
+TOPICS = [
+    "runs",
+    "postgres",
+    "state",
+    "supervision",
+    "growth",
+    "scaling",
+    "crashtest",
+    "desk",
+    "release",
+    "release_slow",
+]
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 PACKAGES = ["apsw", "psycopg", "dbos", "langgraph", "temporalio", "eventsourcing"]
 
@@ -21,19 +32,37 @@ def number(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def target_row(target):
+    aim = f"at least {target.at_least:g}" if target.at_least is not None else f"at most {target.at_most:g}"
+    verdict = "met" if target.is_met else "**missed**"
+    return target.name, f"{aim} {target.unit}", f"{number(target.value)} {target.unit}", verdict
+
+
+def figure_row(figure):
+    spread = f"{number(min(figure.samples))} to {number(max(figure.samples))}" if len(figure.samples) > 1 else ""
+    return figure.name, f"{number(figure.median)} {figure.unit}", spread, str(len(figure.samples))
+
+
+def comparison_row(row):
+    cost = f"**{row.cost:.2f}, worse**" if row.is_worse else f"{row.cost:.2f}"
+    return row.today.name, number(row.release.median), f"{number(row.today.median)} {row.today.unit}", cost
+
+
+TABLES = {
+    Target: (["target", "aim", "measured", ""], target_row),
+    Figure: (["figure", "median", "lowest to highest", "samples"], figure_row),
+    Comparison: (["median", "release", "today", "relative cost"], comparison_row),
+}
+
+
 def section(topic):
     module = importlib.import_module(f"benchmarks.{topic}")
     with tempfile.TemporaryDirectory(prefix="surefoot-bench-") as folder:
         results = list(module.measure(Path(folder)))
-    lines = [f"## {module.TITLE}", "", module.METHOD.strip(), "", "| target | aim | measured | |", "|---|---|---|---|"]
-    for each in (each for each in results if isinstance(each, Target)):
-        aim = f"at least {each.at_least:g}" if each.at_least is not None else f"at most {each.at_most:g}"
-        verdict = "met" if each.is_met else "**missed**"
-        lines.append(f"| {each.name} | {aim} {each.unit} | {number(each.value)} {each.unit} | {verdict} |")
-    lines += ["", "| figure | median | lowest to highest | samples |", "|---|---|---|---|"]
-    for each in (each for each in results if isinstance(each, Figure)):
-        spread = f"{number(min(each.samples))} to {number(max(each.samples))}" if len(each.samples) > 1 else ""
-        lines.append(f"| {each.name} | {number(each.median)} {each.unit} | {spread} | {len(each.samples)} |")
+    lines = [f"## {module.TITLE}", "", module.METHOD.strip()]
+    for kind, (header, row) in TABLES.items():
+        if rows := [row(each) for each in results if isinstance(each, kind)]:
+            lines += ["", *(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))]
     return "\n".join(lines) + "\n"
 
 

@@ -32,6 +32,28 @@ class Target:
         return self.value >= self.at_least if self.at_least is not None else self.value <= self.at_most
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """One row, for the release and for today's code. A rate should be high, and anything else low."""
+
+    release: Figure
+    today: Figure
+
+    @property
+    def cost(self) -> float:
+        """Today's time, or size, as a multiple of the release's."""
+        return (self.today.median / self.release.median) ** (-1 if self._is_rate else 1)
+
+    @property
+    def is_worse(self) -> bool:
+        low, high = (self.today, self.release) if self._is_rate else (self.release, self.today)
+        return max(low.samples) < min(high.samples) and round(self.cost, 2) > 1
+
+    @property
+    def _is_rate(self) -> bool:
+        return self.today.unit.endswith("/s")
+
+
 def timed(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
