@@ -53,6 +53,19 @@ def test_events_in_a_file_are_ordered_by_the_stated_rule_and_faults_name_their_l
         fixture.parse(text.encode(), tmp_path / "f")
 
 
+def test_the_fixture_says_how_to_read_a_file_that_is_unclear(tmp_path):
+    head, _, rest = fixture.inventory().partition("\nevents = [")
+    text = f'{head}\nevents = "events.csv"{rest[rest.index("]") + 1 :]}\n[read]\n'.replace('= "revision"', '= "time"')
+    rows = "id;kind;time;units\né;added;01/02/2030;1.250\nb;added;02/01/2030;2\n"
+    (tmp_path / "events.csv").write_text(rows, "cp1252")
+    for _ in range(4):  # each message's own example is the remedy
+        with pytest.raises(Invalid, match=r"is a key under \[read\]") as refused:
+            fixture.parse(text.encode(), tmp_path / "f")
+        text += str(refused.value).rpartition("as in: ")[2] + "\n"
+    deliveries = fixture.parse(text.encode(), tmp_path / "f").deliveries
+    assert [(each.id, each.data) for each in deliveries] == [("b", {"units": 2}), ("é", {"units": 1250})]
+
+
 def test_rules_add_in_decimal_and_set_only_the_states_fields():
     fold = Fold(Projection(1, {"kg": 0, "name": ""}, {"in": "add", "named": "set", "seen": "ignore"}), ".")
     told = [("in", {"kg": 0.1}), ("in", {"kg": 0.2}), ("named", {"name": "oats", "by": "x"}), ("seen", None)]

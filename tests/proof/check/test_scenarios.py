@@ -87,3 +87,9 @@ def test_scenarios_write_only_what_the_projection_takes(tmp_path, monkeypatch):
     assert list(plans) == list(SCENARIOS)
     assert (plans["names"], plans["values"]) == ("it has one tenant", "the projection takes no such event")
     assert functools.reduce(fold, (each.event for each in plans["long"].before), fold.initial) == {"units": 8}
+
+
+def test_scenarios_leave_out_events_that_must_be_rejected(tmp_path):
+    loaded = fixture.parse(fixture.inventory().replace("rejected = []", 'rejected = ["e2"]').encode(), tmp_path / "f")
+    plan = Planner(loaded, Fold(loaded.fixture.projection, "."), {}).long_stream()
+    assert {each.event.type for each in plan.before} == {"added"}

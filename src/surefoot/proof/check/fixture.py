@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,13 +11,22 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from surefoot.admin.event_files import read_rows
-from surefoot.admin.formats.plain_events import PlainEvent, Row, plain_event
+from surefoot.admin.formats.notation import Notation
+from surefoot.admin.formats.plain_events import EVENTS, PlainEvent, plain_event
+from surefoot.admin.formats.rows import Columns, Row
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, check_tenant
 from surefoot.proof.check.projection import Fold, Projection
 from surefoot.proof.check.values import plain
 
 Version = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+
+_READ_EXAMPLES = {
+    "map": 'map.type = "kind"',
+    "decimal": 'decimal = "comma"',
+    "dates": 'dates = "dmy"',
+    "encoding": 'encoding = "cp1252"',
+}
 
 
 class Expect(msgspec.Struct, forbid_unknown_fields=True):
@@ -26,6 +35,15 @@ class Expect(msgspec.Struct, forbid_unknown_fields=True):
     at: dict[str, Any] = {}
     duplicates: list[str] = []
     rejected: list[str] = []
+
+
+class Read(msgspec.Struct, forbid_unknown_fields=True):
+    """The options of `surefoot import`. They are in the fixture so that it alone repeats a check."""
+
+    map: dict[str, str] = {}
+    decimal: str | None = None
+    dates: str | None = None
+    encoding: str | None = None
 
 
 class Delivery(msgspec.Struct):
@@ -45,6 +63,7 @@ class Fixture(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     expect: Expect
     other_tenant: str = "another-tenant"
     gaps: Literal["rejected", "accepted"] = "rejected"
+    read: Read = msgspec.field(default_factory=Read)
 
 
 class Loaded(msgspec.Struct):
@@ -71,7 +90,10 @@ def parse(content: bytes, path: Path) -> Loaded:
         fold = Fold(fixture.projection, str(path.parent))
     except Invalid as error:
         raise Invalid(f"{path}: {error}") from None
-    deliveries = _deliveries(fixture, fold, _rows(fixture, path))
+    try:
+        deliveries = _deliveries(fixture, fold, path)
+    except Invalid as error:
+        raise Invalid(_with_keys_for_flags(str(error))) from None
     if not deliveries:
         raise Invalid(f"{path}: `events` is empty. Give at least one event.")
     for key, ids in (("duplicates", fixture.expect.duplicates), ("rejected", fixture.expect.rejected)):
@@ -107,7 +129,7 @@ def _explained(fault: str) -> str:
         return f'{fault}. Use "revision", "time" or "file".'
     if "`gaps`" in fault and "unknown field" not in fault:
         return f'{fault}. Use "rejected" or "accepted".'
-    keys = [key for kind in (Fixture, Projection, Expect) for key in kind.__struct_fields__]
+    keys = [key for kind in (Fixture, Projection, Expect, Read) for key in kind.__struct_fields__]
     unknown = re.search("unknown field `(.*?)`", fault)
     close = difflib.get_close_matches(unknown[1], keys, 1) if unknown else []
     if unknown and close == [unknown[1]]:
@@ -115,12 +137,19 @@ def _explained(fault: str) -> str:
     return f"{fault}. Did you mean `{close[0]}`?" if close else f"{fault}. See `surefoot check --init` for an example."
 
 
+def _with_keys_for_flags(fault: str) -> str:
+    """The reader of event files names the flags of `surefoot import`, which this command does not have."""
+    flag = re.search(f"--({'|'.join(_READ_EXAMPLES)})", fault)
+    return f"{fault} In a fixture, {flag[0]} is a key under [read], as in: {_READ_EXAMPLES[flag[1]]}" if flag else fault
+
+
 class _InlineRow(Row):
     def fault(self, what: object) -> Invalid:
         return Invalid(f"{self.label}, event {self.line} of `events`: {what}")
 
 
-def _rows(fixture: Fixture, path: Path) -> Iterator[Row]:
+def _rows(fixture: Fixture, path: Path, columns: Columns) -> Iterator[Row]:
+    notation = Notation(fixture.read.decimal, fixture.read.dates, fixture.read.encoding)
     if not isinstance(fixture.events, str):
         yield from (_InlineRow(number, fields, str(path)) for number, fields in enumerate(fixture.events, 1))
         return
@@ -130,13 +159,14 @@ def _rows(fixture: Fixture, path: Path) -> Iterator[Row]:
     except (OSError, ValueError) as error:
         raise Invalid(f"{path}: `events` names {source}, which cannot be read ({error}).") from None
     with file:
-        yield from read_rows(file, str(source))
+        yield from read_rows(file, str(source), columns, notation)
 
 
-def _deliveries(fixture: Fixture, fold: Fold, rows: Iterable[Row]) -> list[Delivery]:
+def _deliveries(fixture: Fixture, fold: Fold, path: Path) -> list[Delivery]:
+    columns = Columns(EVENTS, (f"{field}={column}" for field, column in fixture.read.map.items()))
     ordered = []
-    for number, row in enumerate(rows, 1):
-        event = plain_event(row)
+    for number, row in enumerate(_rows(fixture, path, columns), 1):
+        event = plain_event(row, columns)
         try:
             data = plain(event.data)
             _check_belongs(event, fixture)

@@ -53,11 +53,11 @@ class Plan(NamedTuple):
 class _Stream:
     """Plans the writes to one address. Each method gives one write, or none if the projection takes no more events."""
 
-    def __init__(self, address: Address, number: int, loaded: Loaded, fold: Fold) -> None:
+    def __init__(self, address: Address, number: int, samples: list[Delivery], version: int, fold: Fold) -> None:
         self._address = address
         self._number = number
-        self._samples = loaded.deliveries[:_MOST_SAMPLES]
-        self._version = loaded.fixture.schema_version
+        self._samples = samples
+        self._version = version
         self._fold = fold
         self._state = fold.initial
         self._events: list[Event] = []
@@ -88,7 +88,7 @@ class _Stream:
         """First with data that no other stream has, so that a mix-up shows. Ids and times run against revisions."""
         revision = len(self._events) + 1
         turn = (revision - 1) % len(self._samples)
-        samples: list[Delivery] = self._samples[turn:] + self._samples[:turn]
+        samples = self._samples[turn:] + self._samples[:turn]
         id = id or f"s{self._number}-{1000 - revision}"
         for amount in (self._number, 0):
             for sample in samples:
@@ -114,6 +114,8 @@ class Planner:
         self._fold = fold
         self._unsupported = unsupported
         self._streams = 0
+        sound = [each for each in loaded.deliveries if each.id not in loaded.fixture.expect.rejected]
+        self._samples = (sound or loaded.deliveries)[:_MOST_SAMPLES]
         self._other_tenant = loaded.fixture.other_tenant
         self._other_stream = f"{loaded.fixture.stream[: MAX_ID_LENGTH - 3]}-2"
 
@@ -201,7 +203,7 @@ class Planner:
         fixture = self._loaded.fixture
         self._streams += 1
         address = Address(tenant or fixture.tenant, stream or fixture.stream)
-        return _Stream(address, self._streams, self._loaded, self._fold)
+        return _Stream(address, self._streams, self._samples, fixture.schema_version, self._fold)
 
 
 class Scenario(NamedTuple):
