@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot import Invalid
-from surefoot.core import codec, shapes
+from surefoot.core import codec
+from surefoot.core.values import Values
 
 any_text = st.text(st.characters(exclude_categories=())) | st.sampled_from(["$bytes", "$map", '{"$int'])
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | any_text | st.binary()
@@ -119,7 +120,7 @@ MODEL = Model(at=datetime(2030, 1, 2, tzinfo=UTC), lines=[LINE], **{"odd-name": 
     ],
 )
 def test_an_annotation_rebuilds_the_value(value, annotation):
-    revived = shapes.revive(codec.encode(value, "it"), annotation)
+    revived = Values().decode(codec.encode(value, "it"), annotation)
     assert revived == value and type(revived) is type(value)
 
 
@@ -129,14 +130,14 @@ def test_a_union_whose_members_cannot_be_told_apart_is_not_guessed():
         cents: int
 
     with pytest.raises(Invalid, match="more than one member"):
-        shapes.revive(codec.encode(Refund(5), "it"), Charge | Refund)
+        Values().decode(codec.encode(Refund(5), "it"), Charge | Refund)
 
 
 def test_a_model_keeps_aliased_and_excluded_fields_and_knows_which_were_set():
     stored = codec.encode([Patch(cents=1200, hidden="x")], "it")
-    [revived] = shapes.revive(stored, list[Patch])
+    [revived] = Values().decode(stored, list[Patch])
     assert (revived.cents, revived.hidden, revived.model_fields_set) == (1200, "x", {"cents", "hidden"})
-    assert shapes.revive(stored, typing.Any) == [{"cents": 1200, "hidden": "x", "email": None}]
+    assert Values().decode(stored, typing.Any) == [{"cents": 1200, "hidden": "x", "email": None}]
 
 
 def nested(depth):

@@ -14,7 +14,7 @@ import pytest
 
 import surefoot
 from surefoot.core import chain, codec, failures, moves
-from surefoot.core.arguments import Parameters, fingerprint
+from surefoot.core.arguments import fingerprint
 from surefoot.core.events import Site
 
 
@@ -60,9 +60,11 @@ def test_the_canonical_form_of_a_value(value, text):
 
 
 def test_a_fingerprint_a_key_and_a_chain():
-    parameters = Parameters("refund", lambda self, order, cents, reason="", client=None: None, ["client"])
-    canonical = parameters.canonical(parameters.bind((object(), "o-7", 1200), {"client": object()}), 1000)
-    assert canonical == b'{"cents":1200,"order":"o-7"}'
+    app = surefoot.App(":memory:")
+    app.effect(name="refund", ignore=["client"])(lambda self, order, cents, reason="", client=None: None)
+    arguments = app._registry["refund"].arguments((object(), "o-7", 1200), {"client": object()}, 1000)
+    canonical = b'{"cents":1200,"order":"o-7"}'
+    assert arguments.fingerprint(1) == arguments.fingerprint(2) == fingerprint(canonical)
     assert fingerprint(canonical) == "5012a3a49c0cbf4faab21667ea7f54b1"
     site = Site("effect", "refund", fingerprint(canonical), 2)
     assert moves.call_key(moves.run_seed("store", "tenant", "run"), site) == "sf_dbba2601456f2b30d5459e752308f3f4"

@@ -17,7 +17,8 @@ import pytest
 import surefoot
 from surefoot.admin import audit, exporting, importing
 from surefoot.admin.delivery import Delivery
-from surefoot.core import codec, shapes
+from surefoot.core import codec
+from surefoot.core.values import Values
 from surefoot.proof.check import fixture
 from surefoot.store import open_store
 from surefoot.store.contract import Query
@@ -98,8 +99,8 @@ INVOICE = Invoice(
 @pytest.mark.parametrize("annotation", [Invoice, Any])
 def test_damaged_stored_values_are_read_or_refused(annotation):
     def read(content):
-        again = codec.encode(shapes.revive(content, annotation), "it")
-        assert codec.encode(shapes.revive(again, annotation), "it") == again
+        again = codec.encode(Values().decode(content, annotation), "it")
+        assert codec.encode(Values().decode(again, annotation), "it") == again
 
     fuzz(codec.encode(INVOICE, "it"), read)
 

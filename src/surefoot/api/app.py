@@ -15,6 +15,8 @@ from surefoot.api.streams.projection import Projection
 from surefoot.api.streams.state import State
 from surefoot.api.streams.stream import Entry, Stream, append_all
 from surefoot.api.worker import Worker
+from surefoot.core import reloads
+from surefoot.core.arguments import Kind
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import MAX_VALUE_BYTES, Duration, check_id, check_tenant, seconds, whole_number
 from surefoot.core.schemas import Schemas
@@ -23,7 +25,7 @@ from surefoot.core.streams import Event
 from surefoot.core.updates import Update
 from surefoot.core.values import Values
 from surefoot.engine import system
-from surefoot.engine.definition import Definition, ExceptionOption, Kind, policy_from
+from surefoot.engine.definition import Definition, ExceptionOption, policy_from
 from surefoot.engine.engine import Engine, Settings
 from surefoot.engine.flow import block, drive
 from surefoot.store import is_url
@@ -82,8 +84,8 @@ class App:
             raise Invalid("Each observer must be callable with one update.")
         self._registry: dict[str, Definition] = {}
         self._values = Values()
-        self._schemas = Schemas()
-        self._projections: set[tuple[str, int]] = set()
+        self._schemas = Schemas(self._values)
+        self._projections: dict[tuple[str, int], reloads.Origin] = {}
         self._engines: dict[str, Engine] = {}
         self._default: Place | None = None
         self._using: ContextVar[Place | None] = ContextVar("surefoot.using", default=None)
@@ -194,6 +196,13 @@ class App:
         options = {"policy": policy, "not_applied": not_applied, "make_id": id}
         return self._decorator("effect", fn, name=name, ignore=ignore, raises=raises, **options)
 
+    def codec(self, type: type[T], *, encode: Callable[[T], object], decode: Callable[[Any], T]) -> None:
+        """Teach the app to store a class and its subclasses, wherever they are nested.
+
+        `encode` turns an instance into data, and `decode` turns that data into an equal instance.
+        """
+        self._values.add_codec(type, encode, decode)
+
     # Runs
 
     def get(self, id: str, /) -> Handle[Any]:
@@ -234,10 +243,11 @@ class App:
         """A fold for `stream.project`. Raise `version` whenever it would give another answer."""
 
         def register(fn: Callable[[T, Event], T]) -> Projection[T]:
-            made = Projection(fn, initial, version, name, checkpoint_every)
-            if (made.name, made.version) in self._projections:
+            made = Projection(fn, initial, version, name, checkpoint_every, self._values)
+            origin, earlier = reloads.origin(fn), self._projections.get((made.name, made.version))
+            if earlier and not origin.replaces(earlier):
                 raise Invalid(f"Two projections named {made.name} would share checkpoints. Give one another name=.")
-            self._projections.add((made.name, made.version))
+            self._projections[made.name, made.version] = origin
             return made
 
         return register

@@ -70,9 +70,11 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
     if ended.end is None and status_of(ended) in STUCK:
         await _park_caller(scope, request, ended)
     if ended.end is not None and ended.end.failure is None:
-        return verdicts.result_of(ended, definition.returns, ())
+        return verdicts.result_of(ended, definition.returns, (), definition.values)
     try:
-        return verdicts.result_of(ended, definition.returns, definition.run_listed(), place.store_option)
+        return verdicts.result_of(
+            ended, definition.returns, definition.run_listed(), definition.values, place.store_option
+        )
     except Exception as error:
         if scope is not None and scope.attempt is not None:
             scope.attempt.inner_errors += (error,)

@@ -1,12 +1,15 @@
 """Builds what a decorator returns: a real function, so that frameworks can inspect it, with methods attached."""
 
 import functools
+import inspect
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from surefoot.api import entry, handle
+from surefoot.core import reloads
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import Duration, seconds
 from surefoot.engine.context import workflow_calls
@@ -53,7 +56,10 @@ def _function(app: "App", definition: Definition, owner: tuple[Any, ...]) -> Any
         return await handle.get(app._place(), id, definition.name)
 
     function: Any = functools.wraps(definition.fn)(call_awaited if definition.is_async else call)
+    function.__dict__ = _Attributes(definition, vars(function))
     function.fn = types.MethodType(definition.fn, *owner) if owner else definition.fn
+    if not owner:
+        definition.follow(vars(function))
     function.aio = aio
     methods = {"workflow": {"run": run, "start": start, "get": get}, "effect": {"once": run, "get": get}, "step": {}}
     for name, flow in methods[definition.kind].items():
@@ -64,11 +70,55 @@ def _function(app: "App", definition: Definition, owner: tuple[Any, ...]) -> Any
     return types.MethodType(function, *owner) if owner else function
 
 
+class _Attributes(dict[str, Any]):
+    """A decorated function's `__dict__`. `functools.wraps` copies it to a wrapper, such as a permission check.
+
+    `wrapper.once` would then pass that check by in silence, so the wrapper is given versions that warn.
+    """
+
+    def __init__(self, definition: Definition, attributes: dict[str, Any]) -> None:
+        super().__init__(attributes)
+        self._definition = definition
+
+    def __iter__(self) -> Iterator[str]:  # without this, `dict.update` would not call `__getitem__`
+        return super().__iter__()
+
+    def __getitem__(self, name: str) -> Any:
+        found, reader = super().__getitem__(name), sys._getframe(1)
+        if name in ("once", "run", "start", "aio") and reader.f_code is functools.update_wrapper.__code__:
+            return _with_warning(self._definition, name, found)
+        return found
+
+
+def _with_warning(definition: Definition, name: str, method: Any) -> Any:
+    def warn() -> None:
+        message = (
+            f"{definition.name}.{name} SKIPS the decorator that is stacked above @app.{definition.kind}, and so does a "
+            f"worker. If that decorator checks or changes anything, put it below @app.{definition.kind}."
+        )
+        definition.values.warn_once((definition.name, name), message)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        warn()
+        return method(*args, **kwargs)
+
+    async def call_awaited(*args: Any, **kwargs: Any) -> Any:
+        warn()
+        return await method(*args, **kwargs)
+
+    warning = functools.wraps(method)(call_awaited if inspect.iscoroutinefunction(method) else call)
+    for inner in vars(method).keys() & {"once", "run", "start"}:
+        setattr(warning, inner, _with_warning(definition, f"{name}.{inner}", getattr(method, inner)))
+    return warning
+
+
 def _lookup(definition: Definition, fn: Callable[..., Any] | None = None, /, *, settle: Duration = 60) -> Any:
     def register(fn: Callable[..., Any]) -> Callable[..., Any]:
-        if not callable(fn) or definition.lookup is not None:
+        origin, earlier = reloads.origin(fn), definition.lookup_origin
+        if not callable(fn) or (earlier is not None and not origin.replaces(earlier)):
             raise Invalid(f"{definition.name}.lookup decorates one function, once. Its option is a keyword: settle=.")
         definition.lookup, definition.policy = fn, replace(definition.policy, settle=waited)
+        definition.lookup_origin = origin
         return fn
 
     waited = seconds(settle, "settle", zero=True)

@@ -3,6 +3,7 @@
 In workflow code `watch` is refused, the others are recorded, and one that writes commits together with its record.
 """
 
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Generic, Literal, TypeVar
 
@@ -11,7 +12,7 @@ from msgspec import Raw
 from surefoot.api import describe, operator
 from surefoot.api.place import Place
 from surefoot.api.watch import Follower
-from surefoot.core import codec, report, shapes, verdicts
+from surefoot.core import codec, report, verdicts
 from surefoot.core.errors import Blocked, Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.limits import Duration, check_id, optional_seconds, storable_text, whole_number
@@ -19,6 +20,7 @@ from surefoot.core.report import Pending
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, STUCK, Status, status_of
 from surefoot.core.updates import Update
+from surefoot.core.values import Values
 from surefoot.engine.context import workflow_calls
 from surefoot.engine.flow import awaitable, block, blocking, drive
 from surefoot.engine.history import History, run_key
@@ -77,9 +79,10 @@ class _Run:
             raise Invalid("Workflow code cannot watch a run, since a replay would see other updates. Watch in a step.")
         return Follower(self._place.engine, self._key, after, updates)
 
-    def _types(self, workflow: str | None) -> tuple[Any, Any]:
+    def _types(self, workflow: str | None) -> tuple[Any, Any, Values]:
         definition = self._place.app._registry.get(workflow or "")
-        return (definition.returns, definition.run_listed()) if definition else (Any, ())
+        values = self._place.app._values
+        return (definition.returns, definition.run_listed(), values) if definition else (Any, (), values)
 
 
 async def _status(self: _Run) -> Status:
@@ -148,11 +151,11 @@ def _actor(by: str | None) -> str:
 async def _signal(self: _Run, name: str, value: object = None, *, by: str | None = None) -> None:
     """Answer a wait, given its name or its id. A signal that comes early is kept, and each is consumed once."""
     check_id(name, "name of the signal")
-    stored, who = (
-        Raw(codec.encode(value, f"the signal {name!r}", self._place.engine.settings.max_value_bytes)),
-        _actor(by),
-    )
-    await self._act("signal", [name, value], lambda writer, run: operator.signal(writer, run, name, stored, who))
+    values, calls, what = self._place.app._values, workflow_calls(), f"the signal {name!r}"
+    stored, who = Raw(values.encode(value, what, self._place.engine.settings.max_value_bytes)), _actor(by)
+    rules = calls and calls.execution.history.run.start.rules
+    identity = rules and [name, codec.Encoded(values.encode(value, what, sys.maxsize, canonical=True, rules=rules))]
+    await self._act("signal", identity, lambda writer, run: operator.signal(writer, run, name, stored, who))
 
 
 async def _cancel(self: _Run, *, by: str | None = None) -> None:
@@ -179,7 +182,7 @@ async def _resolve(
 ) -> None:
     """Settle an unknown effect. With `attempt`, refuse if it has been sent again since that one."""
     limit, who, word = self._place.engine.settings.max_value_bytes, _actor(by), str(outcome).replace("-", "_")
-    value = ABSENT if result is _NO_RESULT else Raw(codec.encode(result, "the result", limit))
+    value = ABSENT if result is _NO_RESULT else Raw(self._place.app._values.encode(result, "the result", limit))
     text = storable_text(str(note or ""), 4000)
     for name, number in (("call", call), ("attempt", attempt)):
         if number is not None:
@@ -187,7 +190,7 @@ async def _resolve(
 
     def check(name: str, value: Raw) -> None:
         try:
-            shapes.revive_result(value, self._types(name)[0])
+            self._place.app._values.decode_result(value, self._types(name)[0])
         except Invalid as error:
             raise Invalid(f"That cannot be the result of {name}: {error}.") from None
 

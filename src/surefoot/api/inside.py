@@ -82,7 +82,7 @@ async def _sleep(duration: Duration, /) -> None:
     """Sleep durably: after a restart the run wakes at the original time."""
     length = seconds(duration, "The time to sleep", zero=True)
     if calls := workflow_calls():
-        await calls.make(Wait(None, length, calls.execution.max_value_bytes))
+        await calls.make(Wait(None, length, calls.execution))
     else:
         await first(timeout=length)
 
@@ -92,9 +92,7 @@ async def _wait(name: str, type: Any, details: object, timeout: Duration | None)
     calls = workflow_calls()
     if calls is None:
         raise NoRun(f"wait({name!r}) was called outside a workflow's own code. Move it from the step to the workflow.")
-    return await calls.make(
-        Wait(check_id(name, "name of the wait"), limit, calls.execution.max_value_bytes, type, details)
-    )
+    return await calls.make(Wait(check_id(name, "name of the wait"), limit, calls.execution, type, details))
 
 
 sleep = blocking(_sleep)

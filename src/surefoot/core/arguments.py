@@ -1,162 +1,253 @@
-"""Binds a call's arguments to their names, so that their spelling makes no difference, and fingerprints them."""
+"""One call's arguments: their fingerprint, their stored form, and what each attempt receives.
 
+They are copied at the call, since the caller may go on to change them, and again for each attempt, since a body may.
+
+- A step receives that copy.
+- A workflow receives what its annotations make of the stored arguments, so that its first run and a replay agree.
+- An effect receives what is in its intent. That is the copy, unless a deploy has changed a default since. The intent
+  notes the class of all that is not plain data, so that it can then be rebuilt as the same types.
+"""
+
+import contextlib
 import copy
-import inspect
 import sys
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
-from surefoot.core import codec, models, shapes
+from surefoot.core import codec, copies, hints, notes, shapes
 from surefoot.core.chain import checksum
+from surefoot.core.codec import Encoded, Form
 from surefoot.core.errors import Invalid
+from surefoot.core.notes import Noted
+from surefoot.core.parameters import Named, Parameters, Spread
+from surefoot.core.values import Values, first_difference
+
+Kind = Literal["workflow", "step", "effect"]
 
 PREVIEW_LENGTH = 120
-_Parameter = inspect.Parameter
-_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 
 def fingerprint(canonical: bytes) -> str:
     return checksum(canonical).hex()
 
 
-class Parameters:
-    def __init__(self, name: str, fn: Callable[..., Any], ignore: Collection[str]) -> None:
-        self.name = name
-        self.signature = inspect.signature(fn)
-        parameters = self.signature.parameters
-        self._names = tuple(parameters)
-        self._is_simple = all(each.kind is _Parameter.POSITIONAL_OR_KEYWORD for each in parameters.values())
-        self._extra = next((each.name for each in parameters.values() if each.kind is _Parameter.VAR_KEYWORD), None)
-        if not self._extra and (unknown := set(ignore) - set(parameters)):
-            raise Invalid(f"{name} has no parameter {min(unknown)!r} to ignore. It has: {', '.join(parameters)}.")
-        is_in_class = getattr(fn, "__qualname__", "").rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
-        self.is_method = self._names[:1] == ("self",) or (self._names[:1] == ("cls",) and is_in_class)
-        self.ignored = frozenset((*ignore, *self._names[: self.is_method]))
-        self._defaults = {each.name: each.default for each in parameters.values() if each.default is not each.empty}
-        self._defaults |= {each.name: () for each in parameters.values() if each.kind is _Parameter.VAR_POSITIONAL}
-        self._stored_defaults = {name: _canonical_or_none(value) for name, value in self._defaults.items()}
-        self._what = f"the arguments of {name}"
+class ArgumentCodec:
+    """Stores and rebuilds the arguments of one function. `hint` gives a parameter's annotation."""
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The given arguments by name, with `**kwargs` spread among them."""
-        if self._is_simple and not kwargs and len(args) == len(self._names):
-            return dict(zip(self._names, args, strict=False))
+    def __init__(self, kind: Kind, parameters: Parameters, hint: Callable[[str], Any], values: Values) -> None:
+        self.kind = kind
+        self.parameters = parameters
+        self.values = values
+        self.what = f"the arguments of {parameters.name}"
+        self._hint = hint
+
+    def store(self, named: Named, limit: int) -> bytes:
+        if self.kind == "effect":
+            return self.values.encode_whole(named, self.what, limit, Form.NAMED)
         try:
-            named = dict(self.signature.bind(*args, **kwargs).arguments)
-        except TypeError as error:
-            raise Invalid(f"Wrong arguments for {self.name}{self.signature}: {error}.") from None
-        extra = named.pop(self._extra, {}) if self._extra else {}
-        if clash := extra.keys() & self._names:
-            raise Invalid(f"{self.name} cannot take the keyword {min(clash)!r}, which names a parameter. Rename one.")
-        return named | extra
+            parts = {name: self._store_part(name, value, limit) for name, value in named.items()}
+        except Invalid as error:
+            raise Invalid(f"Cannot start {self.parameters.name}: {error}") from None
+        return codec.encode(parts, self.what, limit)
 
-    def check_takes_some(self, make_id: Callable[..., str]) -> None:
-        wanted = inspect.signature(make_id).parameters.values()
-        unknown = [
-            each.name for each in wanted if each.default is each.empty and _lacks(each, self.signature.parameters)
-        ]
-        if unknown and not self._extra:
-            raise Invalid(f"The id= function takes {unknown[0]!r}, but {self.name} has only: {', '.join(self._names)}.")
+    def _store_part(self, name: str, value: Any, limit: int) -> Any:
+        hint, what = self._hint(self.parameters.taker_of(name)), f"{self.parameters.name}'s argument {name!r}"
+        if value is None:
+            return None
+        if name in self.parameters.defaults:
+            plain = self.values.write(value, what, limit, Form.PLAIN)
+            is_whole = self.parameters.is_default(name, value) or not notes.of(value)
+            if is_whole and self._is_default(name, codec.decode(plain)):
+                return Encoded(plain)
+        try:
+            if name == self.parameters.rest:
+                return [Encoded(self.values.encode_as(item, hint, what, limit)) for item in value]
+            return Encoded(self.values.encode_as(value, hint, what, limit))
+        except Invalid as error:
+            raise Invalid(str(error) if what in str(error) else f"{what}: {error}") from None
 
-    def with_defaults(self, named: dict[str, Any]) -> dict[str, Any]:
-        return named | {name: value for name, value in self._defaults.items() if name not in named}
+    def _is_default(self, name: str, plain: Any) -> bool:
+        return name in self.parameters.defaults and self.parameters.equals_default(name, plain, Form.CANONICAL_1)
 
-    def canonical(self, named: dict[str, Any], limit: int) -> bytes:
-        """What identifies a call. An argument at its default is left out, so a new parameter breaks no stored run."""
-        if self.ignored or self._defaults:
-            named = {name: value for name, value in named.items() if not self._is_left_out(name, value)}
-        return codec.encode(named, self._what, limit, canonical=True)
+    def revive(self, stored: bytes) -> Named:
+        """With no caller's arguments at hand."""
+        if self.kind == "effect":
+            return self._each(_nodes(stored), lambda name, node: self._as_sent(name, node, codec.has_notes(stored), ()))
+        noted = codec.has_notes(stored)
+        whole = notes.split(codec.decode(stored, noted=noted))[0]
+        lean = notes.split(codec.decode(stored, for_models=True, noted=noted))[0] if b'"$' in stored else whole
 
-    def whole(self, named: dict[str, Any], limit: int) -> bytes:
-        """The arguments as given, and each default that is data."""
-        stored = {
-            name: value
-            for name, value in self.with_defaults(named).items()
-            if name not in self.ignored and (self._stored_defaults.get(name) or not self._is_default(name, value))
-        }
-        return codec.encode(stored, self._what, limit)
+        def revive_one(name: str, node: Any) -> Any:
+            hint = self._hint(self.parameters.taker_of(name))
+            if type(lean[name]) is not Noted and self._is_default(name, notes.strip(node)):
+                return copy.deepcopy(self.parameters.defaults[name])  # a run may change it
+            return self._shape(name, lean[name] if shapes.may_hold_models(hint) else node, hint)
 
-    def unstored(self, named: dict[str, Any]) -> dict[str, Any]:
-        """The ignored arguments that were given. Another process could not supply them."""
-        return {name: value for name, value in named.items() if name in self.ignored}
+        return self._each(whole, revive_one)
 
-    def revive(self, stored: bytes, hints: Callable[[str], Any]) -> dict[str, Any]:
-        named: dict[str, Any] = codec.decode(stored)
-        lean = codec.decode(stored, for_models=True) if models.UNSET.encode() in stored else named
-        for name, plain in named.items():
-            parameter = self.signature.parameters.get(name) or self.signature.parameters.get(self._extra or "")
-            if parameter is None:
-                raise Invalid(f"{self.name} no longer has the parameter {name!r}")
+    def _each(self, nodes: Any, revive_one: Callable[[str, Any], Any]) -> Named:
+        if type(nodes) is not dict:
+            raise Invalid(f"{self.what} are not stored by name")
+        named = {}
+        for name, node in nodes.items():
+            self.parameters.taker_of(name)
             try:
-                hint = hints(parameter.name)
-                data = lean[name] if shapes.may_hold_models(hint) else plain
-                if name in self._defaults and self._is_left_out(name, plain):
-                    named[name] = copy.deepcopy(self._defaults[name])  # a run may change it
-                elif parameter.kind is _Parameter.VAR_POSITIONAL:
-                    named[name] = [shapes.shape(item, hint) for item in data]
-                elif plain is not None:
-                    named[name] = shapes.shape(data, hint)
+                named[name] = revive_one(name, node)
             except Invalid as error:
-                raise Invalid(f"argument {name!r} of {self.name}: {error}") from None
+                raise Invalid(f"argument {name!r} of {self.parameters.name}: {error}") from None
         return named
 
-    def spread(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The inverse of `bind`."""
-        if self._is_simple and tuple(named) == self._names:
-            return tuple(named.values()), {}
-        named = self.with_defaults(named)
-        if missing := [each.name for each in self.signature.parameters.values() if _lacks(each, named)]:
-            raise Invalid(f"{self.name} needs the argument {missing[0]!r}, which the run does not have")
-        arguments = {name: named.pop(name) for name in self._names if name in named}
-        bound = inspect.BoundArguments(self.signature, arguments | ({self._extra: named} if self._extra else {}))
-        return bound.args, bound.kwargs
+    def _shape(self, name: str, node: Any, hint: Any) -> Any:
+        if name == self.parameters.rest:
+            return [self.values.shape(item, hint) for item in notes.split(node)[0]]
+        return None if node is None else self.values.shape(node, hint)
 
-    def _is_default(self, name: str, value: object) -> bool:
-        return name in self._defaults and value is self._defaults[name]
+    # An effect's intent
 
-    def _is_left_out(self, name: str, value: object) -> bool:
-        if name in self.ignored or self._is_default(name, value):
-            return True
-        default = self._stored_defaults.get(name)
-        return default is not None and _canonical_or_none(value, len(default)) == default
+    def as_recorded(self, recorded: bytes, today: Named) -> Named:
+        """The arguments in an intent, which differs from what today's would store."""
+        is_named = codec.has_notes(recorded)
+
+        def one(name: str, node: Any) -> Any:
+            if name not in today:
+                return self._as_sent(name, node, is_named, ())
+            data, classes = codec.write(today[name], self.what, sys.maxsize, Form.NAMED, self.values.codecs)
+            sent, now = notes.strip(node), codec.decode(data)
+            is_same_data = first_difference(sent, now) is None and first_difference(now, sent) is None
+            if is_same_data and classes and not is_named:  # an intent under rules 1 has no classes to compare
+                return today[name]
+            if not is_named and not classes and type(sent) is type(now):
+                return sent
+            try:
+                return self._as_sent(name, node, is_named, classes, type(today[name]))
+            except Invalid:
+                if is_same_data:
+                    return today[name]
+                raise
+
+        try:
+            return self._each(_nodes(recorded), one)
+        except Invalid as error:
+            raise Invalid(
+                f"{self.parameters.name} was not sent again, because its arguments differ from those in its intent, "
+                f"which cannot be rebuilt ({error}). Restore the parameter or the type as it was"
+            ) from None
+
+    def _as_sent(self, name: str, node: Any, is_named: bool, classes: Iterable[type], like: Any = None) -> Any:
+        if is_named and type(node) is not Noted:
+            return node
+        try:
+            hint = self._hint(self.parameters.taker_of(name))
+        except Invalid:
+            if not is_named:
+                raise
+            hint = Any
+        reach = self.values.hints.reach(hint)
+        if not is_named and type(node) is not Noted and self._is_default(name, node):
+            return copy.deepcopy(self.parameters.defaults[name])
+        if not is_named:
+            is_alike = hint is Any and like not in (None, *hints.PLAIN) and name != self.parameters.rest
+            return self._checked(node, self._shape(name, node, like if is_alike else hint))
+        try:
+            default = type(self.parameters.defaults.get(name))
+            return self._checked(node, self.values.by_name(node, [default, *reach.classes, *classes]))
+        except Invalid:
+            if reach.has_any:
+                raise
+            return self._checked(node, self._shape(name, node, hint))  # its class may have been renamed
+
+    def _checked(self, node: Any, value: Any) -> Any:
+        again = codec.decode(self.values.write(value, self.what, sys.maxsize, Form.PLAIN))
+        if (place := first_difference(notes.strip(node), again)) is not None:
+            raise Invalid(f"it would not be as it was sent{place and f' at {place}'}")
+        return value
+
+
+def _nodes(stored: bytes) -> Any:
+    return notes.split(codec.decode(stored, noted=True))[0]
 
 
 class Arguments:
-    """One call's arguments, fixed at the moment of the call."""
+    """`stored` is for an effect's intent or a run's start. `unstored` holds the ignored and secret arguments."""
 
-    def __init__(
-        self, parameters: Parameters, hints: Callable[[str], Any], named: dict[str, Any], limit: int, kind: str
-    ) -> None:
-        self._parameters, self._hints, self._named, self._kind = parameters, hints, named, kind
-        canonical = parameters.canonical(named, limit)
-        self._fingerprint = fingerprint(canonical)
-        self.preview = codec.preview(canonical, PREVIEW_LENGTH)
-        self.stored = b"" if kind == "step" else parameters.whole(named, limit)
-        self.unstored = parameters.unstored(named)
+    __slots__ = ("_codec", "_fingerprint", "_given", "_handed", "_is_flat", "_named", "preview", "stored", "unstored")
+
+    def __init__(self, of: ArgumentCodec, named: Named, limit: int, stored: bytes | None = None) -> None:
+        """With `stored`, these are the arguments that were revived from it."""
+        parameters = of.parameters
+        self._codec = of
+        self._handed: Named | None = None
+        self._is_flat = not parameters.ignored and codec.is_flat(named, limit)
+        self.unstored = {} if self._is_flat else parameters.unstored(named)
+        if self.unstored:
+            named = {name: value for name, value in named.items() if name not in self.unstored}
+        canonical = self._canonical(named, limit, Form.CANONICAL_2)
+        self._fingerprint, self.preview = fingerprint(canonical), codec.preview(canonical, PREVIEW_LENGTH)
+        # Those that are the default itself are known now, before they are copied.
+        self._given = (
+            [name for name in named if not parameters.is_default(name, named[name])] if parameters.defaults else named
+        )
+        if of.kind == "step":
+            self.stored = b""
+        else:
+            whole = parameters.to_store(named)
+            self.stored = of.store(whole, limit) if stored is None else stored
+            self._is_flat = self._is_flat and (whole is named or codec.is_flat(whole, limit))
+            named = named | whole
+        self._named = named if self._is_flat else self._copy(named)
 
     def fingerprint(self, rules: int) -> str:
+        if rules == 1:
+            # Where those rules refused the arguments, no run holds a fingerprint of them, and any will do.
+            with contextlib.suppress(Invalid):
+                given = {name: self._named[name] for name in self._given}
+                return fingerprint(self._canonical(given, sys.maxsize, Form.CANONICAL_1))
         return self._fingerprint
 
-    def for_attempt(self, recorded: bytes | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """What one attempt, lookup or workflow start receives. `recorded` is from the first intent or the start."""
-        if recorded is None or self._kind != "workflow":
-            return self._parameters.spread(self._named)
-        return self._parameters.spread(self._parameters.revive(recorded, self._hints) | self.unstored)
+    def for_attempt(self, recorded: bytes | None) -> Spread:
+        """What one attempt, lookup or workflow start receives. `recorded` is from the first intent or the run's start.
+
+        Raises `Invalid` if the recorded arguments cannot be rebuilt, and today's are not the same.
+        """
+        of = self._codec
+        if recorded is not None and of.kind == "workflow":
+            named = of.revive(bytes(recorded))
+        else:
+            named = self._named if self._is_flat else self._copy(self._named)
+            if recorded is None or bytes(recorded) == self.stored:
+                self._handed = None if self._is_flat else named
+            else:
+                named = named | of.as_recorded(bytes(recorded), of.parameters.to_store(named))
+        return of.parameters.spread(named | self.unstored if self.unstored else named)
 
     def has_changed(self) -> bool:
-        """Whether a body changed what `for_attempt` gave it."""
+        """Whether the body has changed what the last attempt was given."""
+        if self._handed is None:
+            return False
         try:
-            return fingerprint(self._parameters.canonical(self._named, sys.maxsize)) != self._fingerprint
+            before, after = (
+                self._canonical({name: named[name] for name in self._given}, sys.maxsize, Form.CANONICAL_2)
+                for named in (self._named, self._handed)
+            )
         except Invalid:
             return True
+        return before != after
 
+    def _canonical(self, named: Named, limit: int, form: Form) -> bytes:
+        of = self._codec
+        codecs = of.values.codecs if form is Form.CANONICAL_2 else codec.NO_CODECS
+        return codec.write(of.parameters.identifying(named, form), of.what, limit, form, codecs)[0]
 
-def _lacks(parameter: inspect.Parameter, named: Collection[str]) -> bool:
-    return parameter.kind not in _VARIADIC and parameter.name not in named
-
-
-def _canonical_or_none(value: object, limit: int = 1024 * 1024) -> bytes | None:
-    try:
-        return codec.encode(value, "a default", limit, canonical=True)
-    except Invalid:
-        return None
+    def _copy(self, named: Named) -> Named:
+        of = self._codec
+        # A default that is not stored need not be data, and so may be beyond copying.
+        stored = named if of.kind == "step" else of.parameters.to_store(named)
+        try:
+            return {
+                name: value
+                if name not in stored or (of.kind == "step" and of.parameters.is_default(name, value))
+                else copies.of(value, of.values.codecs)
+                for name, value in named.items()
+            }
+        except Exception as error:  # a codec, or a class's own `__copy__`
+            raise Invalid(f"Cannot copy {of.what}: {error!r}.") from None

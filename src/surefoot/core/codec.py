@@ -1,34 +1,65 @@
-"""Values to JSON bytes and back, without pickle and without type names in the bytes.
+"""Values to JSON bytes and back, without pickle.
 
 What JSON cannot hold exactly becomes a one-key object: `$bytes`, `$float` (NaN, infinities), `$int` (beyond 64 bits),
 `$str` (lone surrogates) and `$map` (keys that are not plain strings, or that start with `$` and so could pass for a
-tag). Classes are stored as their fields; `shapes` rebuilds them from an annotation.
+tag). Classes are stored as their fields, and some forms add `notes`. `shapes` and `rebuild` make objects of them again.
 """
 
 import base64
 import dataclasses
 import enum
+import functools
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
 
-from surefoot.core import models
+from surefoot.core import models, notes, records, sdk
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import MAX_DEPTH, MAX_VALUE_BYTES, shorten
+from surefoot.core.notes import VALUE, WITH, Noted
 
 NULL = b"null"
 ABSENT = msgspec.Raw()  # no value. A struct omits a field only if it holds this very object
 _dump = msgspec.json.Encoder().encode
 _dump_sorted = msgspec.json.Encoder(order="sorted").encode
 _load = msgspec.json.Decoder().decode
+_WITH = f'"{WITH}"'.encode()
+_NOTES_KEY = re.compile(rb'"\$with"(?<!\\"\$with")\s*:')  # as a key, and not as the end of one
+_WORTH_REMEMBERING = 256  # bytes
+
+
+class Form(enum.Enum):
+    PLAIN = enum.auto()  # the data alone
+    NOTED = enum.auto()  # with notes where the data alone would lose something
+    NAMED = enum.auto()  # and with the class of everything that is not plain data
+    CANONICAL_1 = enum.auto()  # for fingerprints under rules 1: the order of a dict's keys makes no difference
+    CANONICAL_2 = enum.auto()  # and under rules 2: nor does a field at its default
+
+
+class Codec(NamedTuple):
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+Codecs = Mapping[type, Codec]
+NO_CODECS: Codecs = {}
+
+
+class Encoded(bytes):
+    """A part of a value that is in its stored form already."""
+
+
+def codec_for(kind: Any, codecs: Codecs) -> Codec | None:
+    return next((codecs[base] for base in getattr(kind, "__mro__", ()) if base in codecs), None) if codecs else None
 
 
 class _Refused(Exception):
@@ -38,21 +69,27 @@ class _Refused(Exception):
 
 
 def encode(value: object, what: str, limit: int = MAX_VALUE_BYTES, *, canonical: bool = False) -> bytes:
-    """The stored form of a value. In the `canonical` form the order of a dict's keys makes no difference."""
+    """The plain stored form of a value. In the `canonical` form the order of a dict's keys makes no difference."""
+    return write(value, what, limit, Form.CANONICAL_1 if canonical else Form.PLAIN)[0]
+
+
+def write(value: object, what: str, limit: int, form: Form, codecs: Codecs = NO_CODECS) -> tuple[bytes, set[type]]:
+    """The value in that form, and the classes in it that are not plain data."""
+    classes: set[type] = set()
     try:
-        tree = value if _is_flat_json(value, limit) else _Walk(limit, canonical).plain(value, 0)
+        tree = value if is_flat(value, limit) else _Walk(limit, form, codecs, classes).plain(value, 0)
     except _Refused as refused:
         place = f" at {shorten(''.join(reversed(refused.path)), 80)}" if refused.path else ""
         raise Invalid(f"Cannot store {what}{place}: {refused.reason}.") from None
     except RecursionError:
         raise Invalid(f"Cannot store {what}: {_TOO_DEEP}.") from None
-    data = _dump_sorted(tree) if canonical else _dump(tree)
+    data = _dump_sorted(tree) if form is Form.CANONICAL_2 or form is Form.CANONICAL_1 else _dump(tree)
     if len(data) > limit:
         raise Invalid(f"Cannot store {what}: {_too_large(limit)}.")
-    return data
+    return data, classes
 
 
-def _is_flat_json(value: Any, limit: int) -> bool:
+def is_flat(value: Any, limit: int) -> bool:
     """The commonest values need no walk: a short text or a small number, or a few of them under plain names."""
     if type(value) is not dict:
         return type(value) is str and len(value) < limit and value.isascii()
@@ -69,24 +106,43 @@ def _is_flat_json(value: Any, limit: int) -> bool:
     return True
 
 
-def decode(data: bytes | msgspec.Raw, *, for_models: bool = False) -> Any:
+def decode(data: bytes | msgspec.Raw, *, for_models: bool = False, noted: bool = False) -> Any:
     """Stored bytes as plain data: None, bool, int, float, str, bytes, list and dict.
 
-    `for_models` leaves out the fields that a Pydantic model had not set.
+    `for_models` leaves out the fields that a Pydantic model had not set. With `noted`, data that has notes is wrapped
+    in `Noted`, and so is each container around it.
     """
     data = bytes(data)
     try:
         tree = _load(data)
-        return _untag(tree, for_models) if b'"$' in data else tree
-    except (ValueError, TypeError, RecursionError, OverflowError, msgspec.DecodeError) as error:
+        if b'"$' not in data:
+            return tree
+        return _untag_noted(tree, for_models) if noted else _untag(tree, for_models)
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError, msgspec.DecodeError) as error:
         raise Invalid(f"the stored value is malformed ({shorten(str(error), 100)})") from None
+
+
+def has_notes(data: bytes) -> bool:
+    return _NOTES_KEY.search(data) is not None
+
+
+def with_notes(data: bytes) -> bytes:
+    """Mark a value as one that has notes, so that it is read as written even if it needs none."""
+    return data if has_notes(data) else _dump({VALUE: msgspec.Raw(data), WITH: {}})
+
+
+def without_notes(data: bytes | msgspec.Raw) -> bytes:
+    """A stored value as people and other programs are shown it."""
+    data = bytes(data)
+    return _dump(_drop_notes(_load(data))) if _WITH in data else data
 
 
 def preview(data: bytes | msgspec.Raw, length: int = 200) -> str:
     """The start of a stored value, for people to read."""
-    if type(data) is bytes and len(data) <= length:
-        return data.decode()
-    return shorten(bytes(memoryview(data)[: length * 4]).decode("utf-8", "ignore"), length)
+    start = data if type(data) is bytes and len(data) <= length else bytes(memoryview(data)[: length * 4])
+    if _WITH in start or b'{"$value":' in start:
+        start = without_notes(data)[: length * 4]
+    return shorten(start.decode("utf-8", "ignore"), length)
 
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it"
@@ -99,11 +155,17 @@ def _too_large(limit: int) -> str:
 class _Walk:
     """One pass over a value. It counts bytes as it goes, so that a huge value is refused early."""
 
-    __slots__ = ("canonical", "limit", "room")
+    __slots__ = ("canonical", "classes", "codecs", "form", "in_sdk", "limit", "owner", "room", "seen")
 
-    def __init__(self, limit: int, canonical: bool) -> None:
+    def __init__(self, limit: int, form: Form, codecs: Codecs, classes: set[type], owner: object = None) -> None:
+        """With an `owner`, the value is a private attribute of that record."""
         self.limit = self.room = limit
-        self.canonical = canonical
+        self.form, self.codecs, self.classes, self.owner = form, codecs, classes, owner
+        self.canonical = form is Form.CANONICAL_2 or form is Form.CANONICAL_1
+        self.in_sdk = False  # inside a client's model, which the client rebuilds whole
+        # A large part that occurs again is not walked again: a list of lists that share their items grows
+        # exponentially. Each entry holds its value, so that the id is not reused.
+        self.seen: dict[tuple[int, int, bool], tuple[Any, int, object]] = {}
 
     def plain(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -120,20 +182,103 @@ class _Walk:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if kind is bytes:
             return {"$bytes": _base64(value)}
-        if kind is not dict and kind is not list:
-            if isinstance(value, Set):
-                return sorted(self.plain(list(value), depth), key=_dump_sorted)
-            return self._model(value, depth) if models.is_model(value) else self.plain(_simpler(value), depth)
-        if depth >= MAX_DEPTH:
-            raise _Refused(_TOO_DEEP)
-        return self._mapping(value, depth + 1) if kind is dict else self._sequence(value, depth + 1)
+        room, was_in_sdk = self.room, self.in_sdk
+        if self.seen and (seen := self.seen.get((id(value), depth, was_in_sdk))):
+            self.room -= seen[1]
+            if self.room < 0:
+                raise _Refused(_too_large(self.limit))
+            return seen[0]
+        if kind is dict or kind is list:
+            if depth >= MAX_DEPTH:
+                raise _Refused(_TOO_DEEP)
+            tree: Any = self._mapping(value, depth + 1) if kind is dict else self._sequence(value, depth + 1)
+        elif kind is Encoded:
+            return msgspec.Raw(bytes(value))
+        else:
+            self.classes.add(kind)
+            simpler, unset, noted = self._simplify(value)
+            tree = self.plain(simpler, depth)
+            self.in_sdk = was_in_sdk
+            if isinstance(value, Set) and not codec_for(kind, self.codecs):
+                tree = sorted(tree, key=_dump_sorted)
+            if unset and "$map" not in tree:
+                tree = tree | {models.UNSET: unset}
+            if noted:
+                tree = _add_notes(tree, noted)
+        if room - self.room > _WORTH_REMEMBERING:
+            self.seen[id(value), depth, was_in_sdk] = (tree, room - self.room, value)
+        return tree
 
-    def _model(self, model: Any, depth: int) -> Any:
-        fields, unset = models.fields_of(model)
-        if self.canonical:  # so that a new field with a default breaks no stored run
-            return self.plain({name: fields[name] for name in fields if name not in unset} if unset else fields, depth)
-        tree = self.plain(fields, depth)
-        return tree | {models.UNSET: unset} if unset and "$map" not in tree else tree
+    def _simplify(self, value: Any) -> tuple[Any, list[str], dict[str, Any]]:
+        """One step from a rich value towards plain data, with a model's unset fields and the notes."""
+        if value is self.owner:
+            raise _Refused(_TOO_DEEP)
+        kind, unset = type(value), list[str]()
+        takes_notes = not self.in_sdk and self.form in (Form.NOTED, Form.NAMED)
+        noted: dict[str, Any] = {"class": notes.class_name(kind)} if takes_notes and self.form is Form.NAMED else {}
+        if codec := codec_for(kind, self.codecs):
+            try:
+                return codec.encode(value), unset, noted
+            except Exception as error:
+                raise _Refused(f"the codec of {kind.__qualname__} raised {shorten(repr(error))}") from None
+        if not models.is_model(value):
+            simpler = _simpler(value)
+            if self.form is Form.CANONICAL_2:
+                simpler = self._without_defaults(value, simpler)
+        elif self.form not in (Form.PLAIN, Form.CANONICAL_1) and sdk.is_model(kind):
+            self.in_sdk = True
+            if self.canonical:
+                return sdk.received(value), unset, noted
+            simpler, unset = models.fields_of(value)[0], models.not_given(value)
+            noted |= {"class": notes.class_name(kind)} if takes_notes else {}
+        else:
+            simpler, unset = models.fields_of(value)
+            if self.canonical and not models.is_root(value):  # so that a new field with a default breaks no run
+                if self.form is Form.CANONICAL_2:
+                    unset += [name for name in models.not_given(value) if self._is_default(kind, name, simpler)]
+                return {name: item for name, item in simpler.items() if name not in unset}, [], noted
+            if takes_notes and (others := [name for name in models.not_given(value) if name not in unset]):
+                noted |= {"unset": others}
+        if takes_notes:
+            noted |= self._private(value) if records.is_record(value) else notes.of(value)
+        return simpler, unset, noted
+
+    def _private(self, record: Any) -> dict[str, Any]:
+        kept = {}
+        for name, item in records.private(record).items() if self.owner is None else ():
+            walk = _Walk(self.room, Form.NAMED, self.codecs, self.classes, record)
+            try:
+                kept[name] = walk.plain(item, 0)
+            except _Refused:
+                continue  # a client or a lock, perhaps. `changes` reports it if it is missed
+            self.room = walk.room
+        return {"private": kept} if kept else {}
+
+    def _without_defaults(self, value: Any, simpler: Any) -> Any:
+        kind: Any = type(value)
+        if isinstance(value, enum.Enum) or not (records.is_record(value) or hasattr(kind, "_field_defaults")):
+            return simpler
+        if type(simpler) is dict:
+            return {name: item for name, item in simpler.items() if not self._is_default(kind, name, simpler)}
+        if type(simpler) is not list:
+            return simpler
+        for name in reversed(kind._fields if isinstance(value, tuple) else kind.__struct_encode_fields__):
+            if not self._is_default(kind, name, {name: simpler[-1]}):
+                break
+            simpler.pop()
+        return simpler
+
+    def _is_default(self, kind: type, name: str, fields: dict[str, Any]) -> bool:
+        known = _defaults(kind)
+        if name not in known or name not in fields:
+            return False
+        if fields[name] is known[name]:
+            return True
+        canonical = functools.partial(canonical_or_none, form=self.form, codecs=self.codecs)
+        if known[name] is records.Empty:
+            return canonical(fields[name], limit=1024) in (b"[]", b"{}")
+        default = canonical(known[name], limit=self.limit)
+        return default is not None and canonical(fields[name], limit=len(default) + 1024) == default
 
     def _sequence(self, values: list[Any], depth: int) -> list[Any]:
         items: list[Any] = []
@@ -159,13 +304,32 @@ class _Walk:
         if has_plain_keys:
             return items
         pairs = [[self.plain(key, depth), item] for key, item in items.items()]
-        if any(isinstance(key, dict) and not _tag(key) for key, _ in pairs):
+        if any(_is_object(key.get(VALUE, key)) for key, _ in pairs if type(key) is dict):
             raise _Refused("a key of the mapping is an object. Use strings, numbers or tuples as keys")
         return {"$map": sorted(pairs, key=lambda pair: _dump_sorted(pair[0])) if self.canonical else pairs}
 
 
+_defaults = functools.lru_cache(maxsize=1024)(records.defaults)
+
+
+def canonical_or_none(value: object, form: Form, codecs: Codecs, limit: int) -> bytes | None:
+    try:
+        return write(value, "a default", limit, form, codecs)[0]
+    except Invalid:
+        return None
+
+
+def _is_object(tree: Any) -> bool:
+    return type(tree) is dict and not _tag(tree)
+
+
+def _add_notes(tree: Any, noted: dict[str, Any]) -> dict[str, Any]:
+    return tree | {WITH: noted} if _is_object(tree) and WITH not in tree else {VALUE: tree, WITH: noted}
+
+
 def _simpler(value: Any) -> Any:
-    """One step from a rich value towards plain data."""
+    if isinstance(value, Set):
+        return list(value)
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, date | time | timedelta | Decimal | UUID):
@@ -181,9 +345,12 @@ def _simpler(value: Any) -> Any:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if models.is_url(value):
         return str(value)
+    name = type(value).__qualname__
+    if models.is_secret_type(type(value)):
+        raise _Refused(f"a {name} is not data. Pass it as an argument of its own, which is then stored nowhere")
     raise _Refused(
-        f"a {type(value).__qualname__} is not data. Use plain values, dataclasses, Pydantic models or msgspec "
-        "structs; keep an argument such as a client out of the log with ignore="
+        f"a {name} is not data. Use plain values, dataclasses, Pydantic models or msgspec structs, or teach the app "
+        f"the type with app.codec({name}, encode=, decode=). Keep an argument such as a client out with ignore="
     )
 
 
@@ -221,16 +388,12 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _hashable(key: Any) -> Any:
-    return tuple(map(_hashable, key)) if isinstance(key, list) else key
-
-
 _TAGS: dict[str, Callable[[Any], Any]] = {
     "$bytes": base64.b64decode,
     "$float": float,
     "$int": lambda text: int(text, 16),
     "$str": lambda text: base64.b64decode(text).decode(*_SURROGATES),
-    "$map": lambda pairs: {_hashable(_untag(key)): _untag(item) for key, item in pairs},
+    "$map": lambda pairs: {notes.hashable(_untag(key)): _untag(item) for key, item in pairs},
 }
 
 
@@ -245,5 +408,47 @@ def _untag(tree: Any, for_models: bool = False) -> Any:
         return tree
     if tag := _tag(tree):
         return _TAGS[tag](tree[tag])
+    if tree.pop(WITH, None) is not None and VALUE in tree:
+        return _untag(tree[VALUE], for_models)
     unset = tree.pop(models.UNSET, ())
     return {key: _untag(item, for_models) for key, item in tree.items() if not (for_models and key in unset)}
+
+
+def _untag_noted(tree: Any, for_models: bool) -> Any:
+    if type(tree) is list:
+        items = [_untag_noted(item, for_models) for item in tree]
+        return Noted(items, {}) if any(type(item) is Noted for item in items) else items
+    if type(tree) is not dict:
+        return tree
+    noted = None
+    if (tag := _tag(tree)) == "$map":
+        pairs = ((_untag_noted(key, False), _untag_noted(item, for_models)) for key, item in tree[tag])
+        fields = {notes.hashable(key): item for key, item in pairs}
+    elif tag:
+        return _TAGS[tag](tree[tag])
+    else:
+        if WITH in tree:
+            noted = {name: _untag_noted(item, False) for name, item in dict(tree.pop(WITH)).items()}
+            if VALUE in tree:
+                value, inner = notes.split(_untag_noted(tree[VALUE], for_models))
+                # An enum's or a root model's value may have notes of its own.
+                return Noted(value, noted | {"inner": inner} if inner else noted)
+        unset = tree.pop(models.UNSET, ())
+        if unset and not for_models:
+            noted = (noted or {}) | {"defaults": unset}
+        fields = {
+            key: _untag_noted(item, for_models) for key, item in tree.items() if not (for_models and key in unset)
+        }
+    if noted is None and not any(type(key) is Noted or type(item) is Noted for key, item in fields.items()):
+        return fields
+    return Noted(fields, noted or {})
+
+
+def _drop_notes(tree: Any) -> Any:
+    if type(tree) is list:
+        return [_drop_notes(item) for item in tree]
+    if type(tree) is not dict:
+        return tree
+    if WITH in tree and VALUE in tree:
+        return _drop_notes(tree[VALUE])
+    return {key: _drop_notes(item) for key, item in tree.items() if key != WITH}

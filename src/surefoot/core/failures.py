@@ -2,17 +2,18 @@
 
 import builtins
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from surefoot.core import codec, errors
+from surefoot.core import codec, errors, exception_state, hints, previews
 from surefoot.core.limits import storable_text
+from surefoot.core.values import Values
 
 ExceptionTypes = Sequence[type[BaseException]]
 
-_MAX_STATE_BYTES = 64 * 1024
+_NO_CODECS = Values()
 _MAX_MEMBERS = 100
 _OURS = {
     f"{kind.__module__}.{name}": kind
@@ -45,29 +46,39 @@ class RecordedTraceback(Exception):
     """Shows where a revived exception was first raised."""
 
 
-def capture(error: BaseException) -> Failure:
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its message cannot be printed)"
-    trace = "".join(traceback.format_exception(error))[-16_000:] if error.__traceback__ else ""
-    is_group = isinstance(error, BaseExceptionGroup)
+def capture(error: BaseException, listed: ExceptionTypes = (), values: Values = _NO_CODECS) -> Failure:
+    """A listed exception keeps more: see `exception_state`."""
+    members = error.exceptions[:_MAX_MEMBERS] if isinstance(error, BaseExceptionGroup) else ()
+    is_listed = isinstance(error, tuple(listed))
+    message, trace = _texts(error)
+    has_state = not members or (is_listed and type(error).__module__ != "builtins")
     return Failure(
         types=[_name(kind) for kind in type(error).__mro__[:-2] or [type(error)]],
-        message=storable_text(error.message if isinstance(error, BaseExceptionGroup) else message, 4000),
-        traceback=storable_text(trace, 16_000),
-        state=codec.ABSENT if is_group else _state(error),
-        members=[capture(member) for member in getattr(error, "exceptions", ())[:_MAX_MEMBERS]] if is_group else [],
+        message=storable_text(message, 4000),
+        traceback=storable_text(trace[-16_000:], 16_000),
+        state=exception_state.capture(error, values, is_listed=is_listed) if has_state else codec.ABSENT,
+        members=[capture(member, listed, values) for member in members],
     )
 
 
-def revive(failure: Failure, listed: ExceptionTypes = ()) -> Exception:
+def _texts(error: BaseException) -> tuple[str, str]:
+    """Its message and its traceback."""
+    if not previews.is_small(error.args):
+        return previews.text(error.args, 4000), "".join(traceback.format_tb(error.__traceback__))
+    try:
+        message = error.message if isinstance(error, BaseExceptionGroup) else str(error)
+    except Exception:
+        message = "(its message cannot be printed)"
+    return message, "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+
+
+def revive(failure: Failure, listed: ExceptionTypes = (), values: Values = _NO_CODECS) -> Exception:
     """Built-in types, ours and the listed ones keep their type. Any other becomes `StepFailed`."""
-    error = _rebuild(failure, listed) or errors.StepFailed(
+    error = _rebuild(failure, listed, values) or errors.StepFailed(
         str(failure), type_name=failure.type_name, message=failure.message, traceback=failure.traceback
     )
     if failure.traceback:
-        error.__cause__ = RecordedTraceback("\n" + failure.traceback)
+        object.__setattr__(error, "__cause__", RecordedTraceback("\n" + failure.traceback))  # it may be frozen
     return error
 
 
@@ -75,53 +86,39 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _state(error: BaseException) -> msgspec.Raw:
-    arguments = error.args
-    if isinstance(error, OSError) and error.filename is not None:
-        arguments = (error.errno, error.strerror, error.filename)
-    attributes = {name: value for name, value in vars(error).items() if name[:2] != "__" and _encoded(value)}
-    state = _encoded([arguments if _encoded(arguments) else None, attributes])
-    return msgspec.Raw(state) if state else codec.ABSENT
-
-
-def _encoded(value: object) -> bytes | None:
-    try:
-        return codec.encode(value, "an exception", _MAX_STATE_BYTES)
-    except errors.Invalid:
-        return None
-
-
-def _rebuild(failure: Failure, listed: ExceptionTypes) -> Exception | None:
-    if failure.members:
-        return ExceptionGroup(failure.message, [revive(member, listed) for member in failure.members])
+def _rebuild(failure: Failure, listed: ExceptionTypes, values: Values) -> Exception | None:
     kind = _BUILT_IN.get(failure.types[0]) or _nearest(failure.types, listed)
+    if failure.members:
+        members = [revive(member, listed, values) for member in failure.members]
+        # A group that was stored without its state has always come back as a plain one.
+        if not (kind and len(failure.state) and issubclass(kind, ExceptionGroup)):
+            return ExceptionGroup(failure.message, members)
     if kind is None:
         return None
-    arguments, attributes = codec.decode(failure.state) if len(failure.state) else (None, {})
-    arguments = [failure.message] if arguments is None else arguments
     try:
-        # The program's own constructors take what they like, so stored data is not passed to them.
-        error: Any = kind(*arguments) if kind.__module__ == "builtins" else kind.__new__(kind, *arguments)
+        state = exception_state.State(failure.state, kind, values)
+        arguments = [failure.message] if state.arguments is None else state.arguments
+        error: Any
+        if failure.members:
+            arguments = [failure.message, members]
+            error = ExceptionGroup.__new__(kind, *arguments)  # type: ignore[type-var]
+        else:  # the program's own constructors take what they like, so stored data is not passed to them
+            error = kind(*arguments) if kind.__module__ == "builtins" else kind.__new__(kind, *arguments)
+        if kind.__module__ != "builtins":
+            object.__setattr__(error, "args", tuple(arguments))
+        state.restore(error)
     except Exception:
         return None
-    if kind.__module__ != "builtins":
-        error.args = tuple(arguments)
-    vars(error).update(attributes)
     return error if isinstance(error, Exception) else None
 
 
 def _nearest(names: list[str], listed: ExceptionTypes) -> type[BaseException] | None:
-    family = [member for kind in listed for member in _family(kind)]
-    by_name = _OURS | {_name(kind): kind for kind in family}
+    family = [member for kind in listed for member in hints.family(kind)]
+    # Of several classes with one name, as boto3 makes for its services, a listed one wins.
+    by_name: dict[str, Any] = _OURS | {_name(kind): kind for kind in (*family, *listed)}
     # A script's classes live in `__main__` when it is run and in its own module when a worker imports it.
     by_bare_name = {kind.__name__: kind for kind in listed}
     for name in names:
         if kind := by_name.get(name) or by_bare_name.get(name.rpartition(".")[2]):
             return kind
     return None
-
-
-def _family(kind: type[BaseException]) -> Iterator[type[BaseException]]:
-    yield kind
-    for child in kind.__subclasses__():
-        yield from _family(child)

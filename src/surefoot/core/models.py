@@ -22,9 +22,35 @@ def is_url(value: object) -> bool:
     return pydantic is not None and isinstance(value, pydantic.AnyUrl)
 
 
+def is_secret_type(kind: type) -> bool:
+    """`SecretStr`, `SecretBytes` and `Secret`."""
+    return "pydantic" in sys.modules and any(
+        base.__module__ == "pydantic.types" and "Secret" in base.__name__ for base in kind.__mro__
+    )
+
+
+def is_model_type(kind: object) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+
+
+def origin(kind: type) -> type:
+    """`Page` of `Page[int]`, which Pydantic makes a class of its own."""
+    return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
+
+
+def is_root(model: Any) -> bool:
+    return bool(getattr(model, "__pydantic_root_model__", False))
+
+
+def not_given(model: Any) -> list[str]:
+    """The fields that `exclude_unset` leaves out."""
+    return [name for name in type(model).model_fields if name not in model.model_fields_set]
+
+
 def fields_of(model: Any) -> tuple[Any, list[str]]:
     """What it holds, and the fields to leave out when rebuilding it, so that `exclude_unset` works as before."""
-    if getattr(model, "__pydantic_root_model__", False):
+    if is_root(model):
         return model.root, []
     declared, held = type(model).model_fields, vars(model)
     unset = [

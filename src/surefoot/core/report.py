@@ -187,4 +187,4 @@ def stored_form(value: object) -> bytes:
 def shown(value: Raw | bytes, limit: int = _WHOLE_VALUE_BYTES) -> Any:
     if len(value) > limit:
         return {"$preview": codec.preview(value, limit), "$size": len(value)}
-    return msgspec.json.decode(value) if len(value) else None
+    return msgspec.json.decode(codec.without_notes(value)) if len(value) else None

@@ -1,4 +1,8 @@
-"""Rebuilds rich values from plain data. The type always comes from the program's annotations, never from the store."""
+"""Rebuilds rich values from plain data. The type comes from the program's annotations, never from the store.
+
+Unfinished runs hold fingerprints of what this returned, so for data that it can read, its answer must never change.
+New behaviour goes in `rebuild`.
+"""
 
 import collections
 import enum
@@ -18,17 +22,8 @@ from surefoot.core.limits import shorten
 _SEQUENCES = {list: list, abc.Sequence: list, abc.Iterable: list, abc.Collection: list, set: set, frozenset: frozenset}
 _PLAIN = (str, int, float, bool, bytes, dict, list, type(None))
 _MODEL_FREE = (*_PLAIN, Any, object, tuple)
+AMBIGUOUS = "more than one member of the union fits. Tell them apart with a Literal field"
 _JSON_KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-
-
-def revive(data: bytes | msgspec.Raw, annotation: Any) -> Any:
-    """Decode stored bytes as `annotation`, or raise `Invalid` naming the type and the field."""
-    return shape(codec.decode(data, for_models=may_hold_models(annotation)), annotation)
-
-
-def revive_result(data: bytes | msgspec.Raw, annotation: Any) -> Any:
-    """As `revive`, but None fits any annotation: a person may settle an effect without knowing its result."""
-    return None if len(data) == 4 and bytes(data) == codec.NULL else revive(data, annotation)
 
 
 def may_hold_models(annotation: Any) -> bool:
@@ -38,47 +33,17 @@ def may_hold_models(annotation: Any) -> bool:
     return not parts or any(map(may_hold_models, parts))
 
 
-def check_faithful(value: Any, revived: Any, what: str) -> None:
-    """Refuse an object that its annotation would bring back changed, such as a subclass under its base's name."""
-    if type(value) is type(revived) and value == revived:
-        return
-    given, again = (codec.decode(codec.encode(each, "a value", sys.maxsize)) for each in (value, revived))
-    if given != value and (place := _first_difference(given, again)) is not None:
-        raise Invalid(
-            f"{what} would not come back unchanged{f' at {shorten(place, 80)}' if place else ''}. Annotate its "
-            "exact class, and make its validators safe to run twice"
-        )
-
-
-def _first_difference(given: Any, again: Any) -> str | None:
-    if isinstance(given, dict) and isinstance(again, dict):
-        parts = [(key, item, again.get(key, ...)) for key, item in given.items()]
-    elif isinstance(given, list) and isinstance(again, list) and len(given) == len(again):
-        parts = list(zip(range(len(given)), given, again, strict=True))
-    else:
-        return None if given == again or (given != given and again != again) else ""
-    for key, item, other in parts:
-        if item != other and (place := _first_difference(item, other)) is not None:
-            return f"[{key!r}]{place}"
-    return None
-
-
-def storable_result(value: Any, annotation: Any, what: str, limit: int) -> bytes:
-    """Encode a result, or raise `Invalid` if it could not be read back as it is."""
-    stored = codec.encode(value, what, limit)
-    is_as_declared = type(value) is annotation and annotation in _PLAIN
-    if annotation is not Any and not is_as_declared:
-        check_faithful(value, revive_result(stored, annotation), what)
-    return stored
-
-
 def shape(plain: Any, annotation: Any) -> Any:
     if annotation is Any or type(plain) is annotation:
         return plain
     try:
-        return _convert(plain, annotation)
+        return convert(plain, annotation)
     except Exception as error:  # validators and __post_init__ are the user's code, and may raise anything
-        raise Invalid(f"the value does not fit {type_name(annotation)}: {shorten(str(error), 400)}") from None
+        raise misfit(annotation, error) from None
+
+
+def misfit(annotation: Any, error: Exception) -> Invalid:
+    return Invalid(f"the value does not fit {shorten(type_name(annotation))}: {shorten(str(error), 400)}")
 
 
 def type_name(annotation: Any) -> str:
@@ -108,10 +73,9 @@ def _is_union(annotation: Any) -> bool:
     return typing.get_origin(annotation) in (typing.Union, types.UnionType)
 
 
-def _convert(plain: Any, annotation: Any) -> Any:
-    if (
-        getattr(annotation, "__module__", "") == "pydantic.types"
-    ):  # nothing is an instance of AwareDatetime or JsonValue
+def convert(plain: Any, annotation: Any) -> Any:
+    """Raises whatever the conversion or the program's validators do."""
+    if getattr(annotation, "__module__", "") == "pydantic.types":  # nothing is an instance of AwareDatetime
         return models.validate(annotation, plain)
     try:
         return msgspec.convert(plain, annotation, builtin_types=(bytes, bytearray), dec_hook=_custom)
@@ -123,26 +87,26 @@ def _convert_parts(plain: Any, annotation: Any) -> Any:
     """Handle annotations that msgspec refuses whole, such as a union of two dataclasses."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if type(annotation).__name__ == "TypeAliasType":
-        return _convert(plain, annotation.__value__)
+        return convert(plain, annotation.__value__)
     if isinstance(annotation, enum.EnumType):
         return annotation(tuple(plain) if isinstance(plain, list) else plain)
     if origin is typing.Annotated:
-        return _convert(plain, parts[0])
+        return convert(plain, parts[0])
     if _is_union(annotation):
         return _only_fitting_member(plain, parts)
     if origin in _SEQUENCES and isinstance(plain, list):
-        return _SEQUENCES[origin](_convert(item, parts[0]) for item in plain)
+        return _SEQUENCES[origin](convert(item, parts[0]) for item in plain)
     if origin is tuple and isinstance(plain, list):
         kinds = [parts[0]] * len(plain) if parts[-1] is ... else parts
-        return tuple(_convert(item, kind) for item, kind in zip(plain, kinds, strict=True))
+        return tuple(convert(item, kind) for item, kind in zip(plain, kinds, strict=True))
     if origin in (dict, abc.Mapping) and isinstance(plain, dict):
-        return {_convert(key, parts[0]): _convert(item, parts[1]) for key, item in plain.items()}
+        return {convert(key, parts[0]): convert(item, parts[1]) for key, item in plain.items()}
     if hasattr(annotation, "__dataclass_fields__") and isinstance(plain, dict):
         hints = typing.get_type_hints(annotation)
-        return annotation(**{name: _convert(item, hints[name]) for name, item in plain.items() if name in hints})
+        return annotation(**{name: convert(item, hints[name]) for name, item in plain.items() if name in hints})
     if typing.is_typeddict(annotation) and isinstance(plain, dict):
         hints = typing.get_type_hints(annotation)
-        return {name: _convert(item, hints.get(name, Any)) for name, item in plain.items()}
+        return {name: convert(item, hints.get(name, Any)) for name, item in plain.items()}
     return models.validate(annotation, plain)
 
 
@@ -152,14 +116,14 @@ def _only_fitting_member(plain: Any, members: tuple[Any, ...]) -> Any:
     fits, problems = [], []
     for member in members:
         try:
-            fits.append(_convert(plain, member))
+            fits.append(convert(plain, member))
         except (ValueError, TypeError, msgspec.ValidationError) as error:
             problems.append(str(error))
     if len(fits) > 1:
         stored = codec.encode(plain, "a value", sys.maxsize, canonical=True)
         exact = [fit for fit in fits if codec.encode(fit, "a value", sys.maxsize, canonical=True) == stored]
         if len({type(fit) for fit in exact}) != 1:
-            raise ValueError("more than one member of the union fits. Tell them apart with a Literal field")
+            raise ValueError(AMBIGUOUS)
         return exact[0]
     if not fits:
         raise ValueError("; ".join(problems))
@@ -172,9 +136,9 @@ def _custom(kind: Any, plain: Any) -> Any:
     if hasattr(kind, "model_validate"):
         return models.validate(kind, plain)
     if base is collections.deque:
-        return base(_convert(plain, list[parts[0]] if parts else list))  # type: ignore[valid-type]
+        return base(convert(plain, list[parts[0]] if parts else list))  # type: ignore[valid-type]
     if base in (collections.OrderedDict, collections.Counter):
-        return base(_convert(plain, dict[parts[0], (*parts, int)[1]] if parts else dict))  # type: ignore[valid-type, misc]
+        return base(convert(plain, dict[parts[0], (*parts, int)[1]] if parts else dict))  # type: ignore[valid-type, misc]
     if not isinstance(base, type) or base is object:
         return plain
     if isinstance(plain, str) and (issubclass(base, PurePath) or base.__module__ == "ipaddress"):

@@ -65,6 +65,12 @@ def data_of(envelope: Envelope) -> Any:
         raise Inconsistent(f"its data cannot be decoded: {shorten(str(error))}") from None
 
 
+def noted_data(envelope: Envelope) -> bytes | None:
+    """An event's data as stored, if it has notes that its declared class needs."""
+    data = bytes(envelope.data)
+    return data if codec.has_notes(data) else None
+
+
 def event_of(revision: int, envelope: Envelope) -> Event:
     """The event as it was stored."""
     attributes = envelope.attributes or msgspec.UNSET

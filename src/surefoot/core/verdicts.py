@@ -2,22 +2,23 @@
 
 from typing import Any
 
-from surefoot.core import failures, shapes
+from surefoot.core import failures
 from surefoot.core.commands import command
 from surefoot.core.errors import Blocked, Cancelled, Error, Invalid, OutcomeUnknown
 from surefoot.core.failures import ExceptionTypes
 from surefoot.core.run import Run
 from surefoot.core.status import Status, status_of, why_blocked
+from surefoot.core.values import Values
 
 
-def result_of(run: Run, annotation: Any, listed: ExceptionTypes, store: str | None = None) -> Any:
+def result_of(run: Run, annotation: Any, listed: ExceptionTypes, values: Values, store: str | None = None) -> Any:
     """`store` goes into any command that the error suggests."""
     if run.end is None:
         raise why_no_result(run, store)
     if run.end.failure is not None:
-        raise failures.revive(run.end.failure, listed)
+        raise failures.revive(run.end.failure, listed, values)
     try:
-        return shapes.revive_result(run.end.value, annotation)
+        return values.decode_result(run.end.value, annotation)
     except Invalid as error:
         raise Blocked(
             f"The result of {run.start.workflow} in run {run.ref.id!r} cannot be read: {error}. "

@@ -6,20 +6,19 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, failures, json_schema, shapes
-from surefoot.core.arguments import Arguments, Parameters
+from surefoot.core import codec, failures, hints, json_schema, previews, reloads, shapes
+from surefoot.core.arguments import ArgumentCodec, Arguments, Kind
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.failures import ExceptionTypes, Failure
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text, whole_number
 from surefoot.core.moves import Policy
+from surefoot.core.parameters import Parameters
 from surefoot.core.values import Values
-from surefoot.engine.system import log
 
-Kind = Literal["workflow", "step", "effect"]
 ExceptionOption = type[BaseException] | Collection[type[BaseException]]
 
 _MUTATION_CHECKS = 3
@@ -70,24 +69,46 @@ class Definition:
         self.registry = registry
         self.values = values
         self.kind = kind
-        self.fn = fn
+        self._decorated = fn
+        self._attributes: dict[str, Any] = {}
         self.name = check_id(getattr(fn, "__qualname__", None) if name is None else name, f"name of the {kind} (name=)")
         self.is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
-        self.parameters = Parameters(self.name, fn, (ignore,) if isinstance(ignore, str) else ignore)
+        self.parameters = Parameters(self.name, fn, (ignore,) if isinstance(ignore, str) else ignore, values.codecs)
+        self._arguments = ArgumentCodec(kind, self.parameters, self.hint, values)
         self.policy = policy
         self.not_applied: tuple[type[BaseException], ...] = (NotApplied, *_exception_types(not_applied, "not_applied"))
         self.listed: ExceptionTypes = (*_exception_types(raises, "raises"), *self.not_applied)
         self.lookup: Callable[..., Any] | None = None
+        self.lookup_origin: reloads.Origin | None = None
         if make_id is not None and not callable(make_id):
             raise Invalid(f"id= must be a function of the arguments of {self.name}, but it is {make_id!r}.")
         if make_id is not None:
             self.parameters.check_takes_some(make_id)
         self.make_id = make_id
         self._mutation_checks = 0
+        self._is_ours = str(getattr(fn, "__module__", "")).startswith("surefoot.")
+        self._result = f"the result of {self.name}"
         self._hints: dict[str, Any] = {}
         self._locals = _defining_locals(fn)
-        if registry.setdefault(self.name, self) is not self:
+        values.hints.add_scope(self._locals)
+        self.origin = reloads.origin(fn)
+        earlier = registry.setdefault(self.name, self)
+        if earlier is not self and not self.origin.replaces(earlier.origin):
             raise Invalid(f"This app already has a function named {self.name!r}. Give one of them another name=.")
+        registry[self.name] = self
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        """The body to call. Read it for each attempt: a test may have patched the decorated function's `fn`."""
+        return self._attributes.get("fn", self._decorated)  # type: ignore[no-any-return]
+
+    @fn.setter
+    def fn(self, fn: Callable[..., Any]) -> None:
+        self._attributes["fn"] = fn
+
+    def follow(self, attributes: dict[str, Any]) -> None:
+        """From now on, take `fn` from the decorated function's attributes."""
+        self._attributes = attributes
 
     @functools.cached_property
     def returns(self) -> Any:
@@ -108,15 +129,15 @@ class Definition:
     def hint(self, name: str) -> Any:
         """An annotation, resolved at first use, when classes defined further down the module exist."""
         if name not in self._hints:
-            signature = self.parameters.signature
+            signature = hints.signature(self._decorated)
             written = signature.return_annotation if name == "return" else signature.parameters[name].annotation
             self._hints[name] = Any if written is signature.empty else self._resolve(name, written)
         return self._hints[name]
 
     def _resolve(self, name: str, written: Any) -> Any:
         holder = types.SimpleNamespace(__annotations__={name: written})
-        namespace = getattr(inspect.unwrap(self.fn), "__globals__", {})
-        own = {each.__name__: each for each in getattr(self.fn, "__type_params__", ())}
+        namespace = getattr(inspect.unwrap(self._decorated), "__globals__", {})
+        own = {each.__name__: each for each in getattr(self._decorated, "__type_params__", ())}
         try:
             return typing.get_type_hints(holder, namespace, self._locals | own, include_extras=True)[name]
         except Exception as error:
@@ -127,63 +148,49 @@ class Definition:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Arguments:
         """Bind and fix one call's arguments. Raises `Invalid` if they cannot be stored."""
-        named = self.parameters.bind(args, kwargs)
-        arguments = Arguments(self.parameters, self.hint, named, limit, self.kind)
-        self._check_readable(named, arguments.stored)
-        return arguments
+        _ = self.returns  # if it cannot be resolved, nothing is run
+        return Arguments(self._arguments, self.parameters.bind(args, kwargs), limit)
 
     def revive_arguments(self, stored: bytes) -> Arguments:
         """For a worker, which has no caller's arguments. Raises `Invalid`."""
-        return Arguments(self.parameters, self.hint, self.parameters.revive(stored, self.hint), sys.maxsize, self.kind)
+        return Arguments(self._arguments, self._arguments.revive(bytes(stored)), sys.maxsize, bytes(stored))
 
     def warn_if_changed(self, arguments: Arguments) -> None:
         """Call when a body has ended. Only a function's first few calls are looked at."""
         if self._mutation_checks < _MUTATION_CHECKS:
             self._mutation_checks += 1
             if arguments.has_changed():
-                self._mutation_checks = _MUTATION_CHECKS
-                message = "An argument of %s changed during the call. A replay will not repeat that: return it."
-                log.warning(message, self.name)
+                message = f"An argument of {self.name} changed during the call. Its caller will not see that, since "
+                self.values.warn_once((self.name, "changed"), message + "the call was given a copy: return it.")
 
     def check_storable(self) -> None:
         """Raises `Invalid` if no result of the annotated type could be stored."""
-        _ = self.returns
+        self.values.check_storable(self.returns, self._result)
 
     def encode_result(self, value: object, limit: int) -> bytes:
-        return shapes.storable_result(value, self.returns, f"the result of {self.name}", limit)
+        if value is None:
+            return codec.NULL
+        if self.returns is Any and self._is_ours:  # a user could do nothing about a warning
+            return self.values.write(value, self._result, limit, codec.Form.PLAIN)
+        return self.values.encode_as(value, self.returns, self._result, limit)
 
     def decode_result(self, raw: bytes | Raw) -> Any:
-        return shapes.revive_result(raw, self.returns)
+        return self.values.decode_result(raw, self.returns)
 
     def preview_result(self, value: object) -> bytes:
         """What is stored in place of a result that could not be."""
-        try:
-            text = repr(value[:_PREVIEW_LENGTH] if isinstance(value, str | bytes) else value)
-        except Exception:
-            text = f"a {type(value).__qualname__}"
-        return codec.encode(storable_text(text, _PREVIEW_LENGTH), "a preview")
+        return codec.encode(storable_text(previews.text(value, _PREVIEW_LENGTH), _PREVIEW_LENGTH), "a preview")
 
     def capture(self, error: BaseException) -> Failure:
-        return failures.capture(error)
+        return failures.capture(error, self.run_listed(), self.values)
 
     def revive_failure(self, failure: Failure, *, of_run: bool = False) -> Exception:
-        return failures.revive(failure, self.run_listed() if of_run else self.listed)
-
-    def _check_readable(self, named: dict[str, Any], stored: bytes) -> None:
-        """Refuse, before anything is stored, a call that could not be read back."""
-        _ = self.returns
-        if self.kind == "workflow":
-            try:
-                revived = self.parameters.revive(stored, self.hint)
-                for name in named.keys() & revived.keys():
-                    shapes.check_faithful(named[name], revived[name], f"argument {name!r}")
-            except Invalid as error:
-                raise Invalid(f"Cannot start {self.name}: {error}") from None
+        return failures.revive(failure, self.run_listed() if of_run else self.listed, self.values)
 
     def id_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         assert self.make_id is not None
         named = self.parameters.with_defaults(self.parameters.bind(args, kwargs))
-        wanted = inspect.signature(self.make_id).parameters
+        wanted = hints.signature(self.make_id).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         return self.make_id(**{name: value for name, value in named.items() if takes_all or name in wanted})
 

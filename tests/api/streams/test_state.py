@@ -250,7 +250,7 @@ def test_time_zones_change_no_instant_and_cause_no_conflict(app, programs):
     program = programs.write("""
         state = surefoot.App().state("s")
         before = time.time()
-        state.set({"at": surefoot.now()}, expect=state.read().revision)
+        state.set({"at": surefoot.now().isoformat()}, expect=state.read().revision)
         assert before <= state.events(last=1)[0].time.timestamp() <= time.time()
         print(state.events()[0].time.isoformat(), state.read(at=1).value["at"])
     """)

@@ -8,7 +8,7 @@ from surefoot.api.place import Place
 from surefoot.api.streams import recorded, recovery
 from surefoot.api.streams.recorded import Job
 from surefoot.core import streams
-from surefoot.core.chain import Key
+from surefoot.core.chain import Envelope, Key
 from surefoot.core.limits import check_id, whole_number
 from surefoot.core.streams import ANY, Event, Expect
 from surefoot.engine.context import workflow_calls
@@ -59,6 +59,14 @@ def optional_id(value: str | None) -> str | None:
     return None if value is None else check_id(value, "id of the event")
 
 
+def _row(revision: int, envelope: Envelope) -> Any:
+    """An event as plain data, which a run can record."""
+    row = msgspec.structs.astuple(streams.event_of(revision, envelope))
+    row = row[:-1] if row[-1] is msgspec.UNSET else row
+    noted = streams.noted_data(envelope)
+    return {"row": row, "noted": noted} if noted else row
+
+
 async def events(self: Named, after: int = 0, *, limit: int | None = None, last: int | None = None) -> list[Event]:
     """The verified events past revision `after`, oldest first: the first `limit` of them, or the `last` so many."""
     target = self._target
@@ -67,15 +75,16 @@ async def events(self: Named, after: int = 0, *, limit: int | None = None, last:
 
     def read(reader: Reader) -> list[Any]:
         head = recovery.find(reader, key, target.kind)
-        rows = map(msgspec.structs.astuple, recovery.events(reader, head, *span) if head else [])
-        return [row[:-1] if row[-1] is msgspec.UNSET else row for row in rows]
+        return recovery.events(reader, head, *span, _row) if head else []
 
     async def look() -> list[Any]:
         return await place.engine.read(read) if await place.engine.has_store() else []
 
     def present(rows: list[Any]) -> list[Event]:
-        schemas, found = place.app._schemas, [Event(*row) for row in rows]
-        return [schemas.present(key, each) for each in found] if schemas.versions and target.kind == "stream" else found
+        schemas = place.app._schemas
+        found = [(Event(*row["row"]), row["noted"]) if type(row) is dict else (Event(*row), None) for row in rows]
+        is_declared = schemas.versions and target.kind == "stream"
+        return [schemas.present(key, event, noted) if is_declared else event for event, noted in found]
 
     return await recorded.read(place.engine, f"{target.kind}.events", [key.name, *span], look, present)
 

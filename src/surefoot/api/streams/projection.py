@@ -11,12 +11,13 @@ from typing import Any, Generic, TypeVar
 
 from surefoot.api.place import Place
 from surefoot.api.streams import recovery
-from surefoot.core import chain, checkpoint, codec, shapes, streams
+from surefoot.core import chain, checkpoint, codec, notes, streams
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid, StoreError
 from surefoot.core.limits import check_id, whole_number
 from surefoot.core.streams import Event, Snapshot
+from surefoot.core.values import Values
 from surefoot.engine.system import log
 from surefoot.store.contract import Reader, Writer
 
@@ -27,12 +28,19 @@ class Projection(Generic[T]):
     """Still callable as the plain function."""
 
     def __init__(
-        self, fn: Callable[[T, Event], T], initial: T, version: int, name: str | None, checkpoint_every: int
+        self,
+        fn: Callable[[T, Event], T],
+        initial: T,
+        version: int,
+        name: str | None,
+        checkpoint_every: int,
+        values: Values,
     ) -> None:
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise Invalid("A projection is a plain function of the value so far and one event. It cannot be async.")
         functools.update_wrapper(self, fn)
         self.fn = fn
+        self._values = values
         self.name = check_id(getattr(fn, "__qualname__", None) if name is None else name, "name of the projection")
         self.version = streams.check_version(version)
         self._initial = copy.deepcopy(initial)
@@ -50,17 +58,26 @@ class Projection(Generic[T]):
             return Any
 
     def _decode(self, data: bytes) -> Any:
-        return shapes.revive(data, self._returns)
+        return self._values.decode(data, self._returns)
 
     def _encode(self, value: T) -> bytes:
         """Raises `Invalid` unless the value comes back exactly: otherwise a checkpoint would change later answers."""
-        data = codec.encode(value, f"the value of the projection {self.name}", checkpoint.MAX_BYTES)
+        data = self._values.encode(value, f"the value of the projection {self.name}", checkpoint.MAX_BYTES)
         if not _is_alike(self._decode(data), value):
             raise Invalid(
                 f"The value of the projection {self.name} would not be read back as it is. Annotate the function with "
                 "exactly the type that it returns (0 is not a float, 0.0 is), or use plain dicts and lists."
             )
         return data
+
+    def _to_plain(self, value: T) -> Any:
+        """For a run to record. Plain data has no room for notes, so a value that has some is kept as its bytes."""
+        data = self._encode(value)
+        return {notes.WITH: data} if codec.has_notes(data) else codec.decode(data)
+
+    def _from_plain(self, plain: Any) -> Any:
+        is_kept_whole = type(plain) is dict and type(plain.get(notes.WITH)) is bytes
+        return self._decode(plain[notes.WITH]) if is_kept_whole else self._values.shape(plain, self._returns)
 
     def _checkpoint(self, key: Key, link: Link, value: T) -> Checkpoint | None:
         try:
@@ -97,7 +114,9 @@ def fold(
     def apply(revision: int, envelope: Envelope) -> None:
         nonlocal value
         event = event_of(revision, envelope)
-        value = fn(value, schemas.present(key, event) if envelope.type in schemas.versions else event)
+        if envelope.type in schemas.versions:
+            event = schemas.present(key, event, streams.noted_data(envelope))
+        value = fn(value, event)
 
     validator = Validator(key, apply, start)
     recovery.replay(reader, head, validator, at)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, failures, patch, shapes
+from surefoot.core import codec, events, failures, patch
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Invalid, StoreError
 from surefoot.core.replay import Ticket
@@ -164,10 +164,10 @@ class ValueRead(_Prepared):
         subject: tuple[str, ...],
         at: int | None,
         look: Callable[[], Flow[Snapshot[Any]]],
-        returns: Any = Any,
+        shape: Callable[[Any], Any] = lambda plain: plain,
     ) -> None:
         super().__init__(engine, name, [*subject, at], self._record)
-        self.returns = returns
+        self._shape = shape
         self._history = calls.execution.history
         self._seen = _last_seen.setdefault(calls, {})
         self._subject = subject
@@ -191,4 +191,4 @@ class ValueRead(_Prepared):
         for record in reversed(records):
             draft.apply(record["patch"])
         self._seen[self._subject] = _Seen(records[0]["call"], draft.value)
-        return Snapshot(shapes.shape(patch.copy(draft.value["value"]), self.returns), records[0]["revision"])
+        return Snapshot(self._shape(patch.copy(draft.value["value"])), records[0]["revision"])

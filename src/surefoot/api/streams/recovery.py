@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from surefoot.core import chain, checkpoint, state, streams
-from surefoot.core.chain import Key, Link, Validator
+from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, NotFound, not_found
 from surefoot.core.listing import Head
@@ -142,7 +142,12 @@ def compensation(reader: Reader, key: Key, head: Head | None) -> Change:
 
 
 def events(
-    reader: Reader, head: Head, after: int = 0, limit: int | None = None, last: int | None = None
+    reader: Reader,
+    head: Head,
+    after: int = 0,
+    limit: int | None = None,
+    last: int | None = None,
+    make: Callable[[int, Envelope], Any] = streams.event_of,
 ) -> list[Event]:
     """Verified events as they were stored: at most `limit` of those past `after` that are among the `last`."""
     end, floor = head.link.revision, floor_of(head).revision
@@ -153,9 +158,7 @@ def events(
         raise streams.pruned(head.key, after + 1, floor)
     found: list[Event] = []
     start = link_at(reader, head, after) or floor_of(head)  # from the floor, the validator names the gap
-    validator = Validator(
-        head.key, lambda revision, envelope: found.append(streams.event_of(revision, envelope)), start
-    )
+    validator = Validator(head.key, lambda revision, envelope: found.append(make(revision, envelope)), start)
     replay(reader, head, validator, end if limit is None else min(end, after + limit))
     return found
 

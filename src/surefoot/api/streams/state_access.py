@@ -35,9 +35,9 @@ class Access:
 
     def plain(self, value: object) -> Any:
         """The value as it will be read back."""
-        return codec.decode(
-            codec.encode(value, f"the value for {self.key.name!r}", self.engine.settings.max_value_bytes)
-        )
+        what, limit = f"the value for {self.key.name!r}", self.engine.settings.max_value_bytes
+        remedy = "A state holds nothing else: convert it before you write it"
+        return codec.decode(self.place.app._values.encode_document(value, what, limit, remedy, place="a state"))
 
     def changes(self, changes: object, what: str) -> Value:
         plain = self.plain(changes)

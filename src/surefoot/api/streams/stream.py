@@ -168,10 +168,12 @@ async def _project(self: Named, fold: Projection[T], at: int | None) -> Snapshot
 
     async def look_plain() -> Snapshot[Any]:
         found = await look()
-        return Snapshot(codec.decode(fold._encode(found.value)), found.revision)
+        return Snapshot(fold._to_plain(found.value), found.revision)
 
     if calls := workflow_calls():
-        call = recorded.ValueRead(calls, engine, "stream.project", (key.name, fold.name), at, look_plain, fold._returns)
+        call = recorded.ValueRead(
+            calls, engine, "stream.project", (key.name, fold.name), at, look_plain, fold._from_plain
+        )
         return await calls.make(call)  # type: ignore[no-any-return]
     return await look()
 

@@ -9,6 +9,7 @@ from surefoot.core.errors import Error
 from surefoot.core.events import Site
 from surefoot.core.moves import Move, Policy
 from surefoot.core.status import Status, status_of
+from surefoot.core.values import Values
 from surefoot.desk.lab.experiment import Chosen, Experiment, Outcome, Setting
 from surefoot.desk.lab.model import ModelRun, stored
 from surefoot.desk.runs import plain_record
@@ -113,7 +114,7 @@ class _Surefoot:
             model.claim(self._world.now)
             if all(self._make_move(model, cents) for _ in range(_MOST_MOVES)):
                 raise RuntimeError(f"The modelled refund was not settled or parked in {_MOST_MOVES} moves.")
-        return str(verdicts.result_of(model.run, str, ()))
+        return str(verdicts.result_of(model.run, str, (), Values()))
 
     def _make_move(self, model: ModelRun, cents: int) -> bool:
         world, run = self._world, model.run

@@ -14,6 +14,7 @@ from surefoot.core.failures import ExceptionTypes
 from surefoot.core.replay import Ticket
 from surefoot.core.run import Run
 from surefoot.core.status import STUCK, Status, status_of
+from surefoot.core.values import Values
 from surefoot.engine.engine import Engine
 from surefoot.engine.history import History
 from surefoot.engine.owner import suspension
@@ -68,7 +69,8 @@ class Join(Invocation):
 
     kind: CallKind = "child"
 
-    def __init__(self, engine: Engine, key: Key, returns: Any, listed: ExceptionTypes) -> None:
+    def __init__(self, engine: Engine, key: Key, returns: Any, listed: ExceptionTypes, values: Values) -> None:
+        self.values = values
         self.name = "surefoot.result"
         self.returns = returns
         self.listed = listed
@@ -130,7 +132,7 @@ class ChildRun(Join):
 
     def __init__(self, engine: Engine, key: Key, binding: Binding) -> None:
         definition = binding.definition
-        super().__init__(engine, key, definition.returns, definition.run_listed())
+        super().__init__(engine, key, definition.returns, definition.run_listed(), definition.values)
         self.name = definition.name
         self._binding = binding
         self._context = contextvars.copy_context()

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, events, failures, moves, shapes
+from surefoot.core import codec, events, failures, moves
 from surefoot.core.arguments import fingerprint
 from surefoot.core.errors import Error, Invalid, StoreError
 from surefoot.core.events import CallKind, Event, RunRef
 from surefoot.core.failures import ExceptionTypes
 from surefoot.core.replay import Ticket
+from surefoot.core.values import Values
 from surefoot.store.contract import Writer
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Invocation(ABC):
     preview = ""
     returns: Any = Any
     listed: ExceptionTypes = ()
+    values = Values()
 
     def identify(self, arguments: object, limit: int) -> None:
         canonical = codec.encode(arguments, f"the arguments of {self.name}", limit, canonical=True)
@@ -45,10 +47,10 @@ class Invocation(ABC):
         return self.fingerprint
 
     def revive(self, failure: failures.Failure) -> Exception:
-        return failures.revive(failure, self.listed)
+        return failures.revive(failure, self.listed, self.values)
 
     def decode(self, value: Raw) -> Any:
-        return shapes.revive_result(value, self.returns)
+        return self.values.decode_result(value, self.returns)
 
 
 class Transaction(Invocation):

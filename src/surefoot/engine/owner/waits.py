@@ -19,15 +19,29 @@ if TYPE_CHECKING:
 class Wait(Invocation):
     """Waits for the signal `name`, or with no name just for the time. The duration is no part of its identity."""
 
-    def __init__(self, name: str | None, seconds: float | None, limit: int, returns: Any = Any, details: object = None):
+    def __init__(
+        self,
+        name: str | None,
+        seconds: float | None,
+        execution: "Execution",
+        returns: Any = Any,
+        details: object = None,
+    ):
         self.kind = "sleep" if name is None else "wait"
         self.name = name or "surefoot.sleep"
         self.returns = returns
         self._seconds = seconds
+        self.values, self._rules = execution.request.definition.values, execution.history.run.start.rules
         self._details = ABSENT
         if details is not None:
-            self.identify(details, limit)
-            self._details = Raw(codec.encode(details, f"the details of wait {name!r}", limit))
+            what, limit = f"the details of wait {name!r}", execution.max_value_bytes
+            self.identify(
+                codec.Encoded(self.values.encode(details, what, limit, canonical=True, rules=self._rules)), limit
+            )
+            self._details = Raw(self.values.encode(details, what, limit))
+
+    def decode(self, value: Raw) -> Any:
+        return None if bytes(value) == codec.NULL else self.values.decode(value, self.returns, rules=self._rules)
 
     async def perform(self, execution: "Execution", ticket: Ticket) -> None:
         system = execution.engine.system
@@ -53,7 +67,7 @@ class Wait(Invocation):
 
     def _consume(self, ticket: Ticket, signal: Signal) -> Event:
         try:
-            shapes.revive(signal.event.value, self.returns)
+            self.values.decode(signal.event.value, self.returns, rules=self._rules)
         except Invalid as error:
             return events.SetAside(signal=signal.revision, reason=str(error))
         return events.Woke(ticket.number, signal=signal.revision)
