@@ -2,7 +2,7 @@
 
 import pytest
 
-from surefoot.proof.crashtest import syncs
+from surefoot.proof.crashtest import syscalls
 from tests.support.victims import verdicts
 
 KEYED = "post('/refund', key='k')\n"
@@ -101,7 +101,7 @@ class TestObserving:
         assert judged(victims, program, observe='cat "$SUREFOOT_TRIAL_DIR/ledger"')[0] == "duplicated"
 
 
-@pytest.mark.skipif(bool(syncs.why_unavailable()), reason=syncs.why_unavailable())
+@pytest.mark.skipif(bool(syscalls.why_unavailable()), reason=syscalls.why_unavailable())
 def test_with_nothing_to_count_there_is_no_pass(victims):
     report = victims.sweep("append('ledger', 'paid', sync=True)", points=["sync"])
     assert (verdicts(report), report.passed) == ({"fsync #1": "once"}, False)

@@ -129,7 +129,7 @@ DAEMON = """
     os.read(ready, 1)
     append({pids!r}, os.getpid())
 """
-only_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the warden")
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the reaper")
 
 
 def pids_in(path):
@@ -170,7 +170,7 @@ def test_an_interrupted_sweep_leaves_nothing_behind(victims, tmp_path, number):
         finally:
             harness.kill()
             bystander.kill()
-    if number == signal.SIGKILL:  # the folder stays, but the wardens notice
+    if number == signal.SIGKILL:  # the folder stays, but the reapers notice
         eventually(lambda: not any(map(is_running, pids_in(pids))))
     else:
         assert not any(map(is_running, pids_in(pids)))

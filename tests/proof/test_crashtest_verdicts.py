@@ -3,10 +3,10 @@
 import pytest
 
 import surefoot
-from surefoot.proof.crashtest import syncs
+from surefoot.proof.crashtest import syscalls
 from tests.support.victims import verdicts
 
-needs_strace = pytest.mark.skipif(bool(syncs.why_unavailable()), reason=syncs.why_unavailable())
+needs_strace = pytest.mark.skipif(bool(syscalls.why_unavailable()), reason=syscalls.why_unavailable())
 
 TWO_EFFECTS = """
     import surefoot
@@ -223,7 +223,7 @@ class TestSyncs:
 
 
 def test_without_strace_the_report_says_what_was_left_out(victims, monkeypatch):
-    monkeypatch.setattr(syncs, "why_unavailable", lambda: "that needs Linux and strace")
+    monkeypatch.setattr(syscalls, "why_unavailable", lambda: "that needs Linux and strace")
     report = victims.sweep("post('/refund')", points=["provider", "sync"])
     assert len(report.trials) == 2
     assert "needs Linux and strace" in report.notes[0]

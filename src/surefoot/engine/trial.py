@@ -3,6 +3,7 @@
 It is part of the runtime, and not injected from outside, so that `python -I` cannot lead a trial to the real store.
 """
 
+import functools
 import hashlib
 import os
 import socket
@@ -13,6 +14,8 @@ from pathlib import Path
 import msgspec
 
 from surefoot.engine.system import System
+
+NOT_YET_KNOWN = "-"  # the trial's folder, in an interpreter that imports Surefoot once and then forks for each trial
 
 
 class Orders(msgspec.Struct):
@@ -31,7 +34,12 @@ class Announcement(msgspec.Struct):
 
 def harness_folder(trial_folder: str | Path) -> Path:
     """Beside the trial's folder, which is left wholly to the program and to whatever observes it."""
-    return Path(os.path.abspath(trial_folder) + ".harness")
+    return Path(os.path.abspath(_folder_after_fork() if trial_folder == NOT_YET_KNOWN else trial_folder) + ".harness")
+
+
+@functools.cache
+def _folder_after_fork() -> str:
+    return os.environ["SUREFOOT_TRIAL_DIR"]
 
 
 def stand_in(address: str, trial_folder: str | Path) -> str:
@@ -45,22 +53,29 @@ def stand_in(address: str, trial_folder: str | Path) -> str:
 class TrialSystem(System):
     def __init__(self, trial_folder: str) -> None:
         super().__init__()
-        try:
-            self._orders = msgspec.json.decode((harness_folder(trial_folder) / "orders").read_bytes(), type=Orders)
-        except FileNotFoundError:  # this is `--reset` or `--observe`, which is never crashed
-            self._orders = Orders()
-        if self._orders.guard and not hasattr(sys.modules.get("sitecustomize"), "refuse_outside"):
+        self._folder = trial_folder
+        is_guarded = trial_folder == NOT_YET_KNOWN or hasattr(sys.modules.get("sitecustomize"), "refuse_outside")
+        if not is_guarded and self._orders.guard:
             exec(Path(self._orders.guard).read_bytes(), {"__name__": "surefoot_guard"})
+
+    @functools.cached_property
+    def _orders(self) -> Orders:
+        """None are given to `--reset`, `--observe` and `--drive`, which are never crashed."""
+        try:
+            written = (harness_folder(self._folder) / "orders").read_bytes()
+        except FileNotFoundError:
+            return Orders()
+        return Orders() if "SUREFOOT_TRIAL_HELPER" in os.environ else msgspec.json.decode(written, type=Orders)
 
     def now(self) -> float:
         return time.time() + self._orders.skip
 
-    def point(self, name: str) -> None:
+    def point(self, name: str, key: str = "", attempt: int = 0) -> None:
         """Wait for the harness, which either kills this process or hangs up."""
         if not self._orders.port:
             return
-        announcement = Announcement(name)
-        if name.startswith("before effect "):
+        announcement = Announcement(name, key, attempt)
+        if name.startswith("before effect ") and not key:
             from surefoot.api.inside import current
 
             announcement.key, announcement.attempt = current().key, current().attempt

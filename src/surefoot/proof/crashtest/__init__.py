@@ -1,6 +1,7 @@
-"""The crash test: kill a program at each of its boundaries, run it again, and count its effects from outside.
+"""The crash test: put a fault at each of a program's boundaries, let it recover, and count its effects from outside.
 
-`sweep` plans the trials. Each has a `stage`: a folder, a provider, and a `crasher` that hears of every point and
-kills at the chosen one. `evidence` gathers what happened, `baseline` sets it beside the clean runs,
-and `verdicts` judges.
+`sweep` plans the trials. Each runs on a `testbed`: a folder, a `proxy` that counts requests by their `routes`, and an
+`injector` that hears of every point and applies the fault at the chosen one. `program` and `service` take the two
+kinds of command through a trial. `evidence` gathers what happened, `baseline` sets it beside the clean runs, and
+`verdicts` judges. `coverage` decides whether the trials are enough for a pass.
 """

@@ -1,19 +1,22 @@
-"""What two clean runs agree on, and how a trial's evidence differs from it."""
+"""What the clean runs agree on, and how a trial's evidence differs from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from surefoot.core.errors import Invalid
+from surefoot.proof.crashtest.diff import Difference, Expected, Slot, among_effects, among_facts, neutral
 from surefoot.proof.crashtest.evidence import Evidence, Observed, is_json, world_lines
-from surefoot.proof.crashtest.likeness import Difference, Expected, Slot, among_effects, among_facts, neutral
 from surefoot.proof.crashtest.points import Point
+from surefoot.proof.crashtest.proxy import Exchange
 from surefoot.proof.crashtest.wording import listed
 
 REQUESTS, WORLD, ENTRIES = "the mock provider", "--observe", "entries into effect bodies"
+PROXY = "the proxy"  # what counts requests, where there are routes
 OUTCOMES, DATA = "the store's finished runs", "the store's states and streams"
 START_AFRESH = (
-    "Each run must start afresh: keep the program's files in $SUREFOOT_TRIAL_DIR, or clear them with --reset."
+    "Each run must start afresh: keep the program's files in $SUREFOOT_TRIAL_DIR, pass --copy-cwd, "
+    "or clear them, and whatever a fake remembers, with --reset."
 )
 _SHORTEST_ID = 8  # shorter values may agree by chance
 
@@ -21,7 +24,11 @@ _SHORTEST_ID = 8  # shorter values may agree by chance
 class Clean(NamedTuple):
     points: list[Point]
     evidence: Evidence
-    earlier: list[Observed]  # the world before the run, and then on each side of each effect
+    looks: list[tuple[Point | None, Observed]]  # the world before the run, and then at each point
+    exchanges: list[Exchange]
+    shared_files: set[str]
+    shadowed_syncs: int
+    without_secrets: Callable[[str], str]
 
 
 class Comparison(NamedTuple):
@@ -34,28 +41,33 @@ class Comparison(NamedTuple):
 
 
 class Baseline:
-    def __init__(self, first: Clean, second: Clean, *, is_observed: bool) -> None:
+    def __init__(self, runs: Sequence[Clean], *, is_observed: bool) -> None:
+        first, second, *_ = runs
         self.clean = clean = first.evidence
         self._is_json = is_json(clean.world.printed)
-        self._at_start = self._world(first.earlier[0])
-        self._earlier = [self._world(each) for each in (*first.earlier, *second.earlier)]
-        self._known_problems = {"", *(each.problem for each in (*first.earlier, *second.earlier))}
+        self._at_start = self._world(first.looks[0][1])
+        earlier = [observed for run in runs for _, observed in run.looks]
+        self._earlier = list(map(self._world, earlier))
+        self._known_problems = {"", *(each.problem for each in earlier)}
         self._is_observed = is_observed
         self._posting = _posting(first.points)
         at_end = self._world(clean.world)
         self.is_world_unchanged = is_observed and _same(self._at_start, at_end)
-        if not _same(self._at_start, at_end) and _same(self._world(second.earlier[0]), at_end):
+        if not _same(self._at_start, at_end) and _same(self._world(second.looks[0][1]), at_end):
             raise Invalid(
                 f"--observe still shows what the first clean run did ({listed(at_end)}) as the second begins. "
                 + START_AFRESH
             )
-        ours, theirs = self._lines(clean), self._lines(second.evidence)
-        self.is_data_unsteady = len(ours[DATA]) != len(theirs[DATA])
+        ours, *theirs = (self._lines(run.evidence) for run in runs)
+        self.is_data_unsteady = any(len(ours[DATA]) != len(each[DATA]) for each in theirs)
         if self.is_data_unsteady:
             del ours[DATA]
-        self._expected = {source: _agreed(source, lines, theirs[source]) for source, lines in ours.items()}
+        self._expected = {source: _agreed(source, ours[source], [each[source] for each in theirs]) for source in ours}
         counting = [source for source, lines in ours.items() if lines or (source == WORLD and is_observed)]
         self.counted_by = [source for source in counting if source not in (OUTCOMES, DATA)] or counting
+        self.saw_an_effect = bool(ours[REQUESTS] or ours[ENTRIES] or clean.stores.data) or (
+            is_observed and not self.is_world_unchanged
+        )
         self._ties = _ties(_values(self._differences(clean)), _values(self._differences(second.evidence)))
 
     def varying(self) -> list[str]:
@@ -65,10 +77,20 @@ class Baseline:
         lines = self._lines(evidence)
         return [*lines[REQUESTS], *lines[WORLD], *lines[ENTRIES]]
 
+    def state(self, world: Observed) -> list[str]:
+        """Equal for two looks at the world that differ only in what varies by itself."""
+        return sorted(map(self._expected[WORLD].masked, self._world(world)))
+
+    def may_vary(self, trial: Evidence) -> bool:
+        """Whether the trial has one thing in place of another, as further clean runs might."""
+        return any(each.missing and each.unexpected for each in self._differences(trial).values())
+
     def compare(self, trial: Evidence) -> Comparison:
         found, clean = self._differences(trial), self._lines(self.clean)
+        requests = among_effects(found[REQUESTS], clean[REQUESTS])
+        repeated = Counter(requests.repeated) - Counter(map(neutral, trial.traffic.allowed))
         effects = (
-            among_effects(found[REQUESTS], clean[REQUESTS])
+            Difference([*repeated.elements()] or trial.traffic.excess, requests.missing, requests.unexpected)
             + among_facts(found[WORLD], self._at_start, self._earlier)
             + among_effects(found[ENTRIES], clean[ENTRIES])
         )
@@ -83,7 +105,7 @@ class Baseline:
     def _lines(self, evidence: Evidence) -> dict[str, list[str]]:
         entries = [] if self._is_observed else evidence.entries
         return {
-            REQUESTS: evidence.requests,
+            REQUESTS: evidence.traffic.applied,
             WORLD: self._world(evidence.world),
             ENTRIES: [f"{name} {arguments}".strip() for name, arguments in entries if name not in self._posting],
             OUTCOMES: evidence.stores.outcomes,
@@ -101,7 +123,7 @@ def _posting(points: Iterable[Point]) -> set[str]:
         side, _, name = point.place.partition(" effect ")
         if point.kind == "effect":
             running[name] += 1 if side == "before" else -1
-        elif point.kind == "provider":
+        elif point.place == "before apply":
             posting.update(+running)
     return posting
 
@@ -110,14 +132,14 @@ def _same(world: list[str], other: list[str]) -> bool:
     return sorted(map(neutral, world)) == sorted(map(neutral, other))
 
 
-def _agreed(source: str, first: list[str], second: list[str]) -> Expected:
-    if len(first) != len(second):
+def _agreed(source: str, first: list[str], others: list[list[str]]) -> Expected:
+    if (second := next((each for each in others if len(each) != len(first)), None)) is not None:
         raise Invalid(
             f"Two clean runs disagree, so there is nothing to hold a trial against. By {source}, the first has "
             f"{len(first)} ({listed(first) or 'none'}) and the second {len(second)} ({listed(second) or 'none'}). "
             + START_AFRESH
         )
-    return Expected(first, second)
+    return Expected(first, *others)
 
 
 # A fresh id is set aside. But where one id ties two effects together, a recovery must not make a second.

@@ -4,7 +4,7 @@ import html
 import re
 from xml.etree import ElementTree
 
-from surefoot.proof.crashtest.results import FAILING, MEANINGS, Report, Trial, Verdict, title
+from surefoot.proof.crashtest.results import FAILING, MEANINGS, Report, Trial, Verdict, remarks, title
 
 _NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _STYLE = """
@@ -38,12 +38,32 @@ def _block(heading: str, text: str) -> str:
     return f"<h3>{heading}</h3><pre>{_html(text)}</pre>" if text.strip() else ""
 
 
+def _numbered(lines: list[str]) -> str:
+    return "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
+
+
+def _page(command: str, summary: str, tone: str, *rest: str) -> str:
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+            f"<title>Crash test: {_html(command)}</title><style>{_STYLE}</style><main>",
+            f"<h1>Crash test of <code>{_html(command)}</code></h1>",
+            f'<p><b class="{tone}">{_html(summary)}</b></p>',
+            *rest,
+            "</main></html>\n",
+        ]
+    )
+
+
 def _trial(trial: Trial) -> str:
     state = " open" if trial.verdict in FAILING else ""
     return (
         f'<details{state}><summary><b class="{_tone(trial.verdict)}">{trial.verdict}</b> '
         f"{_html(title(trial))}</summary><div><p>{_html(trial.reason or MEANINGS[trial.verdict])}</p>"
         + _block("Effects", "\n".join(trial.effects) or "none")
+        + _block("Requests, in order", _numbered(trial.requests))
         + _block("Repeat this trial", trial.repeat)
         + _block("End of the last run's output", trial.output)
         + "</div></details>"
@@ -59,53 +79,60 @@ def as_html(report: Report) -> str:
         "Failed trials": report.failures,
         "Trials that did not fail": [t for t in report.trials if t.verdict not in FAILING],
     }
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-            f"<title>Crash test: {_html(report.command)}</title><style>{_STYLE}</style><main>",
-            f"<h1>Crash test of <code>{_html(report.command)}</code></h1>",
-            f'<p><b class="{"good" if report.passed else "bad"}">{_html(report.summary)}</b></p>',
-            f"<table>{counts}</table>",
-            f"<p>Provider: {report.provider}. Effects counted by: {' and '.join(report.counted_by) or 'nothing'}.</p>",
-            *(f"<p>{_html(note)}</p>" for note in report.notes),
-            _block("Effects of the clean run", "\n".join(report.effects)),
-            *(f"<h2>{name}</h2>{''.join(map(_trial, trials))}" for name, trials in sections.items() if trials),
-            "</main></html>\n",
-        ]
+    return _page(
+        report.command,
+        report.summary,
+        "good" if report.passed else "bad",
+        f"<table>{counts}</table>",
+        f"<p>Provider: {report.provider}. Effects counted by: {' and '.join(report.counted_by) or 'nothing'}.</p>",
+        *(f"<p>{_html(remark)}</p>" for remark in remarks(report)),
+        _block("Effects of the clean run", "\n".join(report.effects)),
+        *(f"<h2>{name}</h2>{''.join(map(_trial, trials))}" for name, trials in sections.items() if trials),
     )
 
 
+def error_as_html(command: str, error: str) -> str:
+    return _page(command, "The test did not run to its end.", "bad", _block("Why", error))
+
+
 def as_junit(report: Report) -> str:
+    error = "" if report.passed or report.failures else " ".join([report.summary, *report.unproven])
+    return _junit(report.command, report.trials, error, report.seconds, remarks(report))
+
+
+def error_as_junit(command: str, error: str) -> str:
+    return _junit(command, [], error, 0.0, [])
+
+
+def _junit(command: str, trials: list[Trial], error: str, seconds: float, said_besides: list[str]) -> str:
+    """`error` is why a test with no failure is no pass, which a CI server must not show as green."""
     root = ElementTree.Element("testsuites")
-    is_empty = not (report.passed or report.failures)  # which a CI server must not show as green
     totals = {
-        "tests": len(report.trials) + is_empty,
-        "failures": len(report.failures),
-        "errors": int(is_empty),
-        "skipped": report.counts.get("not reached", 0),
-        "time": report.seconds,
+        "tests": len(trials) + bool(error),
+        "failures": sum(trial.verdict in FAILING for trial in trials),
+        "errors": int(bool(error)),
+        "skipped": sum(trial.verdict == "not reached" for trial in trials),
+        "time": seconds,
     }
-    name = _text(f"surefoot crashtest: {report.command}")
+    name = _text(f"surefoot crashtest: {command}")
     suite = ElementTree.SubElement(root, "testsuite", {key: str(value) for key, value in totals.items()}, name=name)
-    for trial in report.trials:
+    for trial in trials:
         case = ElementTree.SubElement(
             suite, "testcase", classname=name, name=_text(trial.point), time=str(trial.seconds)
         )
         said = _text(f"{trial.verdict}: {trial.reason or MEANINGS[trial.verdict]}")
         if trial.verdict in FAILING:
             failure = ElementTree.SubElement(case, "failure", type=trial.verdict, message=said)
-            failure.text = _text(f"Repeat: {trial.repeat}\n\n{trial.output}")
+            failure.text = _text(f"Repeat: {trial.repeat}\n\n{_numbered(trial.requests)}\n\n{trial.output}")
         elif trial.verdict == "not reached":
             ElementTree.SubElement(case, "skipped", message=said)
         else:
             ElementTree.SubElement(case, "system-out").text = said
-    if is_empty:
+    if error:
         case = ElementTree.SubElement(
             suite, "testcase", classname=name, name="a crash is tried and its effects are counted"
         )
-        ElementTree.SubElement(case, "error", message=report.summary)
-    ElementTree.SubElement(suite, "system-out").text = _text("\n".join(report.notes))
+        ElementTree.SubElement(case, "error", message=_text(error))
+    ElementTree.SubElement(suite, "system-out").text = _text("\n".join(said_besides))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

@@ -18,7 +18,7 @@ from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, Status
 from surefoot.engine.flow import block
-from surefoot.proof.crashtest.crasher import Entry
+from surefoot.proof.crashtest.injector import Entry
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
@@ -49,11 +49,34 @@ class Observed(NamedTuple):
     problem: str = ""
 
 
+class Ending(NamedTuple):
+    """How the last process of a trial ended."""
+
+    who: str
+    status: int | None  # None if it hung
+    output: str
+    must_go_on: bool = False  # a service has failed if it exits at all
+
+    @property
+    def is_success(self) -> bool:
+        return self.status == 0 and not self.must_go_on
+
+
+class Traffic(NamedTuple):
+    """What the proxy saw."""
+
+    applied: list[str]
+    excess: list[str]  # applied more often than the route allows
+    allowed: list[str]  # repeats that the route allows
+    conflicts: list[str]  # refused, because their key belonged to another request
+    unmatched: list[str]
+    in_order: list[str]
+
+
 @dataclass
 class Evidence:
-    status: int | None  # of the last run; None if it hung
-    output: str
-    requests: list[str]  # those that the provider applied
+    ending: Ending
+    traffic: Traffic
     world: Observed
     entries: list[tuple[str, str]]  # into effect bodies: the name and the arguments
     stores: Stores

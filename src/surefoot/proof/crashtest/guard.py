@@ -25,7 +25,7 @@ def _packed(host: str) -> bytes | None:
     return None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     address = _packed(host)
     if address is None:
         return host.lower().rstrip(".") in ("", "localhost")
@@ -41,10 +41,10 @@ def outside_host(event: str, arguments: tuple[object, ...]) -> str | None:
     if event in _SENDS:
         line, address = arguments
         if getattr(line, "family", None) in (_socket.AF_INET, _socket.AF_INET6) and isinstance(address, tuple):
-            return None if _is_loopback(_text(address[0])) else _text(address[0])
+            return None if is_loopback(_text(address[0])) else _text(address[0])
     elif event in _LOOKUPS:
         host = _text(arguments[0])  # looking up a number, or this machine's own name, reaches nobody
-        return None if _packed(host) or _is_loopback(host) or host == _socket.gethostname() else host
+        return None if _packed(host) or is_loopback(host) or host == _socket.gethostname() else host
     return None
 
 

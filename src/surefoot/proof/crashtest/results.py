@@ -12,7 +12,7 @@ FAILING: tuple[Verdict, ...] = ("duplicated", "lost", "diverged", "stuck")
 MEANINGS: dict[Verdict, str] = {
     "once": "every effect happened as in the clean run",
     "parked": "safe: nothing was repeated, and an unknown outcome was reported",
-    "duplicated": "an effect happened more often than in the clean run",
+    "duplicated": "an effect happened more often than in the clean run, or than its route allows",
     "lost": "an effect is missing, and nothing says so",
     "diverged": "an effect, a state or a run's result differs from the clean run's",
     "stuck": "the rerun hung or failed",
@@ -29,6 +29,7 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     repeat: str  # a shell command
     output: str  # the end of what the last run printed
     seconds: float
+    requests: list[str]  # in order, each with its key and what came of it
 
 
 def title(trial: Trial) -> str:
@@ -46,6 +47,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
     trials: list[Trial]
     seconds: float
+    not_tried: list[str]
+    unproven: list[str]  # why there is no pass, even if no trial failed
 
     @property
     def counts(self) -> dict[Verdict, int]:
@@ -71,11 +74,19 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
             return "Failed"
         if not set(self.counts) - {"not reached"}:
             return "No crash point was reached"
-        return "Passed" if self.counted_by else "Nothing was counted, so nothing is shown"
+        if not self.counted_by:
+            return "Nothing was counted, so nothing is shown"
+        return "Not proven" if self.unproven else "Passed"
 
     def __repr__(self) -> str:
         return f"<crash test of {self.command}. {self.summary}>"
 
     def __str__(self) -> str:
         failures = [f"{each.verdict} at {title(each)}: {each.reason}\n  {each.repeat}" for each in self.failures]
-        return "\n".join([self.summary, *failures, *self.notes])
+        return "\n".join([self.summary, *failures, *remarks(self)])
+
+
+def remarks(report: Report) -> list[str]:
+    """What every form of the report says besides its trials."""
+    not_tried = [f"Not tried: {'; '.join(report.not_tried)}."] * bool(report.not_tried)
+    return [*report.notes, *not_tried, *report.unproven]

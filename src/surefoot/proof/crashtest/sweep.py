@@ -1,182 +1,252 @@
-"""A whole crash test: the clean runs, a trial for each point, and with `double` a trial for each pair."""
+"""A whole crash test: the clean runs, a trial for each fault at each point, and with `double` one for each pair."""
 
+import contextlib
 import random
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from surefoot.core.errors import Invalid
-from surefoot.proof.crashtest import syncs
-from surefoot.proof.crashtest.baseline import DATA, ENTRIES, OUTCOMES, Baseline, Clean
+from surefoot.proof.crashtest import coverage, runs, syscalls
+from surefoot.proof.crashtest.baseline import DATA, ENTRIES, OUTCOMES, PROXY, REQUESTS, Baseline, Clean
+from surefoot.proof.crashtest.coverage import Window
+from surefoot.proof.crashtest.harness import Harness
 from surefoot.proof.crashtest.options import Options
-from surefoot.proof.crashtest.points import Crashes, Point, name_of, while_recovering
-from surefoot.proof.crashtest.results import Report, Trial
-from surefoot.proof.crashtest.stage import Theatre
-from surefoot.proof.crashtest.verdicts import judge
-from surefoot.proof.crashtest.wording import ending, listed
+from surefoot.proof.crashtest.points import Plan, Point, fault_points, name_of, while_recovering, without_repeats
+from surefoot.proof.crashtest.proxy import APPLIED
+from surefoot.proof.crashtest.results import FAILING, Report, Trial
+from surefoot.proof.crashtest.routes import Route
+from surefoot.proof.crashtest.runs import Attempt
+from surefoot.proof.crashtest.trials import Progress, Trials
+from surefoot.proof.crashtest.verdicts import judge_clean_run
+from surefoot.proof.crashtest.wording import listed
 
-T = TypeVar("T")
-Progress = Callable[[int, int], object]  # trials done, trials planned so far
+_JOURNAL_CALLS = ("write", "rename", "unlink")  # a database uses pwrite, and its syncs stand for those
 
 
-def sweep(options: Options, progress: Progress = lambda done, planned: None) -> Report:
+@contextlib.contextmanager
+def harness_for(options: Options, routes: Sequence[Route]) -> Iterator[tuple[Harness, ThreadPoolExecutor]]:
     """However this ends, no process and no folder is left."""
     folder = tempfile.TemporaryDirectory(prefix="surefoot-crashtest-", ignore_cleanup_errors=True)
     with folder, ThreadPoolExecutor(options.trials_at_once()) as pool:
-        theatre = Theatre(options, Path(folder.name).resolve())
+        harness = Harness(options, routes, Path(folder.name).resolve())
         try:
-            return Sweep(theatre, pool, progress).run()
+            yield harness, pool
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            theatre.processes.stop()
+            harness.processes.stop()
+
+
+def sweep(options: Options, progress: Progress = lambda done, planned: None) -> Report:
+    with harness_for(options, options.read_routes()) as (harness, pool):
+        return Sweep(harness, pool, progress).run()
 
 
 class Sweep:
-    """Everything that starts a process runs in the pool, where an interrupt cannot land in the middle of it."""
-
-    def __init__(self, theatre: Theatre, pool: ThreadPoolExecutor, progress: Progress) -> None:
-        self._theatre = theatre
-        self._options = options = theatre.options
+    def __init__(self, harness: Harness, pool: ThreadPoolExecutor, progress: Progress) -> None:
+        self._started = time.monotonic()
+        self._harness = harness
+        self._options = options = harness.options
         self._pool = pool
-        self._progress = progress
         self._random = random.Random(options.seed)
+        self._faults = options.chosen_faults()
         self._notes: list[str] = []
-        self._done = 0
-        chosen = options.chosen()
-        self._lists_syncs = "sync" in options.points and (not chosen or options.double)
-        needs_strace = any(point.kind == "sync" for point in chosen)
-        if (self._lists_syncs or needs_strace) and (obstacle := syncs.why_unavailable()):
-            if needs_strace:
+        self._tries_syscalls = self._check_strace()
+        # Tracing also shows the files that trials would share.
+        is_traced = options.at is None and (self._tries_syscalls or not syscalls.why_unavailable())
+        self._first = pool.submit(runs.clean_run, harness, is_first=True, lists_syscalls=is_traced).result()
+        self._second = pool.submit(
+            runs.clean_run, harness, is_first=False, lists_syscalls=is_traced, looks_on=True
+        ).result()
+        self._trials = Trials(harness, pool, progress, [self._first, self._second], is_traced=is_traced)
+        self._repeatable = set(self._first.points) & set(self._second.points)
+
+    def _check_strace(self) -> bool:
+        options, chosen = self._options, self._options.chosen()
+        is_wanted = "sync" in options.points and "kill" in self._faults and (not chosen or options.double)
+        is_needed = any(point.kind == "sync" for point in chosen)
+        if (is_wanted or is_needed) and (obstacle := syscalls.why_unavailable()):
+            if is_needed:
                 raise Invalid(f"The program cannot be crashed at a sync: {obstacle}.")
-            self._lists_syncs = False
             self._notes.append(f"Calls of fsync and fdatasync were not crash points: {obstacle}.")
+            return False
+        return is_wanted
 
     def run(self) -> Report:
-        started, options = time.monotonic(), self._options
-        clean = self._pool.submit(self._clean_run, is_first=True).result()
-        again = self._pool.submit(self._clean_run, is_first=False).result()
-        self._baseline = Baseline(clean, again, is_observed=bool(options.observe))
-        points = self._wanted(clean.points)
-        self._take_notes(points)
-        if any(point.kind == "commit" for point in points):
-            self._lists_syncs = False  # a recovery's commits stand for its syncs
-        firsts = (
-            [options.chosen()] if options.at is not None else self._sampled([(point,) for point in points], "points")
-        )
-        results = self._trials(firsts)
-        pairs = [(*first, second) for first, (_, seconds) in zip(firsts, results, strict=True) for second in seconds]
-        results += self._trials(self._sampled(pairs, "pairs of points"))
-        return Report(
-            command=shlex.join(options.command),
-            provider=options.provider,
-            counted_by=self._baseline.counted_by,
-            effects=self._baseline.effects(clean.evidence),
-            points=len(points),
-            notes=self._notes,
-            trials=[trial for trial, _ in results],
-            seconds=round(time.monotonic() - started, 3),
-        )
+        options, points = self._options, self._points()
+        if failure := self._failure_of_the_clean_run():
+            return self._report(points, [failure], ["any fault, since the clean run is wrong already"], [])
+        needed = coverage.windows(self._first.points, self._faults)
+        plans = [options.chosen()] if options.at is not None else self._sampled(points, needed)
+        # A Surefoot program's commits stand for the syncs of its recovery.
+        lists_syscalls = options.double and self._tries_syscalls and all(each.kind != "commit" for each in points)
+        attempts = self._trials.run(plans, lists_syscalls=lists_syscalls)
+        if options.at is None and not (options.sample and needed) and not self._has_failure(attempts):
+            observed, near = self._observed_windows()
+            further = [*(point for window in observed for point in window.points), *near]
+            further = [point for point in further if (point,) not in plans][: options.sample]
+            attempts += self._trials.run([(point,) for point in further], lists_syscalls=lists_syscalls)
+            needed += observed
+        attempts += self._trials.run(self._pairs(attempts))
+        tried = {point for each in attempts for point in each.hits[:1]}
+        unproven = [] if self._has_failure(attempts) else self._uncounted() or coverage.unproven(needed, tried, options)
+        trials = list(map(self._trials.as_reported, attempts))
+        return self._report(points, trials, list(self._not_tried(attempts)), unproven)
 
-    def _clean_run(self, *, is_first: bool) -> Clean:
-        """The first finds the points. The second shows what varies by itself, and the states on the way."""
-        with self._theatre.stage() as stage:
-            earlier = [stage.observe()]  # it may well fail, with nothing to look at yet
-            look = None if is_first else lambda: earlier.append(stage.observe())
-            launch = stage.launch(list_syncs=is_first and self._lists_syncs, look=look)
-            if launch.status != 0:
-                which = "The clean run" if is_first else "The first clean run passed, but the second"
-                advice = "" if is_first else " Does it need --reset to start afresh?"
-                how = ending(launch.status, self._options.timeout)
-                raise Invalid(f"{which} {how}, so nothing was crashed.{advice}\n{launch.output}".strip())
-            evidence = stage.evidence(launch)
-        if evidence.world.problem:
-            raise Invalid(f"After the clean run, {evidence.world.problem}")
-        if shadowed := launch.shadowed_syncs:
-            self._notes.append(
-                f"Syncs that were not crash points: {shadowed}. strace counts by thread, and another got there first."
-            )
-        return Clean(launch.points, evidence, earlier)
+    def _points(self) -> list[Point]:
+        """Where the clean run is to meet a fault."""
+        kills = self._kill_points(self._first.points, with_writes=self._options.routes is not None)
+        return [
+            point
+            for fault in self._faults
+            for point in (kills if fault == "kill" else fault_points(fault, self._first.points))
+        ]
 
-    def _trials(self, plans: Sequence[Crashes]) -> list[tuple[Trial, list[Point]]]:
-        planned = self._done + len(plans)
-        self._progress(self._done, planned)
-        futures = [self._pool.submit(self._trial, crashes) for crashes in plans]
-        for future in as_completed(futures):
-            future.result()
-            self._done += 1
-            self._progress(self._done, planned)
-        return [future.result() for future in futures]
+    def _kill_points(self, points: list[Point], *, with_writes: bool = False) -> list[Point]:
+        def is_wanted(point: Point) -> bool:
+            if write := point.write:
+                return (
+                    with_writes
+                    and write[0] == "after"
+                    and write[1].startswith(_JOURNAL_CALLS)
+                    and point in self._repeatable
+                )
+            return True
 
-    def _trial(self, crashes: Crashes) -> tuple[Trial, list[Point]]:
-        """Also returns the points at which its recovery should be crashed in turn."""
-        started, details = time.monotonic(), []
-        explores = self._options.double and len(crashes) == 1
-        with self._theatre.stage() as stage:
-            for point in crashes:
-                launch = stage.launch(point)
-                if launch.crashed_at is None:
-                    break
-                details.append(launch.crashed_at.detail)
-                stage.outage()
-            else:
-                launch = stage.launch(list_syncs=explores and self._lists_syncs)
-            evidence = stage.evidence(launch)
-        verdict, reason = judge(evidence, self._baseline, self._options)
-        if len(details) < len(crashes):
-            explores = False
-            if verdict in ("once", "parked"):  # what went wrong on the way there is a finding all the same
-                verdict, reason = "not reached", f"the program ended before {crashes[len(details)]}"
-            else:
-                reason += f" ({crashes[len(details)]} was not reached)"
-        trial = Trial(
-            point=name_of(crashes),
-            verdict=verdict,
-            reason=reason,
-            detail=", ".join(filter(None, details)),
-            effects=self._baseline.effects(evidence),
-            repeat=self._options.to_repeat(crashes),
-            output=launch.output,
-            seconds=round(time.monotonic() - started, 3),
-        )
-        return trial, self._wanted(while_recovering(launch.points)) if explores else []
+        return without_repeats([point for point in points if point.kind in self._options.points and is_wanted(point)])
 
-    def _wanted(self, points: list[Point]) -> list[Point]:
-        return [point for point in points if point.kind in self._options.points]
+    def _pairs(self, attempts: list[Attempt]) -> list[Plan]:
+        recovered = [
+            each for each in attempts if len(each.plan) == len(each.hits) == 1 and each.plan[0].fault == "kill"
+        ]
+        pairs = [
+            (*each.plan, second)
+            for each in (recovered if self._options.double else ())
+            for second in self._kill_points(while_recovering(each.last_points))
+        ]
+        return [pairs[index] for index in self._sample(len(pairs), "pairs of points")]
 
-    def _sampled(self, plans: list[T], what: str) -> list[T]:
+    def _sampled(self, points: list[Point], needed: list[Window]) -> list[Plan]:
+        """A sample that fell in no effect's window could not pass, so one of its points is then exchanged."""
+        chosen = self._sample(len(points), "points")
+        in_a_window = {point for window in needed for point in window.points}
+        inside = [index for index, point in enumerate(points) if point in in_a_window]
+        if inside and not set(inside) & set(chosen):
+            chosen = sorted([*chosen[1:], self._random.choice(inside)])
+        return [(points[index],) for index in chosen]
+
+    def _sample(self, count: int, what: str) -> list[int]:
         size = self._options.sample
-        if size is None or size >= len(plans):
-            return plans
-        self._notes.append(f"Only {size} of {len(plans)} {what} were tried, chosen by seed {self._options.seed}.")
-        return [plans[index] for index in sorted(self._random.sample(range(len(plans)), size))]
+        if size is None or size >= count:
+            return list(range(count))
+        self._notes.append(f"Only {size} of {count} {what} were tried, chosen by seed {self._options.seed}.")
+        return sorted(self._random.sample(range(count), size))
 
-    def _take_notes(self, points: list[Point]) -> None:
-        """Say whatever makes a pass mean less than it seems to."""
-        note, baseline = self._notes.append, self._baseline
-        if not points and not self._options.at:
-            note(
-                "The clean run came to no crash point of the chosen kinds. A program has them if it uses Surefoot, "
-                "posts to $SUREFOOT_PROVIDER_URL, or calls fsync."
-            )
-        elif ENTRIES in baseline.counted_by:
-            note(
-                "For effects that neither the mock provider nor --observe saw, entries into effect bodies were counted "
-                "instead. A dedupe_window, a NotApplied and a lookup's answer were taken on trust."
-            )
-        elif set(baseline.counted_by) <= {OUTCOMES, DATA}:
-            note(
-                "No effect was counted, so none could be found duplicated or lost. "
-                "Post effects to $SUREFOOT_PROVIDER_URL, or give --observe."
-            )
-        if baseline.is_world_unchanged:
-            note("--observe printed the same before and after the clean run, so it could not show a lost effect.")
-        if baseline.is_data_unsteady:
-            note("States and streams were not compared, because their sizes differ between two clean runs.")
-        if varying := baseline.varying():
-            note(f"Parts that differ between two clean runs were not compared: {listed(varying)}")
-        if self._options.parked_exit == 1:
-            note("With --parked-exit 1, a rerun that dies of any error counts as parked. Prefer a status of its own.")
+    def _observed_windows(self) -> tuple[list[Window], list[Point]]:
+        baseline = self._trials.baseline
+
+        def probe(point: Point) -> list[str] | None:
+            world = self._pool.submit(runs.world_at, self._harness, point).result()
+            return None if world is None else baseline.state(world)
+
+        gaps = coverage.gaps(self._second, baseline, self._repeatable if self._tries_syscalls else set())
+        found = [coverage.windows_in(gap, probe) for gap in gaps if "kill" in self._faults]
+        return [window for each, _ in found for window in each], [point for _, near in found for point in near]
+
+    def _has_failure(self, attempts: list[Attempt]) -> bool:
+        return any(self._trials.verdict(each)[0] in FAILING for each in attempts)
+
+    def _failure_of_the_clean_run(self) -> Trial | None:
+        for clean in (self._first, self._second):
+            verdict, reason = judge_clean_run(clean.evidence.traffic)
+            if verdict in FAILING:
+                return Trial(
+                    point=name_of(()),
+                    verdict=verdict,
+                    reason=reason,
+                    detail="",
+                    effects=self._trials.baseline.effects(clean.evidence),
+                    repeat=clean.without_secrets(self._options.to_repeat(())),
+                    output=clean.evidence.ending.output,
+                    seconds=round(clean.evidence.ended - clean.evidence.began, 3),
+                    requests=clean.evidence.traffic.in_order,
+                )
+        return None
+
+    def _uncounted(self) -> list[str]:
+        """An effect that nobody saw has no window to try."""
+        effects = [each for each in self._first.exchanges if each.is_effect]
+        if refused := [f"{each.name} was {each.outcome}" for each in effects if each.outcome.startswith("refused")]:
+            applied = {each.name for each in effects if each.outcome == APPLIED}
+            if never := [text for text in refused if text.partition(" was ")[0] not in applied]:
+                return [
+                    f"In the clean run {listed(never)}, so its repeat would not be counted. Let the fake accept it."
+                ]
+        routed = {route.env for route in self._harness.routes if route.is_effect(route.match.split()[0].upper())}
+        if unused := sorted(routed - {each.env for each in self._first.exchanges}):
+            return [
+                f"No request came to ${unused[0]}, so its effects were not counted. "
+                "See that the program takes the address from that variable, or remove its routes."
+            ]
+        return (
+            []
+            if self._trials.baseline.saw_an_effect
+            else ["No effect was seen, so no trial could have shown a repeat."]
+        )
+
+    def _not_tried(self, attempts: list[Attempt]) -> Iterator[str]:
+        if any(each.was_outwaited for each in attempts):
+            yield f"a reply slower than {self._options.patience:g} s, for which the program waited (see --timeout)"
+        applied = {point.fault for each in attempts for point in each.hits}
+        yield from coverage.not_tried(self._options, applied, self._harness.routes, self._first.exchanges)
+
+    def _report(self, points: list[Point], trials: list[Trial], not_tried: list[str], unproven: list[str]) -> Report:
+        options, baseline = self._options, self._trials.baseline
+        has_routes = options.routes is not None
+        return Report(
+            command=self._first.without_secrets(shlex.join(options.command)),
+            provider=options.provider,
+            counted_by=[PROXY if each == REQUESTS and has_routes else each for each in baseline.counted_by],
+            effects=baseline.effects(self._first.evidence),
+            points=len(points),
+            notes=[*_caveats(options, baseline, self._first, points), *self._notes, *self._trials.notes],
+            trials=trials,
+            seconds=round(time.monotonic() - self._started, 3),
+            not_tried=not_tried,
+            unproven=unproven,
+        )
+
+
+def _caveats(options: Options, baseline: Baseline, clean: Clean, points: list[Point]) -> Iterator[str]:
+    """Whatever makes a pass mean less than it seems to."""
+    if clean.shadowed_syncs and "sync" in options.points:
+        yield (
+            f"Syncs that were not crash points: {clean.shadowed_syncs}. "
+            "strace counts by thread, and another got there first."
+        )
+    if not points and not options.at:
+        yield (
+            "The clean run came to no crash point of the chosen kinds. A program has them if it uses Surefoot, "
+            "sends requests through --routes or to $SUREFOOT_PROVIDER_URL, or calls fsync."
+        )
+    elif ENTRIES in baseline.counted_by:
+        yield (
+            "For effects that neither the mock provider nor --observe saw, entries into effect bodies were counted "
+            "instead. A dedupe_window, a NotApplied and a lookup's answer were taken on trust."
+        )
+    elif set(baseline.counted_by) <= {OUTCOMES, DATA}:
+        yield (
+            "No effect was counted, so none could be found duplicated or lost. "
+            "Send effects through --routes or to $SUREFOOT_PROVIDER_URL, or give --observe."
+        )
+    if baseline.is_world_unchanged:
+        yield "--observe printed the same before and after the clean run, so it could not show a lost effect."
+    if baseline.is_data_unsteady:
+        yield "States and streams were not compared, because their sizes differ between two clean runs."
+    if varying := baseline.varying():
+        yield f"Parts that differ between two clean runs were not compared: {listed(varying)}"
+    if options.parked_exit == 1:
+        yield "With --parked-exit 1, a rerun that dies of any error counts as parked. Prefer a status of its own."

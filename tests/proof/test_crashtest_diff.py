@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from surefoot.proof.crashtest.diff import Difference, Expected, among_effects, among_facts, neutral
 from surefoot.proof.crashtest.evidence import is_json, world_lines
-from surefoot.proof.crashtest.likeness import Difference, Expected, among_effects, among_facts, neutral
 from surefoot.proof.crashtest.points import Point, while_recovering
 
 lines = st.lists(st.text("ab1 /.<>*(\n", max_size=8), max_size=5)
@@ -33,7 +33,7 @@ def test_only_the_parts_that_vary_are_set_aside():
 
     expected = Expected(run(), run()[::-1])
     assert expected.compare(run()) == Difference()
-    assert len(expected.compare(run(cents=1300)).strange) == 2
+    assert len(expected.compare(run(cents=1300)).unexpected) == 2
     one_twice = expected.compare([run()[0], run()[0]])
     assert (len(one_twice.repeated), len(one_twice.missing)) == (1, 1)
 
@@ -41,14 +41,14 @@ def test_only_the_parts_that_vary_are_set_aside():
 def test_free_text_may_vary_in_length():
     expected = Expected(["/email to ada: We are sorry."], ["/email to ada: Our apologies, truly."])
     assert expected.compare(["/email to ada: Forgive us, please, do."]) == Difference()
-    assert expected.compare(["/email to bob: We are sorry."]).strange
+    assert expected.compare(["/email to bob: We are sorry."]).unexpected
 
 
 @pytest.mark.parametrize("form", ['/pay {{"id": "{}", "cents": {}, "sign": "{}"}}', "/pay id={}&cents={}&sign={}"])
 def test_a_field_between_two_that_vary_freely_is_still_compared(form):
     expected = Expected([form.format("a/b", 1200, "c")], [form.format("d", 1200, "e/f=")])
     assert expected.compare([form.format("/g/", 1200, "h==")]) == Difference()
-    assert expected.compare([form.format("/g/", 2400, "h==")]).strange
+    assert expected.compare([form.format("/g/", 2400, "h==")]).unexpected
 
 
 @pytest.mark.parametrize("write", [datetime.isoformat, datetime.timestamp, "{:%H:%M:%S}".format, "{:%F %R}".format])
@@ -60,8 +60,8 @@ def test_a_time_may_move_as_far_as_the_clock_has_and_no_further(write):
 
     expected = Expected(at(-1), at(-1))
     assert expected.compare(at(-1), 600) == expected.compare(at(9), 600) == Difference()
-    assert expected.compare(at(30), 600).strange == at(30)
-    assert expected.compare(at(-30), 600).strange
+    assert expected.compare(at(30), 600).unexpected == at(30)
+    assert expected.compare(at(-30), 600).unexpected
 
 
 def test_the_present_is_masked_and_other_times_are_kept():
@@ -73,12 +73,12 @@ def test_the_present_is_masked_and_other_times_are_kept():
 
 
 @pytest.mark.parametrize(
-    ("found", "repeated", "strange"),
+    ("found", "repeated", "unexpected"),
     [(["/pay 1", "/pay 2"], ["/pay 2"], []), (["/pay 2"], [], ["/pay 2"]), (["/pay 1", "/new"], [], ["/new"])],
 )
-def test_a_second_effect_on_a_path_is_a_repeat_whatever_its_body(found, repeated, strange):
+def test_a_second_effect_on_a_path_is_a_repeat_whatever_its_body(found, repeated, unexpected):
     difference = among_effects(Expected(["/pay 1"], ["/pay 1"]).compare(found), ["/pay 1"])
-    assert (difference.repeated, difference.strange) == (repeated, strange)
+    assert (difference.repeated, difference.unexpected) == (repeated, unexpected)
 
 
 @pytest.mark.parametrize(
@@ -88,17 +88,17 @@ def test_a_second_effect_on_a_path_is_a_repeat_whatever_its_body(found, repeated
         ("", "3", "2", {"missing"}),
         ("balance 100", "balance 88", "balance 76", {"repeated"}),
         ("balance 100", "balance 88", "balance 100", {"missing"}),
-        ("balance 100", "balance 88", "balance 112", {"missing", "strange"}),
+        ("balance 100", "balance 88", "balance 112", {"missing", "unexpected"}),
         ("", "7|100", "7|200", {"repeated"}),
-        ("", "7|100", "8|50", {"missing", "strange"}),
-        ("", "paid order-7", "paid order-8", {"missing", "strange"}),
+        ("", "7|100", "8|50", {"missing", "unexpected"}),
+        ("", "paid order-7", "paid order-8", {"missing", "unexpected"}),
         ("[]", '["a", "b"]', '["a", "a", "b"]', {"repeated"}),
         ("{}", '{"sent": ["a"], "n": 1}', '{"n": 1, "sent": []}', {"missing"}),
         ("", '{"cents": 12}', '{"cents": 12}\n{"cents": 12}', {"repeated"}),
         ("", '{"order-7": 12}', '{"order-7": 12, "order-7": 12}', {"repeated"}),
         ("queued", "paid", "queued", {"missing"}),
-        ("queued", "paid", "queued\npaid", {"strange"}),
-        ("queued", "paid", "queued\nqueued", {"missing", "strange"}),
+        ("queued", "paid", "queued\npaid", {"unexpected"}),
+        ("queued", "paid", "queued\nqueued", {"missing", "unexpected"}),
         ("", "a\r\nb\r\n", "\nb\na", set()),
     ],
 )

@@ -1,0 +1,138 @@
+"""Hears of every point that one run of the program comes to, and applies the fault at the chosen one."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from surefoot.engine.trial import Announcement
+from surefoot.proof.crashtest.points import REPLY_FAULTS, REQUEST_PLACES, SEND_CALLS, Point, kind_of
+from surefoot.proof.crashtest.processes import Process
+from surefoot.proof.crashtest.syscalls import SyscallLog
+
+_LONGEST_ANNOUNCEMENT = 65536
+_ANNOUNCEMENT_SECONDS = 30.0
+_DELIVERY_SECONDS = 0.2  # for what was sent just before a kill to be acted on by whoever gets it
+
+
+class Entry(NamedTuple):
+    """An effect's body was entered."""
+
+    name: str
+    key: str
+    attempt: int
+
+
+class Injector:
+    """Whoever comes to a point waits for the answer, so the program stands still there while it is killed.
+
+    `look` is called at each point but those of system calls. `grace` delays a kill, so that an acknowledgement which
+    does not depend on the point gets out first: a service that races its work against its reply must lose the race.
+    """
+
+    def __init__(
+        self, target: Point | None, log: SyscallLog | None, look: Callable[[Point], object] | None, grace: float
+    ) -> None:
+        self.points: list[Point] = []
+        self.entries: list[Entry] = []
+        self.hit: Point | None = None  # the target, once its fault is applied
+        self.log = log
+        self._target = target
+        self._look = look
+        self._grace = grace
+        self._paused_since = self._seconds_paused = 0.0
+        self._counts: Counter[str] = Counter()
+        self._process: Process | None = None
+        self._lock = threading.Lock()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self._is_closed = False
+        self.port: int = self._listener.getsockname()[1]
+        self._thread = threading.Thread(target=self._listen, daemon=True)
+        self._thread.start()
+
+    @property
+    def has_killed(self) -> bool:
+        return self.hit is not None and self.hit.fault == "kill"
+
+    def attach(self, start: Callable[[], Process]) -> Process:
+        with self._lock:
+            self._process = start()
+            return self._process
+
+    def arrive(self, place: str, detail: str = "", entry: Entry | None = None) -> str | None:
+        """Returns the fault that applies here. "kill" means that the program is dead, now or since earlier."""
+        with self._lock:
+            self._catch_up()
+            if self.has_killed:
+                return "kill"
+            self._counts[place] += 1
+            self._pass(point := Point(place, self._counts[place], detail))
+            if self.has_killed:
+                return "kill"
+            if entry is not None:
+                self.entries.append(entry)
+            if self._look:
+                with self.paused():
+                    self._look(point)
+            return self._other_fault(point)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time for which the harness keeps the program waiting does not count towards the timeout."""
+        since = self._paused_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds_paused += time.monotonic() - since
+            self._paused_since = 0.0
+
+    def clock(self) -> float:
+        return (self._paused_since or time.monotonic()) - self._seconds_paused
+
+    def follow_log(self) -> None:
+        with self._lock:
+            self._catch_up()
+
+    def close(self) -> None:
+        self._is_closed = True
+        with contextlib.suppress(OSError), socket.socket() as wakeup:
+            wakeup.connect(("127.0.0.1", self.port))
+        self._thread.join()
+        self._listener.close()
+
+    def _catch_up(self) -> None:
+        for point in self.log.new_points() if self.log and not self.has_killed else ():
+            self._pass(point)
+
+    def _pass(self, point: Point) -> None:
+        self.points.append(point)
+        if point == self._target and self.hit is None and self._process is not None:
+            is_send = point.write is not None and point.write[1] in SEND_CALLS
+            time.sleep(_DELIVERY_SECONDS if is_send else 0 if point.place == "after ack" else self._grace)
+            self.hit = point
+            self._process.kill()
+
+    def _other_fault(self, point: Point) -> str | None:
+        if self._target is None or self.hit is not None:
+            return None
+        fault = self._target.fault
+        places = ("after apply",) if fault in REPLY_FAULTS else REQUEST_PLACES if fault == "two-copies" else ()
+        if point.place not in places or sum(self._counts[place] for place in places) != self._target.nth:
+            return None
+        self.hit = Point(fault, self._target.nth, point.detail)
+        return fault
+
+    def _listen(self) -> None:
+        while not self._is_closed:
+            with contextlib.suppress(OSError, msgspec.DecodeError), self._listener.accept()[0] as line:
+                line.settimeout(_ANNOUNCEMENT_SECONDS)
+                with line.makefile("rb") as reader:
+                    said = msgspec.json.decode(reader.readline(_LONGEST_ANNOUNCEMENT), type=Announcement)
+                entry = Entry(said.point.removeprefix("before effect "), said.key, said.attempt) if said.key else None
+                if kind_of(said.point):
+                    self.arrive(said.point, entry=entry)

@@ -1,0 +1,47 @@
+"""Takes a command that exits through a trial. Whenever it fails, it is run again, as a supervisor would."""
+
+import threading
+
+from surefoot.proof.crashtest.evidence import Ending
+from surefoot.proof.crashtest.injector import Injector
+from surefoot.proof.crashtest.points import Plan, Point
+from surefoot.proof.crashtest.processes import Process
+from surefoot.proof.crashtest.testbed import Played, Script, Testbed
+
+
+class Program:
+    def __init__(self, bed: Testbed, script: Script) -> None:
+        self._bed = bed
+        self._script = script
+        self._second_copy: Process | None = None
+        self._overlapping = threading.Lock()
+
+    def play(self, plan: Plan) -> Played:
+        hits: list[Point] = []
+        for target in plan:
+            ending, injector = self._run(target, "the program")
+            hit = target if target.fault == "twice" and ending.status == 0 else injector.hit
+            hits += [hit] if hit else []
+            is_over = target.fault not in ("kill", "twice") and ending.status in (0, None)
+            if not hit or is_over or not self._script.recovers:
+                return Played(ending, hits, injector)
+            if hit.fault == "kill":
+                self._bed.outage()
+        ending, injector = self._run(None, "the rerun")
+        return Played(ending, hits, injector)
+
+    def _run(self, target: Point | None, who: str) -> tuple[Ending, Injector]:
+        timeout = self._bed.options.timeout
+        process, injector = launch = self._bed.launch(target, self._script, self._overlap)
+        status = process.wait(timeout, injector.follow_log if target and injector.log else None, injector.clock)
+        with self._overlapping:
+            if self._second_copy and self._second_copy.wait(timeout) is None:
+                who, status, process = "the second copy", None, self._second_copy
+        self._bed.finish(launch)
+        return Ending(who, status, process.tail()), injector
+
+    def _overlap(self) -> None:
+        """The second copy may well refuse to run, or wait for the first. Only its effects are judged."""
+        with self._overlapping:
+            self._second_copy = self._bed.start_program()
+            self._second_copy.wait(self._script.overlap_seconds)

@@ -1,0 +1,86 @@
+"""Single runs of the command on a fresh testbed: a clean run, a trial, or a look at what a kill leaves."""
+
+import time
+from typing import NamedTuple
+
+from surefoot.core.errors import Invalid
+from surefoot.proof.crashtest import bodies
+from surefoot.proof.crashtest.baseline import START_AFRESH, Clean
+from surefoot.proof.crashtest.evidence import Evidence, Observed
+from surefoot.proof.crashtest.harness import Harness
+from surefoot.proof.crashtest.points import Plan, Point
+from surefoot.proof.crashtest.program import Program
+from surefoot.proof.crashtest.proxy import Exchange
+from surefoot.proof.crashtest.service import Service
+from surefoot.proof.crashtest.testbed import Played, Script, Testbed
+from surefoot.proof.crashtest.wording import ending, listed
+
+
+class Attempt(NamedTuple):
+    """One run of a trial, not yet judged."""
+
+    plan: Plan
+    hits: list[Point]
+    last_points: list[Point]
+    evidence: Evidence
+    repeat: str
+    was_outwaited: bool
+    seconds: float
+
+
+def _play(bed: Testbed, plan: Plan, script: Script) -> Played:
+    return (Service if bed.options.drive else Program)(bed, script).play(plan)
+
+
+def attempt(harness: Harness, plan: Plan, script: Script, *, may_fork: bool) -> Attempt:
+    started = time.monotonic()
+    with Testbed(harness, may_fork=may_fork) as bed:
+        played = _play(bed, plan, script)
+        evidence, repeat = bed.evidence(played.ending), bed.proxy.without_secrets(harness.options.to_repeat(plan))
+    seconds = round(time.monotonic() - started, 3)
+    return Attempt(plan, played.hits, played.last.points, evidence, repeat, bed.proxy.was_outwaited, seconds)
+
+
+def world_at(harness: Harness, point: Point) -> Observed | None:
+    """What a kill at the point leaves, or None if the program did not come to it."""
+    with Testbed(harness) as bed:
+        return bed.observe() if _play(bed, (point,), Script(recovers=False)).hits else None
+
+
+def clean_run(harness: Harness, *, is_first: bool, lists_syscalls: bool = False, looks_on: bool = False) -> Clean:
+    options = harness.options
+    with Testbed(harness) as bed:
+        looks: list[tuple[Point | None, Observed]] = [(None, bed.observe())]  # it may fail, with nothing to see yet
+        look = (lambda point: looks.append((point, bed.observe()))) if looks_on and options.observe else None
+        played = _play(bed, (), Script(lists_syscalls, look))
+        evidence = bed.evidence(played.ending)
+    if evidence.traffic.unmatched:
+        raise Invalid(
+            f"No route matches {listed(evidence.traffic.unmatched)}, so it might be an effect that nobody counts. "
+            f"Add a route to {options.routes_file}, with `effect = false` if the request changes nothing."
+        )
+    if not (last := evidence.ending).is_success:
+        which = "The clean run" if is_first else "The first clean run passed, but the second"
+        who = f" failed: {last.who}" if options.drive else ""
+        advice = "" if is_first else f" {START_AFRESH}"
+        how = ending(last.status, options.timeout)
+        raise Invalid(f"{which}{who} {how}, so nothing was crashed.{advice}\n{last.output}".strip())
+    if evidence.world.problem:
+        raise Invalid(f"After the clean run, {evidence.world.problem}")
+    _check_identities(bed.proxy.exchanges)
+    log = played.last.log
+    shared, shadowed = (log.outside, log.shadowed) if log else (set(), 0)
+    return Clean(played.last.points, evidence, looks, bed.proxy.exchanges, shared, shadowed, bed.proxy.without_secrets)
+
+
+def _check_identities(exchanges: list[Exchange]) -> None:
+    """A misspelt field would make every request on its route look the same."""
+    effects = [each for each in exchanges if each.is_effect]
+    for route in {id(each.route): each.route for each in effects if each.route}.values():
+        seen = {name: 0 for each in effects if each.route is route for name in each.fields}
+        for name in route.fields or ():
+            if bodies.select(seen, name) is None:
+                raise Invalid(
+                    f"`identity` of the route {route.match} names {name!r}, which none of its requests has. "
+                    f"Their fields are: {', '.join(list(seen)[:20]) or 'none, since they are neither JSON nor forms'}."
+                )

@@ -1,0 +1,190 @@
+"""Takes a service through a trial, standing in for its supervisor and for the sender of its requests.
+
+The driver's $PORT is a relay. It passes each request to the service, and delivers it again only if it was not
+acknowledged, as a webhook's sender does. So the driver runs once, and work that the service acknowledged and then
+forgot stays lost.
+"""
+
+import contextlib
+import http.client
+import socket
+import threading
+import time
+import urllib.request
+from collections.abc import Callable
+
+from surefoot.core.errors import Invalid
+from surefoot.proof.crashtest.evidence import Ending
+from surefoot.proof.crashtest.options import with_port
+from surefoot.proof.crashtest.points import Plan, Point
+from surefoot.proof.crashtest.processes import Process
+from surefoot.proof.crashtest.testbed import Launch, Played, Script, Testbed
+from surefoot.proof.loopback import Reply, Request, Server, forward
+
+_TRY_AGAIN = (408, 409, 429)  # with 5xx: the statuses that acknowledge nothing
+_PAUSES = (0.1, 0.3, 1.0, 3.0)  # between the deliveries of one request
+_MOST_RESTARTS = 3  # of a service that exits by itself
+_POLL_SECONDS = 0.02
+_LOOK_SECONDS = 0.2
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class Service:
+    def __init__(self, bed: Testbed, script: Script) -> None:
+        self._bed = bed
+        self._options = bed.options
+        self._script = script
+        self._targets: list[Point] = []
+        self._hits: list[Point] = []
+        self._requests: list[Request] = []
+        self._restarts = 0
+        self._is_up = threading.Event()
+        self._end: Ending | None = None  # set once the service is not to be started again
+        self._is_over = False
+
+    def play(self, plan: Plan) -> Played:
+        self._targets = list(plan)
+        self._start()
+        try:
+            with contextlib.closing(Server(self._relay)) as relay:
+                ending = self._drive(relay.port)
+                if ending.status is not None:
+                    self._settle()
+                if ending.status == 0 and plan and plan[0].fault == "twice":
+                    self._hits.append(plan[0])
+                    self._deliver_all(self._port)
+                    self._settle()
+        finally:
+            self._is_over = True
+        if self._end is None:
+            self._finish()
+        return Played(self._end or ending, self._hits, self._launch.injector)
+
+    def _drive(self, port: int) -> Ending:
+        if not self._supervise(self._is_up.is_set, self._options.timeout):
+            return Ending("the service never answered on $PORT, and", None, self._launch.process.tail())
+        driver = self._bed.start_shell(self._options.drive or "", {"PORT": str(port)})
+        self._supervise(lambda: driver.wait(0) is not None, self._options.timeout)
+        if driver.wait(0) == 0 and not self._requests:
+            raise Invalid(
+                "--drive sent no request to $PORT. Put it in single quotes, so that your shell leaves the variable: "
+                "--drive 'curl -sf -d @event.json http://127.0.0.1:$PORT/hook'"
+            )
+        return Ending("the driver", driver.wait(0), self._launch.process.tail() + driver.tail())
+
+    def _settle(self) -> None:
+        """Wait for the work that is known to be due, and then for a quiet spell, in which a repeat would show."""
+        nothing_yet = Ending("", 0, "")
+
+        def effects() -> object:
+            seen = self._bed.evidence(nothing_yet)
+            return seen.traffic.applied, seen.entries, seen.world
+
+        def is_complete() -> bool:
+            seen, judge = self._bed.evidence(nothing_yet), self._script.is_complete
+            return judge(seen) if judge else bool(seen.traffic.applied or seen.entries or self._options.observe)
+
+        self._supervise(lambda: self._is_up.is_set() and is_complete(), self._options.patience, _LOOK_SECONDS)
+        deadline, before = time.monotonic() + self._options.timeout, None
+        while time.monotonic() < deadline and (now := (effects(), len(self._hits))) != before:
+            before = now
+            self._supervise(lambda: False, self._options.quiet)
+
+    # As its supervisor
+
+    def _start(self) -> None:
+        self._port = _free_port()  # a new one, since the last may not be free again yet
+        target = self._targets.pop(0) if self._targets else None
+        self._launch: Launch = self._bed.launch(target, self._script, self._overlap, self._port)
+
+    def _finish(self) -> None:
+        self._is_up.clear()
+        self._bed.finish(self._launch)
+        self._hits += filter(None, [self._launch.injector.hit])
+
+    def _supervise(self, is_done: Callable[[], bool], seconds: float, interval: float = _POLL_SECONDS) -> bool:
+        """Keep the service running until `is_done`. The time starts again whenever the service does."""
+        deadline = self._launch.injector.clock() + seconds
+        while self._end is None and not is_done():
+            process, injector = self._launch
+            if (status := process.wait(interval, injector.follow_log)) is not None:
+                self._restart(status)
+                deadline = self._launch.injector.clock() + seconds
+            elif not self._is_up.is_set() and self._answers(self._port):
+                self._is_up.set()
+            elif injector.clock() > deadline:
+                return False
+        return self._end is None
+
+    def _restart(self, status: int) -> None:
+        self._finish()
+        if self._launch.injector.has_killed and self._script.recovers:
+            self._bed.outage()
+        elif self._hits and self._script.recovers and self._restarts < _MOST_RESTARTS:
+            self._restarts += 1
+        else:
+            self._end = Ending("the service", status, self._launch.process.tail(), must_go_on=True)
+            return
+        self._start()
+
+    def _answers(self, port: int) -> bool:
+        try:
+            if self._options.ready is None:
+                socket.create_connection(("127.0.0.1", port), 1).close()
+            else:
+                opener = urllib.request.OpenerDirector()  # with no handler of redirects, which could lead anywhere
+                for handler in (urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
+                    opener.add_handler(handler)
+                with opener.open(with_port(self._options.ready, port), timeout=self._options.quiet) as reply:
+                    return bool(reply.status < 500)
+        except (OSError, http.client.HTTPException):
+            return False
+        return True
+
+    # As the sender of its requests
+
+    def _relay(self, request: Request) -> Reply | None:
+        self._bed.proxy.note_secrets(request)
+        self._requests.append(request)
+        reply = None
+        for pause in (0, *_PAUSES):
+            time.sleep(pause)
+            while not self._is_up.wait(_POLL_SECONDS):
+                if self._is_over:
+                    return None
+            injector = self._launch.injector
+            reply = self._deliver(request, self._port)
+            if reply and reply.status < 500 and reply.status not in _TRY_AGAIN:
+                injector.arrive("after ack", f"{request.method} {request.path}")
+                break
+            if self._is_over or not (self._hits or injector.hit):
+                break
+        return reply
+
+    def _deliver(self, request: Request, port: int) -> Reply | None:
+        """None unless the whole reply came."""
+        try:
+            reply = forward(request, f"http://127.0.0.1:{port}", self._options.timeout)
+            return reply._replace(chunks=list(reply.chunks))
+        except ConnectionError:
+            return None
+
+    def _deliver_all(self, port: int) -> None:
+        for request in self._requests.copy():
+            self._deliver(request, port)
+
+    def _overlap(self) -> None:
+        """A second copy gets the same requests. If the service refuses to run twice, the first copy gets them."""
+        port = _free_port()
+        copy: Process = self._bed.start_program(port)
+        deadline = time.monotonic() + self._script.overlap_seconds
+        while not (is_up := self._answers(port)) and copy.wait(_POLL_SECONDS) is None and time.monotonic() < deadline:
+            pass
+        sender = threading.Thread(target=self._deliver_all, args=(port if is_up else self._port,), daemon=True)
+        sender.start()
+        sender.join(self._options.quiet)
+        time.sleep(self._options.quiet)

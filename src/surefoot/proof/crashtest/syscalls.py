@@ -1,0 +1,143 @@
+"""Syncs and writes as crash points, through strace. It holds the calling thread at the point until the kill comes."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from surefoot.proof.crashtest.points import CREATE_CALLS, FILE_CALLS, SEND_CALLS, SYNC_CALLS, Point
+
+MOST_CALLS = 65535  # strace counts no further
+_STORE = "the store"
+_HOLD_MICROSECONDS = 2_000_000_000
+_CALL = re.compile(rb"(\d+) +(\w+)\((?:\d+<([^>]*)>)?(.*)")
+_QUOTED = re.compile(rb'"((?:[^"\\]|\\.)+)"')
+_OPENED = re.compile(rb" = \d+<([^>]*)>")
+_NOBODYS_STATE = re.compile(r"^/(dev/(?!shm/)|proc/|sys/)|^[\w-]+:\[|\b__pycache__\b|\.pyc(\.\d+)?$")
+
+
+class Folders(NamedTuple):
+    sweep: Path  # holds every trial's folders, and the harness's own files
+    trial: Path
+    cwd: Path
+
+
+def traced(log: Path | str, target: Point | None, folders: Iterable[Path] = ()) -> list[str]:
+    """The words to put before a command. With `-D` the command keeps its own process id and exit status."""
+    words = ["strace", "-D", "-f", "--seccomp-bpf", "-qqq", "-y", "-s0", "-o", str(log), "-e", "signal=none"]
+    if target is None:
+        calls = (*SYNC_CALLS, *FILE_CALLS, *SEND_CALLS, *CREATE_CALLS)
+        return [*words, "-e", "trace=" + ",".join(f"?{call}" for call in calls), "--"]
+    side, call, file = target.write or ("before", target.place, "")
+    for path in dict.fromkeys([file, *(os.path.normpath(folder / file) for folder in folders)]) if file else ():
+        words += ["-P", path]
+    hold = f"delay_{'enter' if side == 'before' else 'exit'}={_HOLD_MICROSECONDS}"
+    return [*words, "-e", f"trace={call}", "-e", f"inject={call}:{hold}:when={min(target.nth, MOST_CALLS)}", "--"]
+
+
+@functools.cache
+def why_unavailable() -> str:
+    if sys.platform != "linux" or not shutil.which("strace"):
+        return "that needs Linux and strace"
+    probe = subprocess.run([*traced(os.devnull, None), "true"], capture_output=True, stdin=subprocess.DEVNULL)
+    complaint = probe.stderr.decode("utf-8", "replace").strip().rpartition("\n")[2]
+    return f"strace does not work here ({complaint})" if probe.returncode or "ptrace" in complaint.lower() else ""
+
+
+class SyscallLog:
+    """strace counts for each thread, so "fsync #3" is the moment when some thread is first to make its third.
+
+    Writes are counted for each file too, since a runtime's own writes to pipes differ from run to run.
+    """
+
+    def __init__(self, path: Path, target: Point | None, folders: Folders) -> None:
+        self.shadowed = 0  # syncs that are no point, and that no commit point stands for
+        self.outside: set[str] = set()  # files that were written, and that other trials would write too
+        self._path = path
+        self._target = target
+        self._folders = folders
+        self._offset = 0
+        self._is_line_counted = False
+        self._by_thread: Counter[tuple[bytes, str, str]] = Counter()
+        self._known: set[Point] = set()
+
+    def new_points(self) -> list[Point]:
+        try:
+            with self._path.open("rb") as log:
+                log.seek(self._offset)
+                fresh = log.read()
+        except FileNotFoundError:
+            return []
+        found: list[Point] = []
+        for line in fresh.splitlines(keepends=True):  # a call that has not returned has no end of line yet
+            is_whole = line.endswith(b"\n")
+            if self._target and b"(DELAYED)" in line:
+                found.append(self._target)
+            elif not self._is_line_counted:
+                found += self._points_in(line)
+            self._is_line_counted = not is_whole
+            self._offset += len(line) * is_whole
+        return found
+
+    def _points_in(self, line: bytes) -> Iterator[Point]:
+        if not (entry := _CALL.match(line)):
+            return
+        thread, call, path, rest = entry[1], entry[2].decode(), _text(entry[3] or b""), entry[4]
+        if call in SYNC_CALLS:
+            detail = _STORE if ".harness" in path else os.path.basename(path)
+            if nth := self._first_to_make(thread, call, ""):
+                yield Point(call, nth, detail)
+            elif detail != _STORE:
+                self.shadowed += 1
+        elif self._target and (write := self._target.write):  # only the target's call and file are traced
+            if nth := self._first_to_make(thread, call, write[2]):
+                yield Point(f"before {call} {write[2]}".rstrip(), nth)
+        else:
+            path = path or _last_path(rest)
+            file = "" if call in SEND_CALLS else self._name(path)
+            nth = self._first_to_make(thread, call, file) if file or call in SEND_CALLS else 0
+            if call.startswith("open") and b"O_CREAT" not in rest:
+                return
+            if file:
+                self._note_if_shared(_text(opened[1]) if (opened := _OPENED.search(rest)) else path)
+            yield from (Point(f"{side} {call} {file}".rstrip(), nth) for side in ("before", "after") if nth)
+
+    def _first_to_make(self, thread: bytes, call: str, file: str) -> int:
+        """Counts the call. Returns its number, or 0 if another thread has already come that far."""
+        self._by_thread[thread, call, file] += 1
+        point = Point(f"{call} {file}", self._by_thread[thread, call, file])
+        if point in self._known or point.nth > MOST_CALLS:
+            return 0
+        self._known.add(point)
+        return point.nth
+
+    def _name(self, path: str) -> str:
+        """A file's name in a point, which is the same in every trial. Empty if it holds none of the program's state."""
+        if _NOBODYS_STATE.search(path):
+            return ""
+        sweep, trial, cwd = (f"{folder}/" for folder in self._folders)
+        if path.startswith(trial):
+            return path.removeprefix(trial)
+        return (
+            ""
+            if path.startswith(sweep) and not (path.startswith(cwd) and cwd.startswith(sweep))
+            else path.removeprefix(cwd)
+        )
+
+    def _note_if_shared(self, path: str) -> None:
+        if os.path.isabs(path) and not Path(path).is_relative_to(self._folders.sweep):
+            self.outside.add(path)
+
+
+def _last_path(arguments: bytes) -> str:
+    return _text(paths[-1]) if (paths := _QUOTED.findall(arguments)) else ""
+
+
+def _text(escaped: bytes) -> str:
+    return os.fsdecode(escaped.decode("unicode_escape", "replace").encode("latin-1", "replace"))
