@@ -21,7 +21,7 @@ COMMANDS = {
     "worker": ("worker",),
     "state": ("streams", "state"),
     "transfer": ("export", "import"),
-    "upkeep": ("verify", "prune"),
+    "admin": ("verify", "prune"),
     "crashtest": ("crashtest",),
     "check": ("check",),
     "desk": ("desk",),
