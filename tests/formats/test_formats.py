@@ -14,7 +14,7 @@ from tests.support.programs import eventually
 from tests.support.raw import Raw
 
 HERE = Path(__file__).parent
-VERSIONS = range(1, len(sqlite_schema.MIGRATIONS) + 1)
+VERSIONS = range(1, len(list(HERE.glob("v*.db"))) + 1)  # the released ones
 STATUSES = {
     "succeeded": "succeeded",
     "failed": "failed",
@@ -76,8 +76,10 @@ def test_a_released_export_imports_and_its_runs_finish(version, store, programs,
     finish_everything(store, programs, monkeypatch)
 
 
-def test_the_newest_file_holds_every_kind_of_event(sqlite_store):
+def test_the_newest_file_holds_every_kind_of_event_of_its_format(sqlite_store):
     shutil.copy(HERE / f"v{VERSIONS[-1]}.db", sqlite_store)
     stored = {json.loads(body)["type"] for (body,) in Raw(sqlite_store).sql("SELECT body FROM events")}
-    assert stored == {*TYPE_NAMES.values(), "state.set", "state.add", "state.push", "state.compensate", "stocked"}
-    assert len(postgres_schema.MIGRATIONS) == VERSIONS[-1]
+    known = {*TYPE_NAMES.values(), "state.set", "state.add", "state.push", "state.compensate", "stocked"}
+    unreleased = len(sqlite_schema.MIGRATIONS) - VERSIONS[-1]
+    assert len(postgres_schema.MIGRATIONS) == len(sqlite_schema.MIGRATIONS) and unreleased in (0, 1)
+    assert stored <= known if unreleased else stored == known

@@ -545,7 +545,8 @@ def test_a_migrated_store_equals_a_fresh_one_and_the_older_release_leaves_it_alo
     before = layout(store)
     with next_release(raw, "ALTER TABLE streams ADD COLUMN note TEXT; CREATE INDEX notes ON streams (note);"):
         with contextlib.closing(open_store(store, create=False)) as migrated:
-            assert (migrated.id, bodies(migrated, A)) == (old.id, [b"kept"])
+            assert (migrated.id, bodies(migrated, A), layout(store)) == (old.id, [b"kept"], before)
+            migrated.append([chained(B, b"the first write")])
         with contextlib.closing(open_store(store + "_fresh")) as fresh:
             assert fresh.id != old.id
     assert before != layout(store) == layout(store + "_fresh")
@@ -574,6 +575,9 @@ def test_a_migration_that_fails_half_way_changes_nothing(store, raw):
         "postgresql:/me:hunter2@127.0.0.1/db",
         " postgresql://me:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",
+        "service=shop",
+        "host=/run/postgresql user=me",
+        "sslmode=require host=db.example.com",
     ],
 )
 def test_an_address_that_names_no_store_is_refused(address, tmp_path, monkeypatch):
@@ -582,3 +586,10 @@ def test_an_address_that_names_no_store_is_refused(address, tmp_path, monkeypatc
         open_store(address)
     assert "hunter2" not in str(caught.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_path_that_only_looks_like_a_keyword_string_is_a_path(tmp_path):
+    (tmp_path / "user=7").mkdir()
+    for path in (tmp_path / "user=7" / "store", tmp_path / "host=a.db"):
+        open_store(str(path)).close()
+        assert path.stat().st_size

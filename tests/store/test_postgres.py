@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import psycopg
 import pytest
@@ -71,6 +72,34 @@ def test_a_wrong_login_or_database_is_one_clear_error(cluster, caplog):
     assert "Create its database" in refusal(cluster.url(database="nowhere"))
     assert "refused the login" in refusal(cluster.url() + "?password=wrong-never-shown")
     assert "never-shown" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["authentication", "password", "certificate", "too many"])
+def test_a_name_in_the_address_is_not_taken_for_the_cause(cluster, tmp_path, name):
+    assert "cannot be reached. Check that the server" in refusal(f"postgresql:///db?host={quote(str(tmp_path / name))}")
+    assert "Create its database" in refusal(cluster.url(database=quote(name)))
+
+
+def test_only_a_broken_schema_is_called_damaged(db, raw):
+    with pytest.raises(StoreError, match="refused a request, with SQLSTATE P0001"):
+        db.write(lambda writer: writer.rows("DO $$ BEGIN RAISE 'a rule of the house'; END $$"))
+    raw.sql("DROP TABLE workers")
+    with pytest.raises(StoreError, match="is damaged"):
+        db.read(lambda reader: reader.workers())
+
+
+def test_no_read_waits_without_a_limit(db, store, cluster, monkeypatch):
+    with psycopg.connect(cluster.url()) as holder, monkeypatch.context() as patch:
+        holder.execute(
+            f"LOCK {store.partition('?schema=')[2]}.streams, {store.partition('?schema=')[2]}.surefoot_store"
+        )
+        patch.setattr(postgres_wire, "QUERY_SECONDS", 0.3)
+        for use in (lambda: head(db, A), lambda: open_store(store)):
+            with pytest.raises(StoreError, match="did not answer") as caught:
+                use()
+            assert caught.value.transient
+        eventually(lambda: not cluster.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))  # no session is left waiting
+    assert head(db, A) is None
 
 
 @pytest.mark.parametrize(

@@ -181,23 +181,6 @@ def test_after_a_clean_exit_the_store_is_one_file(programs, store, tmp_path):
     assert len(open_store(store).read(lambda reader: reader.search(Query()))) == 1
 
 
-def test_a_migration_survives_a_kill_and_the_older_release_then_refuses(programs, store, app):
-    agent = programs.write("""
-        import apsw
-        from surefoot.store.sqlite_schema import MIGRATIONS
-        maybe_die = lambda: die() if sys.argv[1:] else 0
-        apsw.connection_hooks.append(lambda c: c.create_scalar_function("maybe_die", maybe_die))
-        MIGRATIONS.append("CREATE TABLE later (x); INSERT INTO later VALUES (maybe_die());")
-        print(surefoot.App().workflow(name="flow")(lambda n: n * 2).run("id", 21))
-    """)
-    app.workflow(name="flow")(lambda n: n).start("id", 21)
-    app.close()
-    assert programs.run(agent, "die").returncode == -signal.SIGKILL
-    assert programs.run(agent).stdout == "42\n"
-    with pytest.raises(StoreError, match="format version 2"):
-        app.runs()
-
-
 @pytest.mark.parametrize("appends", [1, 100, 1000])
 def test_an_append_costs_the_same_among_many_streams(store, appends):
     def instructions(prefix):
@@ -236,3 +219,24 @@ def test_a_large_commit_needs_no_temporary_folder(programs):
     """)
     done = programs.run(agent, SQLITE_TMPDIR="/proc/self/fd")  # it passes for writable, but takes no file
     assert done.stdout == "30\n", done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_neither_closing_nor_forking_waits_for_ever_for_a_transaction(store, monkeypatch):
+    monkeypatch.setattr(sqlite_file, "DRAIN_SECONDS", 0.1)
+    opened = open_store(store)
+
+    def stuck(reader):
+        reader.workers()
+        if (pid := os.fork()) == 0:
+            try:
+                open_store(store).read(lambda reader: reader.workers())
+            except StoreError as error:
+                os._exit(0 if "forked during a long transaction" in str(error) else 1)
+            finally:
+                os._exit(2)
+        opened.close()
+        return os.waitpid(pid, 0)[1], reader.workers()
+
+    assert opened.read(stuck) == (0, [])
+    assert run_one(store) == "done"

@@ -128,6 +128,22 @@ class Cluster(_Server):
         return f"test_{next(self._names)}"
 
 
+class Standby(Cluster):
+    """A copy of a cluster, made by pg_basebackup, that follows it until it is promoted."""
+
+    def __init__(self, primary, **settings):
+        super().__init__(**settings)
+        self._primary = primary
+
+    def _set_up(self):
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
+        command = [postgres_program("pg_basebackup"), "-D", "data", "-d", self._primary.url(), *options]
+        subprocess.run(command, cwd=self.folder, check=True, **self._account)
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == [(True,)]
+
+
 class Bouncer(_Server):
     """PgBouncer in transaction mode. It takes its sessions in turn, so nothing can rely on keeping one."""
 

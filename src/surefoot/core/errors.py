@@ -72,6 +72,10 @@ class NoStore(StoreError):
     """Nothing has created the store yet."""
 
 
+class StoreDamaged(StoreError):
+    """The database's own structure is broken."""
+
+
 class Unreachable(StoreError):
     """The store's server has never answered this process: it is down, or the address is wrong."""
 

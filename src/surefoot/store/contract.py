@@ -88,8 +88,8 @@ class Writer(Reader, Protocol):
     def reserve(self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float) -> list[Key]:
         """As `due`, and hide those runs from other workers for `hold` seconds."""
 
-    def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
-        """While `fence` owns the run: set its pulse, add feed rows, and drop all but the last `keep`."""
+    def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+        """While `fence` owns the run: set its report of progress, add feed rows, and drop all but the last `keep`."""
 
     def save_checkpoint(self, key: Key, checkpoint: Checkpoint) -> None: ...
     def drop_checkpoints(self, key: Key, projection: str | None, revisions: Sequence[int] | None) -> None: ...
@@ -105,7 +105,10 @@ class Writer(Reader, Protocol):
 
 
 class Store(Protocol):
-    """Thread-safe and fork-safe. A commit that returns is synced. After an error it may or may not be stored."""
+    """Thread-safe and fork-safe. A commit that returns is synced, and on any synchronous standby.
+
+    After an error it may or may not be stored.
+    """
 
     id: str
     label: str  # the address, without a password
@@ -119,7 +122,7 @@ class Store(Protocol):
     def check(self) -> list[str]:
         """Faults in the database's own structure, and events that belong to no stream."""
 
-    def compact(self) -> None:
-        """After pruning, give free space back where that is quick. Otherwise it is kept for later writes."""
+    def compact(self) -> bool:
+        """After pruning, remove what is left of the deleted bytes. False if that would hold up writers for too long."""
 
     def close(self) -> None: ...

@@ -14,9 +14,17 @@ from surefoot.store import postgres_address
 from surefoot.store.contract import Append, Reader, Writer
 from surefoot.store.postgres_faults import DEADLOCK
 from surefoot.store.postgres_pool import Pool
-from surefoot.store.postgres_schema import SYNCED, turn
+from surefoot.store.postgres_schema import LOCK_TIMEOUT, SYNCED, turn
 from surefoot.store.postgres_session import Batch, Session
-from surefoot.store.postgres_wire import Statement, Wire, fits_one_trip, statement
+from surefoot.store.postgres_wire import (
+    BEGIN_READING,
+    BEGIN_WRITING,
+    Statement,
+    Unanswered,
+    Wire,
+    fits_one_trip,
+    statement,
+)
 
 T = TypeVar("T")
 
@@ -28,16 +36,13 @@ _TURN_TAKING_SECONDS = 60.0
 
 # A prepared statement keeps its plan while the tables grow, so none may be planned as a scan of a small table.
 _PLANS = "set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
-_LOCK_TIMEOUT = "set_config('lock_timeout', '5s', true)"
 _READ_SETTINGS = f"SELECT set_config('search_path', $1, true), {_PLANS}"
 _WRITE_SETTINGS = (
-    f"{_READ_SETTINGS}, {_LOCK_TIMEOUT}, set_config('idle_in_transaction_session_timeout', $2, true), {SYNCED}"
+    f"{_READ_SETTINGS}, {LOCK_TIMEOUT}, set_config('idle_in_transaction_session_timeout', $2, true), {SYNCED}"
 )
-_BEGIN_READING = statement("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-_BEGIN_WRITING = statement("BEGIN ISOLATION LEVEL READ COMMITTED")
 
 # A lone run's step, at half the server's time for `append_events`. One round trip's statements share a transaction.
-_LONE_SETTINGS = statement(f"SELECT {_PLANS}, {_LOCK_TIMEOUT}")
+_LONE_SETTINGS = statement(f"SELECT {_PLANS}, {LOCK_TIMEOUT}")
 _LONE_APPEND = (
     'WITH moved AS (UPDATE "{0}".streams SET revision = $6, hash = $8 WHERE tenant = $1 AND space = $2 AND name = $3 '
     "AND revision = $4 AND hash = $5 AND deleted = 0 RETURNING serial) "
@@ -58,6 +63,7 @@ class PostgresStore:
         self._path = f'"{address.schema}", pg_temp'
         self._append = f"SELECT \"{address.schema}\".append_events('{self._path}', false, {Batch.MARKS}), {SYNCED}"
         self._lone_append = _LONE_APPEND.format(address.schema)
+        self._exclude_migration = statement(f'LOCK "{address.schema}".streams IN ACCESS SHARE MODE')
         self._pool = Pool(address, create=create)
         self.id = self._pool.store_id
 
@@ -66,7 +72,7 @@ class PostgresStore:
 
     def write(self, work: Callable[[Writer], T]) -> T:
         started = time.monotonic()
-        opening = [_BEGIN_WRITING, statement(_WRITE_SETTINGS, (self._path, int(self._silence * 1000)))]
+        opening = [BEGIN_WRITING, statement(_WRITE_SETTINGS, (self._path, int(self._silence * 1000)))]
         if started < self._takes_turns_until:
             opening.append(self._take_turn)
 
@@ -76,13 +82,15 @@ class PostgresStore:
             except psycopg.Error as error:
                 if error.sqlstate == DEADLOCK:
                     self._takes_turns_until = time.monotonic() + _TURN_TAKING_SECONDS
-                elif wire.is_closed and time.monotonic() - started > self._silence:
+                elif (
+                    wire.is_closed and not isinstance(error, Unanswered) and time.monotonic() - started > self._silence
+                ):
                     self._silence = min(2 * self._silence, _LONGEST_SILENCE)  # so that slow work gets through later
                 raise
             self._silence = SILENCE_SECONDS
             return result
 
-        return self._pool.lend(transact)
+        return self._pool.for_writing(transact)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         if len(appends) == 1:
@@ -90,25 +98,39 @@ class PostgresStore:
             if after.revision and len(records) == 1 and not ids:
                 lone = statement(self._lone_append, (*key, *after, *records[0]))
                 if fits_one_trip(_LONE_SETTINGS, lone):
-                    return [self._pool.lend(lambda wire: wire.send(_LONE_SETTINGS, lone)[1].ntuples == 1)]
+                    return [self._pool.for_writing(lambda wire: wire.commit(_LONE_SETTINGS, lone)[1].ntuples == 1)]
         batch = Batch(appends)
         call = statement(self._append, batch.parameters)
-        return batch.outcomes(self._pool.lend(lambda wire: wire.rows(*wire.send(call))))
+        return batch.outcomes(self._pool.for_writing(lambda wire: wire.rows(*wire.commit(call))))
 
     def check(self) -> list[str]:
-        orphans = "SELECT count(*) FROM events WHERE NOT EXISTS (SELECT FROM streams WHERE serial = stream)"
-        [(count,)] = self._read(lambda session: session.rows(orphans))
+        def orphans(session: Session) -> list[tuple[int]]:
+            session.allow_scans()
+            return session.rows(
+                "SELECT count(*) FROM events WHERE NOT EXISTS (SELECT FROM streams WHERE serial = stream)"
+            )
+
+        [(count,)] = self._read(orphans)
         return [f"{count} events belong to no stream: a head was deleted"] if count else []
 
-    def compact(self) -> None:
-        """Autovacuum does it."""
+    def compact(self) -> bool:
+        """The server's files are its operator's to vacuum and to expire."""
+        return True
 
     def close(self) -> None:
         self._pool.close()
 
     def _read(self, work: Callable[[Session], T]) -> T:
-        opening = [_BEGIN_READING, statement(_READ_SETTINGS, (self._path,))]
-        return self._pool.for_reading(lambda wire: self._transact(wire, opening, work))
+        opening = [BEGIN_READING, statement(_READ_SETTINGS, (self._path,))]
+        if not self._pool.is_outdated:
+            return self._pool.for_reading(lambda wire: self._transact(wire, opening, work))
+
+        def adapted(session: Session) -> T:
+            session.adapt_to_format()
+            return work(session)
+
+        opening.insert(1, self._exclude_migration)  # before the snapshot is taken, so that the version fits the tables
+        return self._pool.for_reading(lambda wire: self._transact(wire, opening, adapted))
 
     def _transact(self, wire: Wire, opening: list[Statement], work: Callable[[Session], T]) -> T:
         session = Session(wire, opening, self._clock)

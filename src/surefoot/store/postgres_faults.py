@@ -4,13 +4,22 @@ import re
 
 import psycopg
 
-from surefoot.core.errors import StoreError, Unreachable
+from surefoot.core.errors import StoreDamaged, StoreError, Unreachable
 from surefoot.core.limits import shorten
+from surefoot.store.postgres_wire import Unanswered, Unreplicated
 
-DEADLOCK, READ_ONLY = "40P01", "25006"
+DEADLOCK = "40P01"
+_STANDBY = ("25006", "0A000")  # the second is what a standby says to a write where the default is serializable
+_BROKEN = ("XX", "23", "3F", "42P01", "42703", "42883")  # corruption, a violated index, or a missing part of the schema
 
 _BUSY = "is held up by another transaction. If that lasts, look for it in pg_stat_activity"
 _DAMAGED = "is damaged. Run `surefoot verify`, and restore a backup or an export"
+_FORBIDDEN = (
+    "needs a privilege that the role lacks. Grant it the schema's use, or connect once as a role that may create or "
+    "migrate the store"
+)
+_UNANSWERED = "did not answer. Check the server, and that any synchronous standby is connected (pg_stat_replication)"
+_UNREPLICATED = "has a commit that no synchronous standby has confirmed. Check pg_stat_replication"
 _UNREACHABLE = "cannot be reached. Check that the server is running, and the URL's host and port"
 
 # By the start of the SQLSTATE; the first match decides.
@@ -18,13 +27,17 @@ _STATES: list[tuple[tuple[str, ...], bool, str]] = [
     (("40", "55P03", "57014", "25P04"), True, _BUSY),
     (("53100",), True, "cannot grow: the server's disk is full. Free some space"),
     (("53",), True, "is short of memory or connections. Raise the server's limits"),
-    ((READ_ONLY,), True, "is read-only. Give the address of the primary server"),
+    (_STANDBY, True, "is read-only. Give the address of the primary server"),
     (("08", "25P03", "57", "58"), True, _UNREACHABLE),
-    (("42501",), False, "needs a privilege that the role lacks. Grant it CREATE on the database, or the schema's use"),
+    (("42501",), False, _FORBIDDEN),
     (("54", "22"), False, "cannot hold a value that it was given. Shorten or correct the value"),
 ]
 
-# A refused connection has no SQLSTATE, only words. The flag says whether waiting can help a first connection.
+# Names of hosts, roles, databases and files, which may hold any of the words below.
+_QUOTED = re.compile(r'".*?"' r"|(?<!\w)'.*?'")
+
+# libpq gives no SQLSTATE for a refused connection, only words.
+# The flag says whether waiting can help a first connection.
 _REFUSALS: list[tuple[tuple[str, ...], bool, str]] = [
     (("password", "authentication", "pg_hba"), False, "refused the login. Check the URL's user and password"),
     (("permission denied for",), False, "needs a privilege that the role lacks. Grant it CONNECT on the database"),
@@ -42,22 +55,31 @@ _SILENCE = re.compile(
 )
 
 
+def is_standby(error: psycopg.Error) -> bool:
+    return error.sqlstate in _STANDBY
+
+
 def from_statement(label: str, error: psycopg.Error) -> StoreError:
+    if isinstance(error, Unanswered | Unreplicated):
+        return _fault(label, _UNANSWERED if isinstance(error, Unanswered) else _UNREPLICATED, error, True)
     if error.sqlstate is None:
         is_lost = isinstance(error, psycopg.OperationalError)
         return _fault(label, _UNREACHABLE if is_lost else "refused a request. Check its values", error, is_lost)
     for states, transient, advice in _STATES:
         if error.sqlstate.startswith(states):
             return _fault(label, advice, error, transient)
-    return _fault(label, _DAMAGED, error, False)
+    if error.sqlstate.startswith(_BROKEN):
+        return _fault(label, _DAMAGED, error, False, StoreDamaged)
+    return _fault(label, f"refused a request, with SQLSTATE {error.sqlstate}. See the server's log", error, False)
 
 
 def from_connecting(label: str, error: Exception, *, is_first: bool) -> StoreError:
     """An address that never worked is probably wrong. One that has worked is having an outage."""
+    said = _QUOTED.sub("", str(error))
     for words, passes, advice in _REFUSALS:
-        if any(word in str(error) for word in words):
+        if any(word in said for word in words):
             return _fault(label, advice, error, passes or not is_first)
-    may_be_down = is_first and isinstance(error, psycopg.OperationalError) and _SILENCE.search(str(error))
+    may_be_down = is_first and isinstance(error, psycopg.OperationalError) and _SILENCE.search(said)
     return _fault(label, _UNREACHABLE, error, not is_first, Unreachable if may_be_down else StoreError)
 
 

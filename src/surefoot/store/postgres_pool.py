@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import psycopg
-from psycopg.pq import TransactionStatus
 
 from surefoot.core.errors import StoreError
-from surefoot.store import postgres_faults, postgres_schema
+from surefoot.store import formats, postgres_faults, postgres_schema
+from surefoot.store.permits import Permits
 from surefoot.store.postgres_address import Address
-from surefoot.store.postgres_schema import Connection
-from surefoot.store.postgres_wire import Wire, statement
+from surefoot.store.postgres_wire import Wire
 
 T = TypeVar("T")
 
@@ -27,6 +26,7 @@ _TURN_SECONDS = 5.0
 class Pool:
     def __init__(self, address: Address, *, create: bool) -> None:
         self.store_id = ""
+        self.is_outdated = False  # it had an older format when it was last looked at
         self._address = address
         self._is_closed = False
         self._start_afresh()
@@ -36,49 +36,61 @@ class Pool:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[Wire] = []
-        self._turns = threading.Semaphore(READERS)
+        self._reading = Permits(READERS)
 
     def for_reading(self, work: Callable[[Wire], T]) -> T:
-        turns = self._turns
-        if not turns.acquire(timeout=_TURN_SECONDS):
-            raise StoreError(f"The store {self._address.label} is slow to answer. Check its load.", transient=True)
+        permit = self._reading.new()
         try:
-            return self.lend(work)
-        finally:
-            turns.release()
+            if not permit.acquire(_TURN_SECONDS):
+                raise StoreError(f"The store {self._address.label} is slow to answer. Check its load.", transient=True)
+            result = self._lend(work)
+            permit.release()
+            return result
+        except BaseException:
+            permit.release()
+            raise
 
-    def lend(self, work: Callable[[Wire], T]) -> T:
+    def for_writing(self, work: Callable[[Wire], T]) -> T:
+        if self.is_outdated:
+            self._lend(lambda wire: postgres_schema.migrate(wire, self._address))
+            self.is_outdated = False
+        return self._lend(work)
+
+    def _lend(self, work: Callable[[Wire], T]) -> T:
         """Run `work`, and roll back whatever it leaves uncommitted."""
         with self._lock:
             idle = self._idle.pop() if self._idle else None
         wire = idle or self._connect(create=False)
+        lent = [wire]
         try:
-            return work(wire)
-        except psycopg.Error as error:
-            fault = postgres_faults.from_statement(self._address.label, error)
-            if wire.is_closed or error.sqlstate == postgres_faults.READ_ONLY:
+            try:
+                return work(wire)
+            except psycopg.Error as error:
+                fault = postgres_faults.from_statement(self._address.label, error)
+                if wire.is_closed or postgres_faults.is_standby(error):
+                    wire.close()
+                    self._drop_idle()  # the server has restarted or stepped down, so they are no better
+            finally:
+                self._give_back(lent)
+        except BaseException:
+            if lent:  # Ctrl-C cut the giving back short
                 wire.close()
-                self._drop_idle()  # the server has restarted or stepped down, so they are no better
-        finally:
-            self._give_back(wire)
+            raise
         raise fault  # out here, so that it keeps no hold on the driver's error, which knows the password
 
     def close(self) -> None:
         self._is_closed = True
         self._drop_idle()
 
-    def _give_back(self, wire: Wire) -> None:
-        try:
-            if wire.status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
-                wire.send(statement("ROLLBACK"))
-        except psycopg.Error:
-            pass  # closing it rolls back too
-        finally:
-            with self._lock:
-                if wire.status == TransactionStatus.IDLE and not self._is_closed and len(self._idle) <= READERS:
-                    self._idle.append(wire)
-                else:
-                    wire.close()
+    def _give_back(self, lent: list[Wire]) -> None:
+        [wire] = lent
+        wire.roll_back()
+        with self._lock:
+            if wire.is_idle and not self._is_closed and len(self._idle) <= READERS:
+                del lent[0]
+                self._idle.append(wire)
+            else:
+                wire.close()
 
     def _drop_idle(self) -> None:
         with self._lock:
@@ -89,14 +101,12 @@ class Pool:
     def _connect(self, create: bool) -> Wire:
         label = self._address.label
         try:
-            connection = psycopg.connect(
-                autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._address.options
-            )
+            connection = psycopg.connect(autocommit=True, **self._address.options)
         except (psycopg.Error, UnicodeError) as error:
             fault = postgres_faults.from_connecting(label, error, is_first=not self.store_id)
         else:
             try:
-                return self._admit(connection, create)
+                return self._admit(Wire(connection), create)
             except BaseException as error:
                 connection.close()
                 if not isinstance(error, psycopg.Error):
@@ -104,14 +114,19 @@ class Pool:
                 fault = postgres_faults.from_statement(label, error)
         raise fault
 
-    def _admit(self, connection: Connection, create: bool) -> Wire:
-        store_id = postgres_schema.prepare(connection, self._address, create=create)
-        if self.store_id not in ("", store_id):
-            raise StoreError(f"The store {self._address.label} was replaced while in use. Restart the program.")
-        # A pooler makes up the process id that it announces, and may run each transaction in another session.
-        is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
-        self.store_id = store_id
-        return Wire(connection, may_prepare=is_direct)
+    def _admit(self, wire: Wire, create: bool) -> Wire:
+        label = self._address.label
+        found = postgres_schema.inspect(wire, self._address)
+        if not found.version and not create:
+            raise formats.no_store(label)
+        if self.store_id not in ("", found.id):
+            raise StoreError(f"The store {label} was replaced while in use. Restart the program.")
+        is_outdated = bool(formats.pending(postgres_schema.MIGRATIONS, found.version, label))
+        if is_outdated and create:
+            found, is_outdated = postgres_schema.migrate(wire, self._address), False
+        wire.prepare_if_direct()
+        self.store_id, self.is_outdated = found.id, is_outdated
+        return wire
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

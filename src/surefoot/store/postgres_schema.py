@@ -1,15 +1,12 @@
 """The PostgreSQL schema, and bringing one up to date. A released migration is never edited: a change is a new entry."""
 
-from typing import Any
-
-import psycopg
+from typing import NamedTuple
 
 from surefoot.core.chain import checksum
 from surefoot.core.errors import StoreError
-from surefoot.store import formats
+from surefoot.store import format_2, formats
 from surefoot.store.postgres_address import Address
-
-Connection = psycopg.Connection[Any]
+from surefoot.store.postgres_wire import BEGIN_READING, BEGIN_WRITING, COMMIT, SCAN_SECONDS, Statement, Wire, statement
 
 MIGRATIONS = [
     """
@@ -158,10 +155,20 @@ MIGRATIONS = [
         RETURN refused;
     END $$;
     """,
+    format_2.POSTGRES,
 ]
 
-# Any other setting already waits for the local sync, and says what the operator wants of standbys.
-SYNCED = "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
+# Any setting but `off` already waits for the local sync, and says what the operator wants of standbys. A warning is
+# the only sign that a standby did not confirm a commit, so the role must not have silenced warnings.
+SYNCED = (
+    "set_config('client_min_messages', 'warning', true), "
+    "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
+)
+LOCK_TIMEOUT = "set_config('lock_timeout', '5s', true)"
+_MIGRATING = (
+    "SELECT set_config('search_path', $1, true), set_config('statement_timeout', '0', true), "
+    f"set_config('idle_in_transaction_session_timeout', '10s', true), {SYNCED}"
+)
 _CONTENTS = """
     SELECT n.oid IS NOT NULL, count(c.oid), bool_or(c.relname = 'surefoot_store'), current_setting('server_encoding')
     FROM (SELECT) AS one LEFT JOIN pg_namespace n ON n.nspname = $1 LEFT JOIN pg_class c ON c.relnamespace = n.oid
@@ -175,38 +182,45 @@ def turn(address: Address, purpose: str) -> str:
     return f"pg_advisory_xact_lock({number})"
 
 
-def prepare(connection: Connection, address: Address, *, create: bool) -> str:
-    """Create or migrate the schema as needed, and return the store's id."""
-    _, store_id, version = _inspect(connection, address)
-    if not version and not create:
-        raise formats.no_store(address.label)
-    if not formats.pending(MIGRATIONS, version, address.label):
-        return store_id
-    connection.execute(
-        f'BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = "{address.schema}", pg_temp; '
-        "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '10s'; "
-        f"SELECT {SYNCED}, {turn(address, 'migrate')}"
-    )
-    has_schema, _, version = _inspect(connection, address)  # again: whoever had the turn before may have done it
-    if not has_schema:
-        connection.execute(f'CREATE SCHEMA "{address.schema}"')
-    for reached, script in formats.pending(MIGRATIONS, version, address.label):
-        connection.execute(f"{script}; UPDATE surefoot_store SET version = {reached}")
-    connection.execute("COMMIT")
-    return _inspect(connection, address)[1]
+class Found(NamedTuple):
+    has_schema: bool
+    id: str = ""
+    version: int = 0  # where there is no store
 
 
-def _inspect(connection: Connection, address: Address) -> tuple[bool, str, int]:
-    """Whether the schema exists, and the id and format version of the store in it. No store is version 0."""
-    [(has_schema, relations, is_ours, encoding)] = connection.execute(_CONTENTS, (address.schema,))
+def inspect(wire: Wire, address: Address) -> Found:
+    """Names its isolation level, because a standby refuses every statement if the default is serializable."""
+    found = _inspect(wire, address, BEGIN_READING)
+    wire.send(COMMIT)
+    return found
+
+
+def migrate(wire: Wire, address: Address) -> Found:
+    """Create the store, or bring it up to date. Any number of processes may try at once."""
+    settings = statement(_MIGRATING, (f'"{address.schema}", pg_temp',))
+    take_turn = statement(f"SELECT {turn(address, 'migrate')}, {LOCK_TIMEOUT}")
+    found = _inspect(wire, address, BEGIN_WRITING, settings, take_turn)
+    if not found.has_schema:
+        wire.send(statement(f'CREATE SCHEMA "{address.schema}"'))
+    for version, script in formats.pending(MIGRATIONS, found.version, address.label):
+        as_one = statement(f"DO $do$ BEGIN EXECUTE $script$ {script} $script$; END $do$")  # a pipeline takes no scripts
+        wire.send(as_one, statement("UPDATE surefoot_store SET version = $1", (version,)), patience=SCAN_SECONDS)
+    found = _inspect(wire, address)
+    wire.commit(COMMIT)
+    return found
+
+
+def _inspect(wire: Wire, address: Address, *opening: Statement) -> Found:
+    answer = wire.send(*opening, statement(_CONTENTS, (address.schema,)))[-1]
+    [(has_schema, relations, is_ours, encoding)] = wire.rows(answer)
     if encoding != "UTF8":
         raise StoreError(f"The store {address.label} is in a {encoding} database. Create one with ENCODING 'UTF8'.")
     if not relations:
-        return has_schema, "", 0
-    rows = is_ours and connection.execute(f'SELECT id, version FROM "{address.schema}".surefoot_store').fetchall()
+        return Found(has_schema)
+    rows = is_ours and wire.rows(*wire.send(statement(f'SELECT id, version FROM "{address.schema}".surefoot_store')))
     if not rows or len(rows) > 1:
         raise StoreError(
             f"The schema {address.schema!r} at {address.label} is not a Surefoot store, or its header is damaged. It "
             "was left untouched. Give Surefoot a schema of its own with ?schema=NAME, or restore a backup."
         )
-    return True, rows[0][0], rows[0][1]
+    return Found(True, *rows[0])

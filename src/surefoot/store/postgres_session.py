@@ -17,8 +17,9 @@ from psycopg.pq.abc import PGresult
 from surefoot.core.chain import Key, Link, Record
 from surefoot.core.errors import StoreError
 from surefoot.core.listing import Head
+from surefoot.store import formats
 from surefoot.store.contract import Append, Query
-from surefoot.store.postgres_wire import BIGINT, BYTEA, TEXT, Statement, Wire, array, statement
+from surefoot.store.postgres_wire import BIGINT, BYTEA, COMMIT, SCAN_SECONDS, TEXT, Statement, Wire, array, statement
 from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
 
 _MOST_BYTES = 900 * 1024 * 1024  # the protocol's messages end at 1 GiB
@@ -28,9 +29,8 @@ _PAGE = f"""
         FROM events WHERE stream = {SERIAL} AND revision > ? ORDER BY revision LIMIT ?
     ) AS page WHERE earlier <= {PAGE_BYTES} ORDER BY revision
 """
-_LOCK = f"SELECT {HEAD_COLUMNS} FROM lock_streams(?, ?, ?)"
+_LOCK = f"SELECT {HEAD_COLUMNS} FROM lock_heads(?, ?, ?)"
 _CLOCK = statement("SELECT date_part('epoch', clock_timestamp())")
-_COMMIT = statement("COMMIT")
 
 Columns = dict[str, Any]
 
@@ -89,6 +89,17 @@ class Session(SqlSession):
         self._appends: list[Append] = []
         self._listings: dict[Key, Columns] = {}
         self._held_bytes = 0
+        self._prefix = ""
+        self._patience: float | None = None
+
+    def adapt_to_format(self) -> None:
+        """For reading a store that may not have been migrated yet."""
+        [(version,)] = self.rows("SELECT version FROM surefoot_store")
+        self._prefix = formats.query_prefix(version)
+
+    def allow_scans(self) -> None:
+        """From here on, a statement may take as long as a large store needs."""
+        self._patience = SCAN_SECONDS
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         self._queue_held()
@@ -103,7 +114,7 @@ class Session(SqlSession):
 
     def all_rows(self, sql: str, parameters: Iterable[Sequence[Any]]) -> list[Any]:
         self._queue_held()
-        queries = [statement(_dialect(sql), each) for each in parameters]
+        queries = [statement(_dialect(self._prefix + sql), each) for each in parameters]
         if not queries:
             return []
         start = len(self._unsent)
@@ -113,7 +124,7 @@ class Session(SqlSession):
     def commit(self) -> bool:
         """False if the server rolled back instead."""
         self._queue_held()
-        return self._wire.send(*self._unsent, _COMMIT)[-1].command_status == b"COMMIT"
+        return self._wire.commit(*self._unsent, COMMIT)[-1].command_status == b"COMMIT"
 
     def now(self) -> float:
         if self._clock is None:
@@ -163,9 +174,9 @@ class Session(SqlSession):
             self._heads.pop(key, None)
             self._listings[key] = self._listings.get(key, {}) | columns
 
-    def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+    def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
         heads, ends = self._heads, self._ends
-        super().publish(key, fence, pulse, rows, keep)
+        super().publish(key, fence, progress, rows, keep)
         heads.pop(key, None)
         self._heads, self._ends = heads, ends  # the rest of the batch need not be locked again
 
@@ -183,6 +194,7 @@ class Session(SqlSession):
         self.rows(f"UPDATE events SET id = wanted.id FROM {wanted} WHERE {changed}", parameters)
 
     def drop_events(self, serial: int, upto: int | None) -> None:
+        self.allow_scans()
         self.rows("DELETE FROM events WHERE stream = ? AND revision <= ?", (serial, 2**62 if upto is None else upto))
 
     def _forget_heads(self) -> None:
@@ -199,14 +211,14 @@ class Session(SqlSession):
 
     def _ask(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
         position = len(self._unsent)
-        self._unsent.append(statement(_dialect(sql), parameters))
+        self._unsent.append(statement(_dialect(self._prefix + sql), parameters))
         return self._wire.rows(self._send()[position])
 
     def _send(self) -> list[PGresult]:
         unsent, self._unsent = self._unsent, []
         if self._clock is not None:
-            return self._wire.send(*unsent)
-        *results, reading = self._wire.send(*unsent, _CLOCK)
+            return self._wire.send(*unsent, patience=self._patience)
+        *results, reading = self._wire.send(*unsent, _CLOCK, patience=self._patience)
         # The server's clock, read once and carried forward. It can only lag, which never ends a lease early.
         offset = self._wire.rows(reading)[0][0] - time.monotonic()
         self._clock = lambda: offset + time.monotonic()

@@ -11,8 +11,8 @@ from surefoot.core.listing import Head, Summary
 from surefoot.store.contract import Query, WorkerRow
 
 HEAD_COLUMNS = (
-    "tenant, space, name, kind, serial, revision, hash, floor, floor_hash, deleted, lease_until, heartbeat, pulse, "
-    "workflow, status, reason, attention, due, owner, fence, created, changed"
+    "tenant, space, name, kind, serial, revision, hash, floor, floor_hash, deleted, lease_until, heartbeat, progress, "
+    + ", ".join(Summary._fields)
 )
 IS_KEY = "tenant = ? AND space = ? AND name = ?"
 SERIAL = f"(SELECT serial FROM streams WHERE {IS_KEY})"
@@ -22,7 +22,7 @@ _KEYS_A_STATEMENT = 500
 
 def head_from(row: Sequence[Any]) -> Head:
     floor = Link(row[7], row[8] or b"") if row[7] else None
-    summary = Summary(row[13], row[14], row[15], bool(row[16]), *row[17:22]) if row[14] else None
+    summary = Summary(row[13], row[14], row[15], bool(row[16]), *row[17:]) if row[14] else None
     return Head(Key(*row[:3]), row[3], row[4], Link(row[5], row[6]), floor, bool(row[9]), summary, *row[10:13])
 
 
@@ -126,14 +126,14 @@ class SqlSession(ABC):
     def summarize(self, key: Key, summary: Summary, lease: float | None = None) -> None:
         columns: dict[str, Any] = summary._asdict() | {"attention": int(summary.attention)}
         if summary.owner is None:
-            columns |= {"lease_until": 0.0, "pulse": b""}
+            columns |= {"lease_until": 0.0, "progress": b""}
             if summary.due == 0:  # at once, but behind whatever fell due earlier
                 columns["due"] = self.now()
         elif lease is None:
             del columns["due"]  # while a run is owned, it is due when its lease lapses
         else:
             now = self.now()
-            columns |= {"heartbeat": now, "lease_until": now + lease, "due": now + lease, "pulse": b""}
+            columns |= {"heartbeat": now, "lease_until": now + lease, "due": now + lease, "progress": b""}
         self.set_columns(key, columns)
 
     def set_columns(self, key: Key, columns: dict[str, Any]) -> None:
@@ -179,9 +179,9 @@ class SqlSession(ABC):
         sql = f"SELECT position, body FROM feed WHERE stream = {SERIAL} AND position > ? ORDER BY position"
         return self.rows(sql, (*key, after))
 
-    def publish(self, key: Key, fence: int, pulse: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
-        sql = f"UPDATE streams SET pulse = ? WHERE {IS_KEY} AND fence = ? AND owner IS NOT NULL RETURNING serial"
-        for (serial,) in self.rows(sql, (pulse, *key, fence)):
+    def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+        sql = f"UPDATE streams SET progress = ? WHERE {IS_KEY} AND fence = ? AND owner IS NOT NULL RETURNING serial"
+        for (serial,) in self.rows(sql, (progress, *key, fence)):
             if rows:
                 insert = "INSERT INTO feed (stream, position, body) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
                 self.run_many(insert, [(serial, *row) for row in rows])

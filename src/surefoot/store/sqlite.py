@@ -10,9 +10,10 @@ import apsw
 
 from surefoot.core.chain import Key, Record
 from surefoot.core.listing import Head
-from surefoot.store import sqlite_appends, sqlite_file
+from surefoot.store import formats, sqlite_appends, sqlite_file
 from surefoot.store.contract import Append, Query, Reader, Writer
 from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
+from surefoot.store.sqlite_read_only import ReadOnlyFile, is_read_only
 
 T = TypeVar("T")
 
@@ -31,12 +32,19 @@ class SqliteStore:
     ) -> None:
         self.label = path
         self._clock = clock or time.time
-        self._file = sqlite_file.acquire(os.path.realpath(path), vfs, create=create)
+        path = os.path.realpath(path)
+        self._file = (
+            ReadOnlyFile(path) if not create and is_read_only(path) else sqlite_file.acquire(path, vfs, create=create)
+        )
         self._is_open = True
         self.id = self._file.store_id
 
     def read(self, work: Callable[[Reader], T]) -> T:
-        return self._file.transact(lambda connection: work(_Session(connection, self._clock)), write=False)
+        def read(connection: apsw.Connection) -> T:
+            prefix = formats.query_prefix(connection.pragma("user_version"), "main.") if self._file.is_outdated else ""
+            return work(_Session(connection, self._clock, prefix))
+
+        return self._file.transact(read, write=False)
 
     def write(self, work: Callable[[Writer], T]) -> T:
         return self._file.transact(lambda connection: work(_Session(connection, self._clock)), write=True)
@@ -48,7 +56,9 @@ class SqliteStore:
 
     def check(self) -> list[str]:
         def faults(connection: apsw.Connection) -> list[str]:
-            found = [line for (line,) in connection.execute("PRAGMA integrity_check(20)") if line != "ok"]
+            found = [
+                str(line) for (line,) in connection.execute("PRAGMA integrity_check(20)").fetchall() if line != "ok"
+            ]
             orphans = "SELECT count(*) FROM events WHERE stream NOT IN (SELECT serial FROM streams)"
             if count := connection.execute(orphans).get:
                 found.append(f"{count} events belong to no stream: a head was deleted")
@@ -56,28 +66,35 @@ class SqliteStore:
 
         return self._file.transact(faults, write=False)
 
-    def compact(self) -> None:
-        def vacuum(connection: apsw.Connection) -> None:
-            pages, free, size = map(connection.pragma, ("page_count", "freelist_count", "page_size"))
-            if free > pages / 5 and (pages - free) * size < _MOST_BYTES_TO_COPY:
-                with contextlib.closing(self._file.connect()) as other:  # the writer would make its copy in memory
-                    other.execute("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    def compact(self) -> bool:
+        """Deleting zeroes a row, but older copies of it stay in the log, and in pages that it was once moved from."""
 
-        self._file.transact(vacuum, write=True, is_whole=True)
+        def rewrite(connection: apsw.Connection) -> bool:
+            pages, free, size = map(connection.pragma, ("page_count", "freelist_count", "page_size"))
+            is_small = (pages - free) * size < _MOST_BYTES_TO_COPY
+            if is_small:
+                assert isinstance(self._file, sqlite_file.SqliteFile)
+                with contextlib.closing(self._file.connect()) as other:  # the writer would make its copy in memory
+                    other.execute("VACUUM")
+            [(is_held_up, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            return is_small and not is_held_up
+
+        return self._file.transact(rewrite, write=True, is_whole=True)
 
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            sqlite_file.release(self._file)
+            self._file.release()
 
 
 class _Session(SqlSession):
-    def __init__(self, connection: apsw.Connection, clock: Callable[[], float]) -> None:
+    def __init__(self, connection: apsw.Connection, clock: Callable[[], float], prefix: str = "") -> None:
         self._connection = connection
+        self._prefix = prefix
         self._clock = clock
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        return self._connection.execute(sql, parameters).fetchall()
+        return self._connection.execute(self._prefix + sql, parameters).fetchall()
 
     def run_many(self, sql: str, parameters: Iterable[Sequence[Any]]) -> None:
         self._connection.executemany(sql, parameters)
@@ -86,6 +103,8 @@ class _Session(SqlSession):
         return self._clock()
 
     def source(self, query: Query) -> str:
+        if self._prefix:  # `streams` is then no table, and takes no hint
+            return "streams"
         if query.attention:
             return "streams INDEXED BY streams_by_attention"
         return "streams INDEXED BY streams_by_owner" if query.owned else "streams"
@@ -100,15 +119,17 @@ class _Session(SqlSession):
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         span = f"position > ({SERIAL} << 32) + ? AND position <= ({SERIAL} << 32) + {_LAST}"
         sql = f"SELECT {_RECORD} FROM events WHERE {span} ORDER BY position LIMIT ?"
-        cursor = self._connection.execute(sql, (*key, min(after, _LAST), *key, limit))
         records: list[Any] = []
         room = PAGE_BYTES
-        for record in cursor:
-            records.append(record)
-            room -= len(record[1])
-            if room < 0:
-                cursor.close(True)
-                break
+        cursor = self._connection.execute(self._prefix + sql, (*key, min(after, _LAST), *key, limit))
+        try:
+            for record in cursor:
+                records.append(record)
+                room -= len(record[1])
+                if room < 0:
+                    break
+        finally:
+            cursor.close(True)
         return records
 
     def event_by_id(self, key: Key, id: str) -> Record | None:

@@ -12,7 +12,6 @@ import contextlib
 import os
 import struct
 import sys
-import threading
 import time
 
 _SHARED_BYTES = (0x40000002, 510)  # in the database file: whoever closes last needs these exclusively
@@ -63,7 +62,6 @@ class Guard:
         self._wal = os.fsencode(path + "-wal")
         self._database = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0) | getattr(os, "O_BINARY", 0), 0o644)
         self._index: int | None = None
-        self._writer = threading.Lock()  # threads share our file description, so its lock does not part them
 
     def header(self) -> bytes:
         os.lseek(self._database, 0, os.SEEK_SET)
@@ -77,18 +75,12 @@ class Guard:
             _take(self._index, _request(_SHARE, _IN_USE_BYTE), timeout)
 
     def begin_write(self, timeout: float) -> None:
-        if not self._writer.acquire(timeout=timeout):
-            raise TimeoutError("database is locked")
-        try:
-            if not _try(self._database, _TAKE_WRITER):
-                _take(self._database, _TAKE_WRITER, timeout)
-        except BaseException:
-            self.end_write()
-            raise
+        """Keeps out other copies of SQLite. Threads share our file description, so the caller must keep them apart."""
+        if not _try(self._database, _TAKE_WRITER):
+            _take(self._database, _TAKE_WRITER, timeout)
 
     def end_write(self) -> None:
         _try(self._database, _DROP_WRITER)
-        self._writer.release()
 
     def intact(self) -> bool:
         """The WAL's index goes whenever SQLite deletes the WAL. A `stat` of the WAL itself would slow its next sync."""

@@ -1,4 +1,11 @@
-"""The SQLite schema. A released migration is never edited: a change is a new entry."""
+"""The SQLite schema, and bringing a file up to date. A released migration is never edited: a change is a new entry."""
+
+import os
+
+import apsw
+
+from surefoot.core.errors import StoreDamaged, StoreError
+from surefoot.store import format_2, formats
 
 APPLICATION_ID = 0x53524654  # "SRFT"
 
@@ -68,4 +75,33 @@ MIGRATIONS = [
 
     CREATE TABLE workers (id TEXT PRIMARY KEY, seen REAL NOT NULL, report BLOB NOT NULL) STRICT;
     """,
+    format_2.SQLITE,
 ]
+
+
+def check_header(path: str, header: bytes, *, create: bool) -> None:
+    """Refuse a file that is not ours by its raw header, because merely opening a database can change its files."""
+    if not header.strip(b"\0") and os.path.exists(path + "-journal"):
+        header = b""  # the power failed while it was being created, and SQLite will roll that back
+    if not header and not create:
+        raise formats.no_store(path)
+    if header and not (header.startswith(b"SQLite format 3\0") and header[68:72] == APPLICATION_ID.to_bytes(4)):
+        raise StoreError(
+            f"{path} is not a Surefoot store, or its header is damaged. It was left untouched. "
+            "Give Surefoot a file of its own, or restore a backup."
+        )
+
+
+def migrate(connection: apsw.Connection, path: str) -> None:
+    connection.execute("BEGIN IMMEDIATE")
+    for version, script in formats.pending(MIGRATIONS, connection.pragma("user_version"), path):
+        stamp = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version};"
+        connection.execute(script + stamp).fetchall()
+    connection.execute("COMMIT")
+
+
+def store_id(connection: apsw.Connection) -> str:
+    found: str | None = connection.execute("SELECT value FROM meta WHERE name = 'store_id'").get
+    if not found:
+        raise StoreDamaged(f"The store {connection.filename} is damaged: it has lost its id. Restore a backup.")
+    return found

@@ -45,8 +45,8 @@ class Connection:
     def check(self) -> list[str]:
         return self._store.check()
 
-    def compact(self) -> None:
-        self._store.compact()
+    def compact(self) -> bool:
+        return self._store.compact()
 
     def close(self) -> None:
         """The store outlives the process."""

@@ -1,0 +1,92 @@
+"""Format 2: its migration on each kind of store, and how a store of format 1 is read without being migrated.
+
+Until this format is released, a new column or table goes into `SQLITE`, `POSTGRES` and `READING_FORMAT_1`, and a new
+column of a run's listing also into `_LISTING`. tests/upgrade/test_migration.py fails if one of them is forgotten.
+
+Renaming `pulse` is what stops a process of format 1 that is still running. It checked the version only when it
+connected, but it names that column whenever it reads or locks a stream. So it can no longer claim, create or list a
+run, and cannot apply its own rules to a run that follows newer ones.
+"""
+
+SQLITE = """
+    ALTER TABLE streams RENAME COLUMN pulse TO progress;
+"""
+
+# Goes before each query of a format 1 store. A new column reads as its default, and a new table as empty.
+READING_FORMAT_1 = """
+    WITH streams AS NOT MATERIALIZED (SELECT *, pulse AS progress FROM {schema}streams)
+"""
+
+# The columns that an append may set along with a head, and their defaults.
+_LISTING = {
+    "workflow": "''",
+    "status": "''",
+    "reason": "''",
+    "attention": "0",
+    "due": "NULL",
+    "owner": "NULL",
+    "fence": "0",
+    "created": "0",
+    "changed": "0",
+    "lease_until": "0",
+    "heartbeat": "0",
+    "progress": "''",
+}
+_COLUMNS = ", ".join(_LISTING)
+_OR_DEFAULTS = ", ".join(f"coalesce({name}, {default})" for name, default in _LISTING.items())
+_IS_UNMOVED = (
+    "name = names[i] AND tenant = tenants[i] AND space = spaces[i] AND deleted = 0 "
+    "AND revision = revisions[first] - 1 AND hash = after_hashes[i]"
+)
+
+POSTGRES = f"""
+    ALTER TABLE streams RENAME COLUMN pulse TO progress;
+    -- A statement that was prepared on this function would not notice that the column has a new name.
+    ALTER FUNCTION lock_streams RENAME TO lock_heads;
+
+    -- Format 1's function, with this format's columns.
+    CREATE OR REPLACE FUNCTION append_events(
+        path text, is_locked boolean, tenants text[], spaces text[], names text[], kinds text[], after_hashes bytea[],
+        listings text[], counts bigint[], revisions bigint[], ids text[], hashes bytea[], bodies bytea[]
+    ) RETURNS integer[]
+    LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '5s' AS $$
+    DECLARE
+        first integer;
+        last integer := 0;
+        moved bigint;
+        serials bigint[];  -- for each record
+        refused integer[] := ARRAY[]::integer[];
+    BEGIN
+        path := set_config('search_path', path, true);  -- given, so that a renamed schema writes to its own tables
+        FOR i IN 1..cardinality(names) LOOP
+            first := last + 1;
+            last := last + counts[i];
+            IF revisions[first] = 1 THEN
+                INSERT INTO streams (tenant, space, name, kind, revision, hash, {_COLUMNS})
+                    SELECT tenants[i], spaces[i], names[i], kinds[i], revisions[last], hashes[last], {_OR_DEFAULTS}
+                    FROM jsonb_populate_record(NULL::streams, coalesce(listings[i], '{{}}')::jsonb)
+                    ON CONFLICT (name, tenant, space) DO NOTHING RETURNING serial INTO moved;
+            ELSIF listings[i] IS NULL THEN
+                UPDATE streams SET revision = revisions[last], hash = hashes[last]
+                    WHERE {_IS_UNMOVED} RETURNING serial INTO moved;
+            ELSE
+                UPDATE streams SET revision = revisions[last], hash = hashes[last],
+                    ({_COLUMNS}) = (SELECT {_COLUMNS} FROM jsonb_populate_record(streams, listings[i]::jsonb))
+                    WHERE {_IS_UNMOVED} RETURNING serial INTO moved;
+            END IF;
+            IF moved IS NULL AND is_locked THEN
+                RAISE serialization_failure USING MESSAGE = 'a stream changed while it was locked';
+            ELSIF moved IS NULL THEN
+                refused := refused || i;
+            END IF;
+            FOR j IN first..last LOOP
+                serials[j] := moved;
+            END LOOP;
+        END LOOP;
+        INSERT INTO events (stream, revision, id, hash, body)
+            SELECT * FROM (
+                SELECT unnest(serials) AS stream, unnest(revisions), unnest(ids), unnest(hashes), unnest(bodies)
+            ) AS records WHERE stream IS NOT NULL;
+        RETURN refused;
+    END $$
+"""
