@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -8,6 +9,7 @@ import surefoot
 from surefoot import Conflict, NotFound, Snapshot
 from surefoot.admin import audit
 from surefoot.cli import meter
+from surefoot.store import open_store, sqlite_file
 from tests.support.programs import eventually, freeze_outside_a_commit
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -307,3 +309,56 @@ def test_a_wrong_argument_is_never_taken_for_something_else(cli, filled):
     ):
         said = cli(*arguments)
         assert said.code == 2 and words in said.err
+
+
+def readable(store):
+    return b"".join(path.read_bytes() for path in Path(store).parent.glob("store.db*"))
+
+
+@sqlite_only
+def test_pruned_bytes_leave_the_file_and_its_log_while_the_store_is_in_use(cli, app, store):
+    @app.effect
+    def mail(to, body):
+        surefoot.emit(to)
+        return f"sent to {to}"
+
+    for number in range(60):  # long bodies spill into pages of their own, and short ones move between pages
+        mail.once(f"mail {number}", f"person{number}@example.com", f"person{number}@example.com " * number**2)
+        app.state("people", checkpoint_every=5).set({"last": f"visitor{number}@example.com"}, expect=number)
+    pruned = range(0, 60, 6)
+    assert cli("prune", *(f"mail {number}" for number in pruned))[::2] == (0, "")
+    left = readable(store)
+    assert [number for number in range(60) if f"person{number}@".encode() not in left] == list(pruned)
+    assert cli("prune", "people", "--history")[::2] == (0, "")
+    left = readable(store)
+    assert [number for number in range(60) if f"visitor{number}@".encode() in left] == [59]
+
+
+@sqlite_only
+def test_prune_says_when_a_reader_keeps_pruned_bytes_in_place(cli, app, store, order, monkeypatch):
+    monkeypatch.setattr(sqlite_file, "BUSY_SECONDS", 0.05)
+    order.run("order", "person@example.com")
+    with contextlib.closing(open_store(store)) as other:
+        said = other.read(lambda reader: (reader.workers(), cli("prune", "order"))[1])
+    assert said.code == 0 and "may still be in the store's files" in said.err
+    assert b"person@example.com" in readable(store)
+
+
+def test_a_named_run_takes_along_the_finished_runs_that_it_created(cli, app, order):
+    mail = app.effect(name="mail")(lambda: "sent")
+    middle = app.workflow(name="middle")(lambda: mail.once("grandchild"))
+
+    @app.workflow
+    def family():
+        middle.run("child")
+        order.run("someone else's", 1)
+        order.start("unfinished", 2)
+
+    order.run("someone else's", 1)
+    family.run("parent")
+    assert cli("prune", "parent", "--dry-run", "--json").json()["pruned"] == 3 and len(app.runs()) == 5
+    said = cli("prune", "parent")
+    assert said.code == 0 and "Kept run 'unfinished': it is queued" in said.out
+    assert {run.id for run in app.runs()} == {"someone else's", "unfinished"}
+    with pytest.raises(Conflict, match="pruned"):
+        mail.once("grandchild")

@@ -1,6 +1,5 @@
 """A PostgreSQL store that a release made opens, whole, in this one. Its rows are those of the SQLite file."""
 
-
 import pytest
 
 from tests.formats import test_formats as formats

@@ -10,7 +10,7 @@ from surefoot.admin import audit
 from surefoot.admin.audit import Progress, Verdict
 from surefoot.api.streams import recovery
 from surefoot.core import pruning
-from surefoot.core.chain import Link, decode_envelope
+from surefoot.core.chain import Key, Link, decode_envelope
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid
 from surefoot.core.listing import Head
@@ -33,6 +33,9 @@ class Decision(NamedTuple):
     ids: int = 0  # forgotten with those events
     floor: Link | None = None
     base: Checkpoint | None = None  # a state's checkpoint at the floor
+    children: Sequence[Key] = ()  # the runs that a run called
+    parent: Key | None = None  # the run that created it
+    is_named: bool = True
 
 
 class Pruner:
@@ -61,7 +64,7 @@ class Pruner:
             yield from self._carry_out(batch)
 
     def these(self, tenant: str, names: Sequence[str]) -> list[Decision]:
-        """All or none: if one of them has to stay, so do the rest."""
+        """All or none: if one of them has to stay, so do the rest. A run takes its finished descendants along."""
 
         def decide(reader: Reader, name: str) -> Decision:
             for head in audit.named(reader, tenant, name):
@@ -71,11 +74,30 @@ class Pruner:
                 raise Invalid(f"{name!r} is not a run. Add --history to prune its events.")
             raise Invalid(f"{name!r} is a run. Leave out --history to prune it.")
 
-        decisions = block(self._engine.read(lambda reader: [decide(reader, name) for name in dict.fromkeys(names)]))
-        return [each for each in decisions if each.action != "prune"] or self._carry_out(decisions)
+        def decide_all(reader: Reader) -> list[Decision]:
+            named = [decide(reader, name) for name in dict.fromkeys(names)]
+            return [each for each in named if each.action != "prune"] or self._with_descendants(reader, named)
+
+        return self._carry_out(block(self._engine.read(decide_all)))
+
+    def _with_descendants(self, reader: Reader, named: list[Decision]) -> list[Decision]:
+        """Only a run that the parent created is its child. One that it merely called belongs to someone else."""
+        decisions = {each.head.key: each for each in named}
+        parents = list(named)
+        while parents:
+            parent = parents.pop()
+            for head in reader.heads([key for key in parent.children if key not in decisions]).values():
+                child = self._decide(reader, head)
+                if child.parent != parent.head.key:
+                    continue
+                if child.action == "prune" and head.summary is not None and head.summary.attention:
+                    child = Decision(head, "keep", _HAS_FINDING)
+                decisions[head.key] = child._replace(is_named=False)
+                parents.append(child)
+        return list(decisions.values())
 
     def _decide_unasked(self, reader: Reader, head: Head) -> Decision:
-        """The listing may keep a run, but only its events can condemn it."""
+        """The listing is enough to keep a run. To prune one, its events must be read and verified."""
         if head.kind == "stream":
             return Decision(head, "keep", "a stream is pruned only by name")
         if (listed := head.summary) is not None:
@@ -84,7 +106,7 @@ class Pruner:
             if listed.changed > self._cutoff:
                 return Decision(head, "keep", _TOO_RECENT)
             if listed.attention:
-                return Decision(head, "keep", "it has a finding for a person, and is pruned only by name")
+                return Decision(head, "keep", _HAS_FINDING)
         return self._decide(reader, head)
 
     def _decide(self, reader: Reader, head: Head) -> Decision:
@@ -95,10 +117,13 @@ class Pruner:
             return self._decide_history(reader, verdict)
         if verdict.run is None:
             return Decision(head, "prune")  # a tombstone already
-        reason = pruning.why_keep(verdict.run) or _why_needed(reader, verdict.run)
-        if reason or verdict.run.latest > self._cutoff:
-            return Decision(head, "keep", reason or _TOO_RECENT)
-        return Decision(head, "prune", events=verdict.events)
+        run = verdict.run
+        parent = run_key(run.start.parent) if run.start.parent else None
+        reason = pruning.why_keep(run) or _why_needed(reader, run)
+        if reason or run.latest > self._cutoff:
+            return Decision(head, "keep", reason or _TOO_RECENT, parent=parent)
+        children = [run_key(call.child) for call in run.calls.values() if call.child is not None]
+        return Decision(head, "prune", events=verdict.events, children=children, parent=parent)
 
     def _decide_history(self, reader: Reader, verdict: Verdict) -> Decision:
         head, done = verdict.head, recovery.floor_of(verdict.head)
@@ -139,6 +164,7 @@ class Pruner:
         return block(self._engine.commit(lambda writer: [_apply(writer, each) for each in decisions]))
 
 
+_HAS_FINDING = "it has a finding for a person, and is pruned only by name"
 _TOO_RECENT = "it finished too recently"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
@@ -13,12 +14,13 @@ from surefoot.admin.formats.cloudevents import KeptHead
 from surefoot.admin.pruning import USUAL_DAYS, Decision, Pruner
 from surefoot.admin.verifying import Finding, Verification
 from surefoot.api.client import Client
-from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_client, plain, print_json
+from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_client, plain, print_json, warn
 from surefoot.cli.meter import Meter
 from surefoot.cli.transfer import AnyTenantOption, NamesArgument, opened
 from surefoot.cli.words import counted
 from surefoot.core.chain import Key, Link
-from surefoot.core.errors import Blocked, Invalid, NotFound, StoreError
+from surefoot.core.errors import Blocked, Invalid, NotFound, StoreDamaged, StoreError
+from surefoot.store.contract import Store
 
 _UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_LISTED = 20
@@ -43,9 +45,7 @@ def verify(
             if head is not None:
                 checked.compare(_kept_heads(client, head, tenant, names or []))
             checked.examine(must_exist=head is None)
-        except StoreError as error:
-            if error.transient or "damaged" not in str(error):
-                raise
+        except StoreDamaged as error:
             checked.findings.append(Finding("damage", str(error)))
     if tenant is not None and not (checked.runs or checked.streams or checked.findings):
         raise NotFound(f"Tenant {tenant!r} has no runs or streams to verify. Check --tenant.")
@@ -158,16 +158,28 @@ def prune(
     engine = open_client(store, tenant).place.engine
     with Meter("Checked") as meter:
         pruner = Pruner(engine, age, by_name=bool(names), history=history, dry_run=dry_run, progress=meter)
-        report = _tally(pruner.these(tenant, names) if names else pruner.everything(None if all_tenants else tenant))
+        named = pruner.these(tenant, names) if names else []
+        report = _tally(named or pruner.everything(None if all_tenants else tenant))
     if report["events"] and not dry_run:
-        with contextlib.suppress(StoreError):  # the pruning stands, and later writes reuse the space
-            engine.store.compact()
+        _erase_leftovers(engine.store)
     if as_json:
         print_json({"dry_run": dry_run, **report})
     else:
         _print_pruning(report, "stream" if history else "run", dry_run)
-    if report["damaged"] or (names and report["kept"]):
+    if report["damaged"] or any(each.is_named and each.action == "keep" for each in named):
         raise typer.Exit(1)
+
+
+def _erase_leftovers(store: Store) -> None:
+    """The pruning stands either way."""
+    with contextlib.suppress(StoreError):
+        if store.compact():
+            return
+    command = shlex.join(["sqlite3", store.label, "VACUUM; PRAGMA wal_checkpoint(TRUNCATE)"])
+    warn(
+        "Copies of pruned data may still be in the store's files, because it is large, busy or short of space. "
+        f"To erase them, run this while it is idle: {command}"
+    )
 
 
 def _tally(decisions: Iterable[Decision]) -> dict[str, Any]:
