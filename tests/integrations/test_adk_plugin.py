@@ -211,7 +211,9 @@ def test_an_mcp_server_that_dies_is_unknown_and_no_error_response(app, tmp_path)
         asyncio.run(turn())
 
 
-@pytest.mark.parametrize(("answer", "is_unknown"), [(None, True), (500, True), (409, True), (404, False), (200, False)])
+@pytest.mark.parametrize(
+    ("answer", "is_unknown"), [(None, True), (500, True), (409, True), (406, True), (404, False), (200, False)]
+)
 def test_an_openapi_tools_timeout_or_server_error_is_unknown(app, answer, is_unknown):
     from google.adk.tools.openapi_tool import OpenAPIToolset
 

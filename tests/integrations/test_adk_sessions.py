@@ -9,6 +9,7 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event, EventActions
 from google.adk.sessions import Session
 from google.adk.sessions.base_session_service import GetSessionConfig
+from google.adk.sessions.database_session_service import DatabaseSessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 
@@ -241,3 +242,29 @@ def test_a_wrong_uri_is_told_the_right_forms(uri):
     with pytest.raises(surefoot.Invalid, match=r"surefoot:///relative\.db") as error:
         SurefootSessionService(uri=uri)
     assert "secret" not in str(error.value)
+
+
+async def test_overlapping_appends_copies_from_json_and_bytes_are_as_in_adks_database_service(tmp_path, sqlite_store):
+    def changing(**delta):
+        return Event(author="agent", actions=EventActions(state_delta=delta))
+
+    async def scene(service):
+        session = await create(service, state={"user:plan": "free", "text": b"hello"})
+        await asyncio.gather(*(service.append_event(session, changing(**{f"n{n}": n})) for n in range(4)))
+        copy = Session.model_validate_json((await get(service)).model_dump_json())
+        await service.append_event(copy, changing(**{"user:plan": "paid"}, raw=b"\xff", more=[b"hi"]))
+        stored = await get(service)
+        return len(session.events), len(stored.events), stored.state
+
+    theirs, app = DatabaseSessionService(f"sqlite+aiosqlite:///{tmp_path}/adk.db"), surefoot.App(sqlite_store)
+    state = {"user:plan": "paid", "text": "hello", "raw": "/w==", "more": ["hi"]} | {f"n{n}": n for n in range(4)}
+    assert await scene(theirs) == await scene(SurefootSessionService(app)) == (4, 5, state)
+    await theirs.close()
+    app.close()
+
+
+async def test_a_copy_from_json_cannot_overwrite_a_shared_key_that_it_has_not_seen(ours):
+    copy = Session.model_validate_json((await create(ours, state={"user:credit": 5})).model_dump_json())
+    await create(ours, "other", state={"user:credit": 9})
+    with pytest.raises(StaleSessionError, match="user:credit"):
+        await ours.append_event(copy, Event(author="agent", actions=EventActions(state_delta={"user:credit": 4})))

@@ -10,13 +10,24 @@ from tests.support import chats
 from tests.support.chats import JOB, Held, Jobs
 from tests.support.programs import PATIENCE, eventually
 
+KINDS = [
+    "PydanticChat",
+    "DurablePydanticChat",
+    "LangGraphChat",
+    "ToolNodeChat",
+    "AdkChat",
+    "OpenAIChat",
+    "DurableOpenAIChat",
+]
+REWORDED = ("create_job", {"name": "every night"})
+
 
 @pytest.fixture
 def store(sqlite_store):
     return sqlite_store
 
 
-@pytest.fixture(params=["PydanticChat", "DurablePydanticChat", "LangGraphChat", "ToolNodeChat", "AdkChat"])
+@pytest.fixture(params=KINDS)
 def kind(request):
     return getattr(chats, request.param)
 
@@ -46,7 +57,7 @@ def test_a_call_is_an_effect_with_the_tools_name_and_arguments(chat, app, jobs):
 
 @pytest.mark.parametrize("same_id", [False, True])
 def test_deliberate_repeats_go_through(chat, jobs, same_id):
-    if same_id:
+    if same_id and not isinstance(chat, chats.OpenAIChat):  # which itself drops a call whose id it has met
         chat.call_id = lambda: "call_0"
     chat.turn([JOB], [JOB])
     chat.turn([JOB])
@@ -109,6 +120,21 @@ def test_once_resolved_as_not_applied_it_is_sent_once(chat, jobs):
     assert chat.told[-1].endswith("job-1")
 
 
+def test_a_held_tool_refuses_other_arguments_and_then_says_what_was_applied(kind, app, jobs):
+    chat = kind(app, [jobs.tool], options={"create_job": {"hold_tool": True}})
+    jobs.faults = [TimeoutError()]
+    run = held(chat, [JOB])
+    chat.turn([REWORDED])
+    assert "Do not retry" in chat.told[-1] and run.id in chat.told[-1]
+    chat.turn([("create_job", {"name": "elsewhere"})], conversation="other")
+    run.resolve("applied", result="job-77")
+    chat.forget()
+    chat.turn([REWORDED], [REWORDED], [JOB, ("create_job", {"name": "weekly"})])
+    assert "already been applied" in chat.told[0] and "job-77" in chat.told[0]
+    assert jobs.made[:3] == ["nightly", "elsewhere", "every night"]
+    assert "weekly" in jobs.made
+
+
 def test_a_call_that_certainly_did_nothing_is_told_as_a_failure_and_may_be_asked_again(kind, app, jobs):
     chat = kind(app, [jobs.tool], options={"*": {"not_applied": ConnectionRefusedError}})
     jobs.refusals = [surefoot.NotApplied("quota"), ConnectionRefusedError("down")]
@@ -118,8 +144,22 @@ def test_a_call_that_certainly_did_nothing_is_told_as_a_failure_and_may_be_asked
 
 def test_arguments_that_do_not_fit_are_the_models_to_mend(chat, jobs):
     chat.turn([("create_job", {"size": 2})], [JOB])
-    assert "name" in chat.told[0]
+    assert "name" in chat.told[0] or "Invalid JSON input" in chat.told[0]
     assert chat.told[1:] == ["job-1"]
+
+
+def test_with_hold_errors_an_error_that_the_tool_reports_is_unknown(kind, app):
+    def pay():
+        """Report an error as the framework asks."""
+        if kind is chats.AdkChat:
+            return {"error": "busy"}
+        if issubclass(kind, chats.PydanticChat):
+            from pydantic_ai import ModelRetry as Reported
+        else:
+            from langchain_core.tools import ToolException as Reported
+        raise Reported("busy")
+
+    assert held(kind(app, [pay], options={"*": {"hold_errors": True}}), [("pay", {})]).status() == "unknown"
 
 
 def test_a_read_only_tool_is_no_effect(kind, app, jobs):
@@ -211,7 +251,7 @@ def test_a_result_that_looks_like_the_stored_form_stays_as_it_is(kind, app):
 
     chat = kind(app, [odd], options={"odd": {"key": lambda: "odd"}})
     chat.turn([("odd", {})], [("odd", {})])
-    assert chat.told == ['{"surefoot": "error", "content": "x"}'] * 2
+    assert [text.replace("'", '"') for text in chat.told] == ['{"surefoot": "error", "content": "x"}'] * 2
 
 
 @pytest.mark.parametrize(
@@ -222,6 +262,7 @@ def test_a_result_that_looks_like_the_stored_form_stays_as_it_is(kind, app):
         ({"options": {"refund": {"dedupe": 5}}}, "no option 'dedupe'.*dedupe_window"),
         ({"options": {"refund": {"deadline": -1}}}, "deadline must be"),
         ({"options": {"refund": {"key": "order"}}}, "must be a function"),
+        ({"options": {"refund": {"hold_tool": "yes"}}}, "True or False"),
         ({"options": {"dedupe_window": 5}}, "maps a tool's name"),
     ],
 )

@@ -21,7 +21,12 @@ def pretend(monkeypatch, version):
 
 @pytest.mark.parametrize(
     ("module", "extra"),
-    [("pydantic_ai/__init__.py", "pydantic-ai"), ("langgraph.py", "langgraph"), ("adk/__init__.py", "adk")],
+    [
+        ("pydantic_ai/__init__.py", "pydantic-ai"),
+        ("langgraph.py", "langgraph"),
+        ("adk/__init__.py", "adk"),
+        ("openai_agents/__init__.py", "openai-agents"),
+    ],
 )
 @pytest.mark.parametrize(("version", "problem"), [(None, "needs"), ("0.9.12", "tested with .* but 0.9.12")])
 def test_importing_an_integration_says_what_to_install(monkeypatch, module, extra, version, problem):
@@ -39,7 +44,7 @@ def test_a_newer_version_than_was_tested_is_a_warning(monkeypatch, version):
 
 def test_the_tested_ranges_are_those_of_the_extras():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    for extra in ("pydantic-ai", "langgraph", "adk"):
+    for extra in ("pydantic-ai", "langgraph", "adk", "openai-agents"):
         for requirement in project["optional-dependencies"][extra]:
             name = requirement.partition(">")[0]
             assert requirement == "{}>={},<{}".format(name, *_extras.TESTED[name])

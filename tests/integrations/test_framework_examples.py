@@ -1,4 +1,4 @@
-"""The same agent without and with Surefoot, killed by `surefoot crashtest` just after its refund was applied."""
+"""The same agent without and with Surefoot, killed by `surefoot crashtest` just after an effect was applied."""
 
 import difflib
 import json
@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+REWORDING = ["openai-agents", "strands", "smolagents"]  # their models word the email, the second effect, anew each time
 
-each_framework = pytest.mark.parametrize("framework", ["pydantic-ai", "langgraph", "adk"])
+each_framework = pytest.mark.parametrize("framework", ["pydantic-ai", "langgraph", "adk", *REWORDING])
 
 
 @pytest.fixture
@@ -27,11 +28,29 @@ def test_three_lines_are_changed(framework):
 @each_framework
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("program", "verdict"), [("plain.py", "duplicated"), ("guarded.py", "parked")])
-def test_only_the_plain_agent_refunds_twice(programs, framework, program, verdict):
-    options = ["--at", "after apply #1", "--json", "--", sys.executable, EXAMPLES / framework / program]
+def test_only_the_plain_agent_acts_twice(programs, framework, program, verdict):
+    options = [
+        "--at",
+        f"after apply #{2 if framework in REWORDING else 1}",
+        "--json",
+        "--",
+        sys.executable,
+        EXAMPLES / framework / program,
+    ]
     out, err = programs.start("-m", "surefoot", "crashtest", *options).communicate(timeout=390)
     assert out, err
     assert [trial["verdict"] for trial in json.loads(out)["trials"]] == [verdict]
+
+
+@pytest.mark.parametrize("framework", ["strands", "smolagents"])
+def test_a_model_that_rewords_its_email_after_a_lost_reply_sends_one(programs, provider, app, framework):
+    provider.intercept = lambda moment, call: (moment, call.path) == ("after apply", "/emails")
+    ended = programs.run(EXAMPLES / framework / "guarded.py")
+    assert "The tool is held while" in ended.stderr
+    [unknown] = app.runs(status="unknown")
+    unknown.resolve("applied", result="ok")
+    assert "has already been applied" in programs.run(EXAMPLES / framework / "guarded.py").stderr
+    assert [call.path for call in provider.effects] == ["/refunds", "/emails"]
 
 
 def test_pydantic_ai_repeats_no_model_request_after_a_kill(programs, provider, app):

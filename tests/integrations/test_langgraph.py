@@ -1,5 +1,4 @@
 import asyncio
-import os
 from functools import partial
 
 import pytest
@@ -14,8 +13,7 @@ from pydantic import BaseModel
 
 import surefoot
 from tests.support.chats import JOB, Held, Jobs, LangGraphChat, ToolNodeChat
-
-os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
+from tests.support.programs import eventually
 
 either_way = pytest.mark.parametrize("kind", [LangGraphChat, ToolNodeChat])
 
@@ -245,3 +243,42 @@ def test_an_mcp_servers_silence_is_unknown_and_no_error_message(app):
 
     with pytest.raises(Held):
         asyncio.run(turn())
+
+
+def test_calls_that_a_cancel_left_open_are_answered_with_their_true_outcomes(app, jobs):
+    async def scene():
+        async def slow() -> str:
+            """Hang."""
+            await release.wait()
+            raise TimeoutError
+
+        def say(*script):
+            chat.script = list(script)
+            return chat.invoke({"messages": ["go"]}, chat.config())
+
+        async def run_that_is(status):
+            return (await asyncio.to_thread(eventually, lambda: app.runs(status=status)))[0]
+
+        release, chat = asyncio.Event(), LangGraphChat(app, [jobs.tool, slow])
+        turn = asyncio.ensure_future(say([JOB, ("slow", {})]))
+        await run_that_is("succeeded")
+        await run_that_is("running")
+        turn.cancel()
+        await asyncio.wait([turn])
+        release.set()
+        unknown = await run_that_is("unknown")
+        await say()
+        [told_unknown] = set(chat.told) - {"job-1"}
+        assert told_unknown.startswith("Do not retry")
+        await unknown.aio.resolve("applied", result="exported")
+        await say([JOB])  # the model has had its first result, so this is a deliberate repeat
+        assert sorted(chat.told) == ["exported", "job-1", "job-2"]
+
+    asyncio.run(scene())
+
+
+def test_a_call_that_never_reached_its_tool_is_answered_as_cancelled(app, jobs):
+    chat = with_middleware(LangGraphChat(app, [jobs.tool]), [HumanInTheLoopMiddleware({"create_job": True})])
+    chat.turn([JOB])
+    chat.graph.invoke({"messages": ["never mind"]}, chat.config(), durability="sync")
+    assert (chat.told, jobs.made) == (["The call was cancelled, and changed nothing."], [])

@@ -11,13 +11,12 @@ from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolRetu
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as AnyModel
 from pydantic_ai.toolsets import DynamicToolset, FunctionToolset
+from pydantic_ai.usage import RequestUsage
 
 import surefoot
 from surefoot.integrations.pydantic_ai import SurefootDurability, durable_run
 from tests.support.chats import JOB, DurablePydanticChat, Held, Jobs, PydanticChat
 from tests.support.programs import PATIENCE, eventually
-
-os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
 
 either_way = pytest.mark.parametrize("kind", [PydanticChat, DurablePydanticChat])
 
@@ -397,3 +396,82 @@ def test_a_growing_conversation_is_not_stored_with_each_request(app, store):
 def test_durable_run_says_what_the_agent_lacks():
     with pytest.raises(surefoot.Invalid, match="SurefootDurability"):
         asyncio.run(durable_run(Agent(AnyModel()), "ticket", "go"))
+
+
+def replayed(app, workflow):
+    """What `workflow(stop)` returns when it is run again, having failed at `stop` the first time."""
+    faults = [OSError()]
+
+    @app.step
+    async def stop() -> None:
+        if faults:
+            raise faults.pop()
+
+    @app.workflow
+    async def support():
+        return await workflow(stop)
+
+    with pytest.raises(OSError):
+        asyncio.run(support.run("ticket"))
+    app.get("ticket").retry()
+    return asyncio.run(support.run("ticket"))
+
+
+@pytest.mark.parametrize("read_only", [[], ["research"]])
+def test_the_tokens_of_agents_that_tools_ran_side_by_side_count_once_after_a_replay(app, read_only):
+    def answer(messages, info):
+        return ModelResponse(parts=[TextPart("found")], usage=RequestUsage(input_tokens=1000))
+
+    async def research(ctx: RunContext, topic: str) -> str:
+        return (await Agent(FunctionModel(answer)).run(topic, usage=ctx.usage)).output
+
+    async def workflow(stop):
+        totals.append((await chat.agent.run("go")).usage)
+        await stop()
+
+    totals, chat = [], PydanticChat(app, [research], read_only=read_only)
+    chat.script = [[("research", {"topic": topic}) for topic in "ab"]]
+    replayed(app, workflow)
+    assert [(each.input_tokens // 1000, each.requests) for each in totals] == [(2, 4)] * 2
+    assert totals[0] == totals[1]
+
+
+def test_a_replay_stamps_its_messages_alike_so_that_they_can_be_an_effects_argument(app):
+    async def workflow(stop):
+        first = await chat.agent.run("one")
+        second = await chat.agent.run("two", message_history=first.all_messages())
+        await save.aio(second.all_messages_json())
+        await stop()
+        return [message.timestamp.timestamp() for message in second.all_messages()]
+
+    saved, chat = [], PydanticChat(app, [Jobs().tool])
+    save, chat.script = app.effect(name="save")(lambda transcript: saved.append(transcript)), [[JOB]]
+    times = replayed(app, workflow)
+    assert (len(saved), sorted(times)) == (1, times)
+    assert times[0] < times[-1]
+
+
+@either_way
+def test_a_tool_may_return_bytes_that_are_not_text(app, kind):
+    def scan() -> dict:
+        return {"file": b"\x89PNG\xff"}
+
+    chat = kind(app, [scan], options={"scan": {"key": lambda: "scan"}})
+    chat.turn([("scan", {})], [("scan", {})])
+    returns = [part for message in chat.histories["chat"] for part in message.parts if part.part_kind == "tool-return"]
+    assert [part.model_response_str() for part in returns] == ['{"file":"iVBOR_8="}'] * 2
+
+
+@either_way
+def test_an_interrupted_call_is_told_as_unknown_and_then_as_it_was_settled(app, kind):
+    jobs = Jobs()
+    jobs.faults = [TimeoutError()]
+    with capture_run_messages() as messages, pytest.raises(Held) as held:
+        PydanticChat(app, [jobs.tool]).turn([JOB])
+    chat = kind(app, [jobs.tool])
+    chat.histories["chat"] = messages
+    chat.turn()
+    assert chat.told[0].startswith("Do not retry")
+    app.get(held.value.run_id).resolve("applied", result="job-77")
+    chat.turn([JOB])
+    assert chat.told == ["job-77", "job-2"]

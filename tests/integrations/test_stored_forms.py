@@ -6,6 +6,7 @@ import re
 import pytest
 
 from surefoot.integrations._guard import ToolCall
+from surefoot.integrations.generic import guard
 from tests.support import chats
 from tests.support.chats import JOB, Jobs
 
@@ -117,6 +118,8 @@ def test_the_calls_of_a_durable_pydantic_ai_run(app):
     assert (run["workflow"], run["arguments"]) == ("agent.run", {"prompt": "go"})
     assert calls == [
         ("surefoot.uuid", ""),
+        ("surefoot.patched", "surefoot.messages"),
+        ("surefoot.now", ""),
         ("agent__model.request", '{"place":["RUN",1]}'),
         ("surefoot.claim", '{"place":["RUN",1,"call"]}'),
         ("create_job", """'chat/create_job/ad2c1b3905b14511/1', {"name":"nightly","size":1}"""),
@@ -152,4 +155,69 @@ def test_an_adk_sessions_streams(app):
     assert [(each.type, each.id, each.data) for each in shared] == [
         ("changed", created.data, {"app:n": 1}),
         ("changed", event.id, {"user:n": 2}),
+    ]
+
+
+def test_a_pydantic_ai_workflow_that_the_release_began_is_finished_and_replayed(programs, provider, release):
+    program = programs.write("""
+        from pydantic_ai import Agent
+        from surefoot.integrations.pydantic_ai import SurefootDurability
+
+        def refund() -> str:
+            return post("/refunds")["id"]
+
+        app, is_release = surefoot.App(), bool(sys.argv[1:])
+        options = {} if is_release else {"refund": {"hold_tool": True}}
+        agent = Agent("test", tools=[refund], capabilities=[SurefootDurability(app, options=options)])
+        faults = [OSError()]
+
+        @app.step
+        async def stop(place: int) -> None:
+            if place == (1 if is_release else 2) and faults:
+                raise faults.pop()
+
+        @app.workflow
+        async def support() -> list[str]:
+            first = await agent.run("one")
+            await stop(1)
+            second = await agent.run("two")
+            await stop(2)
+            return [first.output, second.output]
+
+        for _ in range(1 if is_release else 2):
+            for run in app.runs(status="failed"):
+                run.retry()
+            try:
+                print(*asyncio.run(support.run("ticket")))
+            except OSError:
+                print("stopped")
+    """)
+    began = programs.run(program, "release", **release)
+    assert began.stdout == "stopped\n", began.stderr
+    ended = programs.run(program)
+    assert ended.stdout.split() == ["stopped", '{"refund":"effect-1"}', '{"refund":"effect-2"}'], ended.stderr
+    assert len(provider.effects) == 2
+
+
+def test_the_state_of_a_held_tool(app):
+    guard(Jobs().tool, conversation="chat", app=app)("nightly")
+    series = "chat/create_job/ad2c1b3905b14511"
+    assert app.state(f"tool-calls/{series}").read().value == {"latest": 1, "calls": [["repeat 1", 1]]}
+    assert app.state("tool-calls/chat/create_job/a4480449607cec1a").read().value == {"sent": [f"{series}/1"]}
+
+
+def test_the_calls_of_a_durable_openai_agents_run(app):
+    chat = chats.DurableOpenAIChat(app, [Jobs().tool])
+    chat.call_id = lambda: "call"
+    chat.turn([JOB])
+    run = app.runs(prefix="turn-")[0].describe()
+    calls = [(each["name"], re.sub(r'"\w{12}"', "RUN", each["preview"])) for each in run["calls"]]
+    assert (run["workflow"], sorted(app.runs(prefix="turn-")[0].result())) == ("support.run", ["output", "state"])
+    assert calls == [
+        ("surefoot.uuid", ""),
+        ("support.model", '{"place":[RUN,1]}'),
+        ("surefoot.claim", '{"place":[RUN,1,"call"]}'),
+        ("create_job", """'chat/create_job/ad2c1b3905b14511/1', {"name":"nightly","size":1}"""),
+        ("support.model", '{"place":[RUN,2]}'),
+        ("surefoot.delivered", '{"place":"chat"}'),
     ]

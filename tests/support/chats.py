@@ -5,13 +5,15 @@ It gives each call a fresh id, and fails on a history with an unpaired call, as 
 """
 
 import asyncio
+import inspect
 import json
 import os
 import uuid
 
 import surefoot
 
-os.environ |= {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
+os.environ |= {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
 
 
 class Held(Exception):
@@ -221,6 +223,52 @@ class AdkChat(Chat):
 
     def forget(self):
         asyncio.run(self.sessions.delete_session(app_name="shop", user_id="u", session_id="chat"))
+
+
+class OpenAIChat(Chat):
+    """The OpenAI Agents SDK outside a workflow. It keeps the items of the turns that ended."""
+
+    def build(self, **agent_options):
+        from agents import Agent, function_tool
+
+        from surefoot.integrations.openai_agents import SurefootRunner
+
+        tools = [function_tool(each, strict_mode=False) if inspect.isfunction(each) else each for each in self.tools]
+        self.runner = SurefootRunner(self.app, **self.options)
+        self.agent = Agent("support", model=self.model(), tools=tools, **agent_options)
+        self.histories = {}
+
+    def model(chat):
+        from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+
+        def reply(request):
+            model.enqueue(ModelStep.respond(reply))
+            asked = [item["call_id"] for item in request.input if item.get("type") == "function_call"]
+            outputs = [item for item in request.input if item.get("type") == "function_call_output"]
+            calls = chat.reply(asked, [(item["call_id"], text(item["output"])) for item in outputs])
+            return [function_call(name, args, call_id=id) for id, name, args in calls] or [assistant_message("done")]
+
+        model = ScriptedModel([ModelStep.respond(reply)])
+        return model
+
+    async def send(self, conversation):
+        items = [*self.histories.get(conversation, ()), {"role": "user", "content": "go"}]
+        result = await self.run(items, run_config={"group_id": conversation})
+        self.histories[conversation] = result.to_input_list()
+        return result.final_output
+
+    async def run(self, items, **options):
+        return await self.runner.run(self.agent, items, **options)
+
+    def forget(self):
+        self.histories.clear()
+
+
+class DurableOpenAIChat(OpenAIChat):
+    """Each turn is a workflow."""
+
+    async def run(self, items, **options):
+        return await self.runner.durable_run(self.agent, f"turn-{uuid.uuid4().hex}", items, **options)
 
 
 def text(content):

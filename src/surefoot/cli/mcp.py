@@ -41,6 +41,9 @@ def mcp(
     hold_errors: Annotated[
         bool, typer.Option("--hold-errors", help="Treat a result with isError as an unknown outcome.")
     ] = False,
+    hold_tool: Annotated[
+        bool, typer.Option("--hold-tool", help="While a call is unknown, hold its tool whatever the arguments.")
+    ] = False,
     deadline: Annotated[float, typer.Option(help="Seconds without progress before a call is stalled.")] = 60,
     on_stall: Annotated[OnStall, typer.Option(help="What to do about a stalled call.")] = OnStall.wait,
     timeout: Annotated[float | None, typer.Option(help="Seconds after which a call is given up on.")] = None,
@@ -55,7 +58,7 @@ def mcp(
         "timeout": optional_seconds(timeout, "--timeout"),
         "on_stall": on_stall.value,
     }
-    policy = Policy(name, frozenset(read_only or ()), trust_hints, hold_errors, supervision)
+    policy = Policy(name, frozenset(read_only or ()), trust_hints, hold_errors, hold_tool, supervision)
     app = App(store, tenant=tenant, observers=[report_stall])
     Client(app._place()).open(create=True)
 

@@ -10,6 +10,7 @@ TESTED = {
     "langgraph": ("1.3", "2"),
     "langchain": ("1.7", "2"),
     "google-adk": ("2.17", "3"),
+    "openai-agents": ("0.28", "0.29"),
     "httpx2": ("2.18", "3"),
     "httpx": ("0.27", "1"),
     "opentelemetry-api": ("1.30", "2"),

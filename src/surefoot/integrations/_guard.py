@@ -35,7 +35,7 @@ UNFIT = "\x00-\x1f\x7f-\x9f\ud800-\udfff"
 
 _ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
 _REMEMBERED_FAILURES = 5
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 _POLLS_FOR_A_START = 100  # a run is claimed a moment before it starts; past this its caller is taken to be gone
 
 
@@ -48,16 +48,27 @@ class ToolCall:
 
     @property
     def series(self) -> str:
-        spelled = json.dumps([self.conversation, self.tool, _normal(self.arguments)], sort_keys=True)
-        digest = sha256(spelled.encode()).hexdigest()[:16]
-        return f"{_readable(self.conversation)}/{_readable(self.tool)}/{digest}"
+        return self._name(_normal(self.arguments))
+
+    @property
+    def tool_scope(self) -> str:
+        """The same for every call of this tool in this conversation."""
+        return self._name("any arguments")
+
+    @property
+    def prefix(self) -> str:
+        return f"{_readable(self.conversation)}/{_readable(self.tool)}/"
+
+    def _name(self, arguments: object) -> str:
+        spelled = json.dumps([self.conversation, self.tool, arguments], sort_keys=True)
+        return self.prefix + sha256(spelled.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Answer:
     """A settled outcome, which the model may be told."""
 
-    run_id: str
+    run_id: str  # empty if the call was refused before it had a run
     value: Any = None
     error: Exception | None = None  # it was not applied, was resolved as failed, or its run was cancelled or pruned
     lacks_result: bool = False  # it was applied, but what it returned is not on record
@@ -70,7 +81,7 @@ class _Sender:
 
 
 @dataclass(frozen=True)
-class _Ledger:
+class _Series:
     """The state of a series."""
 
     latest: int = 0
@@ -95,6 +106,7 @@ class _Ledger:
 class Guard:
     app: surefoot.App
     _delivering: set[str] = field(default_factory=set)
+    _awaited: list[str] = field(default_factory=list)  # a run for each caller that is waiting for one
 
     async def call(
         self, call: ToolCall, send: Send, *, seen: Seen | None = None, record: Record | None = None, **options: Any
@@ -115,39 +127,39 @@ class Guard:
         while True:
             delivering = set(self._delivering)  # before the read, so that a mark is in one or the other
             read = await state.aio.read()
-            ledger = _Ledger(**read.value)
-            if known := ledger.number_of(call.id):
-                return f"{series}/{known}", True
-            run_id = f"{series}/{ledger.latest}"
-            changes: dict[str, Any] = {} if ledger.latest else {"latest": 1}
-            if ledger.latest and ledger.is_spent(await self._settled(run_id), seen, run_id in delivering):
-                blocker, status = await self._last_unsettled(series, ledger)
+            known = _Series(**read.value)
+            if number := known.number_of(call.id):
+                return f"{series}/{number}", True
+            run_id = f"{series}/{known.latest}"
+            changes: dict[str, Any] = {} if known.latest else {"latest": 1}
+            if known.latest and known.is_spent(await self.settled(run_id), seen, run_id in delivering):
+                blocker, status = await self._last_unsettled(series, known)
                 polls += status in (None, Status.QUEUED)
                 if status in _ENDED:
-                    failed = [*ledger.failed, ledger.latest] if status is Status.FAILED else ledger.failed
-                    changes = {"latest": ledger.latest + 1, "failed": failed[-_REMEMBERED_FAILURES:]}
+                    failed = [*known.failed, known.latest] if status is Status.FAILED else known.failed
+                    changes = {"latest": known.latest + 1, "failed": failed[-_REMEMBERED_FAILURES:]}
                 elif status in (Status.UNKNOWN, Status.BLOCKED):
                     return blocker, False
                 elif polls < _POLLS_FOR_A_START:
-                    await asyncio.sleep(_POLL_SECONDS)
+                    await asyncio.sleep(POLL_SECONDS)
                     continue
                 elif blocker != run_id:
                     return blocker, False
-            number = changes.get("latest", ledger.latest)
+            number = changes.get("latest", known.latest)
             if call.id is not None:
-                changes["calls"] = [*ledger.calls, [call.id, number]]
-            if not changes or await _swap(state, changes, read.revision):
+                changes["calls"] = [*known.calls, [call.id, number]]
+            if not changes or await swap(state, changes, read.revision):
                 return f"{series}/{number}", True
 
-    async def _settled(self, run_id: str) -> Answer | None:
+    async def settled(self, run_id: str) -> Answer | None:
         with contextlib.suppress(surefoot.OutcomeUnknown, surefoot.Blocked, TimeoutError):
             return await self.peek(run_id)
         return None
 
-    async def _last_unsettled(self, series: str, ledger: _Ledger) -> tuple[str, Status | None]:
+    async def _last_unsettled(self, series: str, known: _Series) -> tuple[str, Status | None]:
         """The latest run, unless an earlier one that had failed is being tried again by its own call."""
-        for number in (*ledger.failed, ledger.latest):
-            status = await self._status(f"{series}/{number}")
+        for number in (*known.failed, known.latest):
+            status = await self.status(f"{series}/{number}")
             if status not in _ENDED:
                 break
         return f"{series}/{number}", status
@@ -164,7 +176,24 @@ class Guard:
     ) -> Answer:
         """Carry out the run, with `send` as its body. Raises `OutcomeUnknown` or `Blocked` to hold the call."""
         effect = self._effect(call.tool, options, settle if lookup else None)
-        return await self._answer(run_id, effect.once(run_id, _Sender(send, lookup), **_normal(call.arguments)))
+        self._awaited.append(run_id)
+        try:
+            return await self._answer(run_id, effect.once(run_id, _Sender(send, lookup), **_normal(call.arguments)))
+        finally:
+            self._awaited.remove(run_id)
+
+    def is_awaited(self, run_id: str) -> bool:
+        return run_id in self._awaited
+
+    async def is_told(self, run_id: str, seen: Seen | None = None) -> bool:
+        """Whether the model has this settled run's outcome."""
+        series, _, number = run_id.rpartition("/")
+        is_being_delivered = run_id in self._delivering
+        known = await self._read(series)
+        return str(known.latest) != number or known.is_spent(await self.settled(run_id), seen, is_being_delivered)
+
+    async def _read(self, series: str) -> _Series:
+        return _Series(**(await self.app.state(_state_name(series)).aio.read()).value)
 
     async def _answer(self, run_id: str, outcome: Awaitable[Any]) -> Answer:
         try:
@@ -187,7 +216,7 @@ class Guard:
         state = self.app.state(_state_name(series))
         try:
             while (read := await state.aio.read()).value.get("latest") == int(number) != read.value.get("delivered"):
-                if await _swap(state, {"delivered": int(number)}, read.revision):
+                if await swap(state, {"delivered": int(number)}, read.revision):
                     return
         finally:
             self._delivering.discard(run_id)
@@ -197,17 +226,26 @@ class Guard:
         series, _, number = run_id.rpartition("/")
         state = self.app.state(_state_name(series))
         while (read := await state.aio.read()).value.get("delivered") == int(number):
-            await _swap(state, {"delivered": 0}, read.revision)
+            await swap(state, {"delivered": 0}, read.revision)
 
     async def claimed(self, call: ToolCall) -> str | None:
         """The run that this very call has claimed, if any."""
-        read = await self.app.state(_state_name(call.series)).aio.read()
-        number = _Ledger(**read.value).number_of(call.id)
+        number = (await self._read(call.series)).number_of(call.id)
         return f"{call.series}/{number}" if number else None
+
+    async def find(self, call: ToolCall) -> str | None:
+        """As `claimed`, for a call in a conversation's history, whose arguments may not be those that were sent."""
+        if run_id := await self.claimed(call):
+            return run_id
+        for name in await self.app.aio.streams(prefix=_state_name(call.prefix)):
+            calls = (await self.app.state(name).aio.read()).value.get("calls", ())
+            if number := _Series(calls=calls).number_of(call.id):
+                return f"{name.removeprefix(_state_name(''))}/{number}"
+        return None
 
     async def peek(self, run_id: str) -> Answer | None:
         """The run's outcome, sending nothing. None if nothing was sent; `OutcomeUnknown` while it is not settled."""
-        status = await self._status(run_id)
+        status = await self.status(run_id)
         if status in (None, Status.QUEUED):
             return None
         if status in (Status.RUNNING, Status.STALLED):
@@ -218,7 +256,7 @@ class Guard:
 
         return await self._answer(run_id, result())
 
-    async def _status(self, run_id: str) -> Status | None:
+    async def status(self, run_id: str) -> Status | None:
         try:
             return await (await self.app.aio.get(run_id)).aio.status()
         except surefoot.NotFound as error:  # only a finished run can be pruned
@@ -229,7 +267,7 @@ class Guard:
         return next(iter(described["calls"]), {})
 
     async def _after_error(self, run_id: str, error: Exception) -> Answer:
-        status = await self._status(run_id)
+        status = await self.status(run_id)
         if status is Status.SUCCEEDED and isinstance(error, surefoot.Conflict | surefoot.NotFound):
             # Its record was pruned, or a business key has other arguments. Neither means that nothing happened.
             error = surefoot.Conflict(f"This call was not sent, as an earlier one may have done the job. {error}")
@@ -275,7 +313,7 @@ def in_workflow() -> bool:
         return False
 
 
-async def _swap(state: Any, changes: dict[str, Any], revision: int) -> bool:
+async def swap(state: Any, changes: dict[str, Any], revision: int) -> bool:
     try:
         # The id lets an agent run inside a step or an effect, which may not write without one.
         await state.aio.set(changes, expect=revision, id=uuid.uuid4().hex)

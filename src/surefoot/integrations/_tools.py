@@ -4,12 +4,15 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar
 
 import surefoot
 from surefoot.integrations._guard import Answer, Guard, Record, Seen, Send, ToolCall
+from surefoot.integrations._lost_replies import raise_if_lost
+from surefoot.integrations._tool_hold import ToolHold, refusal_error
 
 T = TypeVar("T")
 
@@ -17,11 +20,14 @@ APPLIED = "The call was applied. What it returned is not on record."
 HELD = (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError)  # the model must not hear of these as failures
 
 _TAG = "surefoot"
+_SWITCHES = ("hold_tool", "hold_errors")
 
 
 class ToolOptions(TypedDict, total=False):
-    """`key` and `lookup` are called with the tool's arguments. The rest are as for `@app.effect` and `.lookup`."""
+    """`key` and `lookup` are called with the tool's arguments. Those after are as for `@app.effect` and `.lookup`."""
 
+    hold_tool: bool  # while a call is unknown, refuse the tool's other calls in that conversation
+    hold_errors: bool  # an error that the tool reports is unknown too
     key: Callable[..., str]
     lookup: Callable[..., Any]
     settle: Any
@@ -64,16 +70,26 @@ class Tools:
             raise surefoot.Invalid(f"{call.tool} was not called: its key must be a non-empty string, not {run_id!r}.")
         return run_id
 
-    async def call(self, call: ToolCall, send: Send, seen: Seen, record: Record | None = None) -> Answer:
-        """Afterwards, call `delivered`."""
-        options = self.options(call.tool)
-        options.pop("key", None)
+    def raise_if_lost(self, tool: str, text: object, cause: BaseException | None = None) -> None:
+        raise_if_lost(text, cause, hold_errors=self.options(tool).get("hold_errors", False))
+
+    async def call(
+        self, call: ToolCall, send: Send, seen: Seen, record: Record | None = None, told: set[str] | None = None
+    ) -> Answer:
+        """Afterwards, call `delivered`; or else keep in `told` the runs whose outcomes the model has got."""
+        options = {name: value for name, value in self.options(call.tool).items() if name not in ("key", *_SWITCHES)}
+        run_id = self.business_key(call)
+        hold = self._hold(call, seen, told) if self.options(call.tool).get("hold_tool") else None
+        if hold and (refusal := await self._refusal(hold, run_id, record)):
+            return refusal
         find: Any = options.get("lookup")
         pauses: list[surefoot.NotApplied] = []
 
         async def attempt() -> Any:
             if pauses:  # `retries` must not run the tool on past its question
                 raise pauses[0]
+            if hold:
+                await hold.enter()
             try:
                 return await send()
             except surefoot.NotApplied as error:
@@ -85,13 +101,45 @@ class Tools:
             return await found if inspect.isawaitable(found) else found
 
         options["lookup"] = find and lookup
-        if run_id := self.business_key(call):
+        if run_id:
             return await self.guard.send(run_id, call, attempt, **options)
         return await self.guard.call(call, attempt, seen=seen, record=record, **options)
 
+    def _hold(self, call: ToolCall, seen: Seen, told: set[str] | None) -> ToolHold:
+        async def is_told(run_id: str) -> bool:
+            if "key" in self.options(call.tool):  # the key says whether this call is that one
+                return True
+            return await self.guard.is_told(run_id, seen) if told is None else run_id in told
+
+        return ToolHold(self.guard, call, is_told, told)
+
+    async def _refusal(self, hold: ToolHold, business_key: str | None, record: Record | None) -> Answer | None:
+        async def check() -> str | None:
+            return await hold.refusal(business_key or await self.guard.claimed(hold.call))
+
+        if not surefoot.patched("surefoot.hold_tool"):  # the option may be newer than the run that is being replayed
+            return None
+        text = await (record(check) if record else check())
+        return None if text is None else Answer("", error=refusal_error(text))
+
     async def delivered(self, answer: Answer, tool: str) -> None:
-        if "key" not in self.options(tool) and not is_pause(answer.error):
+        if answer.run_id and "key" not in self.options(tool) and not is_pause(answer.error):
             await self.guard.delivered(answer.run_id)
+
+    async def recall(self, call: ToolCall) -> Answer | None:
+        """What came of a call that its conversation left open, sending nothing. None if the guard never sent it.
+
+        While it is not settled, the answer's error says so.
+        """
+        try:
+            run_id = self.business_key(call) or await self.guard.find(call)
+            return await self.guard.peek(run_id) if run_id else None
+        except surefoot.Invalid:  # its key cannot be made
+            return None
+        except surefoot.OutcomeUnknown as unknown:
+            return Answer("", error=unknown)
+        except surefoot.Blocked as blocked:
+            return Answer("", error=surefoot.OutcomeUnknown(f"Do not retry. {blocked}"))
 
 
 def pause(why: str, **facts: Any) -> surefoot.NotApplied:
@@ -131,6 +179,9 @@ def _checked(options: Mapping[str, ToolOptions]) -> Mapping[str, ToolOptions]:
         for option in ("key", "lookup"):
             if not callable(function := rest.pop(option, str)):
                 raise surefoot.Invalid(f"The {option} of {name!r} must be a function, but it is {function!r}.")
+        for option in _SWITCHES:
+            if not isinstance(switch := rest.pop(option, False), bool):
+                raise surefoot.Invalid(f"The {option} of {name!r} must be True or False, but it is {switch!r}.")
         settle = rest.pop("settle", 0)
         surefoot.App().effect(name=name, **rest)(lambda: None).lookup(settle=settle)
     return options
@@ -166,10 +217,15 @@ def unpack(answer: Answer) -> tuple[str, Any]:
 
 async def in_thread(function: Callable[[], T]) -> T:
     """Unlike `asyncio.to_thread`, a call that hangs holds up neither its loop's shutdown nor the process's exit."""
-    return await asyncio.wrap_future(start_thread(function))
+    return await asyncio.wrap_future(_start_thread(function))
 
 
-def start_thread(function: Callable[[], T]) -> Future[T]:
+def run_apart(work: Coroutine[Any, Any, T]) -> T:
+    """Run it to its end on a thread of its own, as the caller's may be running an event loop."""
+    return _start_thread(partial(asyncio.run, work)).result()
+
+
+def _start_thread(function: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -1,20 +1,21 @@
-"""Tool-call middleware for LangGraph's `ToolNode` and LangChain's `create_agent`. See docs/langgraph.md."""
+"""Tool-call middleware for LangGraph's `ToolNode` and LangChain's `create_agent`. See docs/frameworks.md."""
 
 # ruff: noqa: E402
 from surefoot.integrations._extras import require
 
 require("langgraph", "langgraph", "langchain")
 
-import asyncio
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
-from langchain_core.tools import ToolException
+from langchain_core.tools import StructuredTool, ToolException
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.prebuilt.tool_node import ToolCallRequest, msg_content_output
 from langgraph.types import Command, Interrupt
@@ -22,13 +23,15 @@ from langgraph.types import Command, Interrupt
 import surefoot
 from surefoot.integrations import _tools
 from surefoot.integrations._guard import Answer, ToolCall
-from surefoot.integrations._lost_replies import raise_if_lost
 from surefoot.integrations._tools import ToolOptions, Tools
 
 __all__ = ["SurefootMiddleware"]
 
 _DURABILITY = "__pregel_durability"  # the one place where a node can see the mode
 _ANSWERED = "surefoot_run"  # tells a tool's own answer from one that was patched in for a dangling call
+_TOLD = "surefoot_told"  # on a model's message: the open calls whose outcomes it was given
+_NOT_RUN = "The call was cancelled, and changed nothing."
+_NOT_KNOWN = "The call was cut off. Make it again, unchanged, to learn whether it was applied."
 _NOT_SENT_AGAIN = "An identical call had been made earlier, so this one was not sent. The earlier result: "
 _SERDE = JsonPlusSerializer(allowed_msgpack_modules=None)  # revives LangGraph's own safe types, and imports no other
 
@@ -59,6 +62,62 @@ class SurefootMiddleware(AgentMiddleware[Any, Any]):
         tool: Any = _GuardedTool(self._tools, request)
         return tool.marked(await handler(request.override(tool=tool)))
 
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
+        calls = _OpenCalls(self._tools, request)
+        return calls.noted(handler(_tools.run_apart(calls.answered()) if calls else request))
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
+    ) -> Any:
+        calls = _OpenCalls(self._tools, request)
+        return calls.noted(await handler(await calls.answered() if calls else request))
+
+
+class _OpenCalls:
+    """The calls that a cancel or a new message cut off. A provider rejects a request in which one has no answer.
+
+    They are answered in each request rather than in the graph's state, so the model hears when one has been settled.
+    """
+
+    def __init__(self, tools: Tools, request: ModelRequest[Any]) -> None:
+        self._tools = tools
+        self._request = request
+        self._open = [call for call in _calls(request.messages) if call.answer is None]
+        self._told: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    async def answered(self) -> ModelRequest[Any]:
+        messages = list(self._request.messages)
+        for call in reversed(self._open):
+            messages.insert(call.position + 1, await self._answer(call))
+        return self._request.override(messages=messages)
+
+    async def _answer(self, call: "_Call") -> ToolMessage:
+        name, id = call.asked["name"], call.asked["id"] or ""
+        tool = next((each for each in self._request.tools if getattr(each, "name", None) == name), None)
+        thread = str(get_config().get("configurable", {}).get("thread_id", ""))
+        answer = await self._tools.recall(ToolCall(thread, name, _defaults(tool) | call.asked["args"], call.id))
+        if answer is None:
+            has_own_guard = any(hasattr(each, "once") for each in _functions(tool))
+            return ToolMessage(_NOT_KNOWN if has_own_guard else _NOT_RUN, name=name, tool_call_id=id, status="error")
+        if not answer.run_id:  # unknown, which is no failure
+            return ToolMessage(str(answer.error), name=name, tool_call_id=id)
+        self._told.append(call.id)
+        try:
+            result = _revived(answer, name, id)
+        except ToolException as error:
+            return ToolMessage(str(error), name=name, tool_call_id=id, status="error")
+        except ParentCommand as command:
+            result = command.args[0]
+        return next(_tool_messages(result, id), ToolMessage(_tools.APPLIED, name=name, tool_call_id=id))
+
+    def noted(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
+        for message in response.result if self._told else ():
+            message.response_metadata[_TOLD] = self._told
+        return response
+
 
 class _GuardedTool:
     """Stands in for the tool during one call.
@@ -73,10 +132,17 @@ class _GuardedTool:
         self._request = request
         self._name = request.tool_call["name"]
         self._run_id: str | None = None
-        functions = (getattr(self._tool, name, None) for name in ("func", "coroutine"))
-        self._is_effect = tools.is_effect(self._name, *functions)
+        self._handled: ToolException | None = None
+        self._is_effect = tools.is_effect(self._name, *_functions(self._tool))
+        if self._is_effect and type(self._tool) is StructuredTool and self._tool.handle_tool_error:
+            self._tool = self._tool.model_copy(update={"handle_tool_error": self._handle})
         if self._is_effect and "key" not in tools.options(self._name):
             _insist_on_stable_ids(self._name, request.runtime.config.get("configurable", {}))
+
+    def _handle(self, error: ToolException) -> Any:
+        """The tool's own `handle_tool_error`, which would leave nothing of the exception but a message."""
+        self._handled, own = error, getattr(self._request.tool, "handle_tool_error", True)
+        return own(error) if callable(own) else str(error) if own is True else own
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tool, name)
@@ -92,10 +158,7 @@ class _GuardedTool:
         try:
             if not self._is_effect:
                 return call()
-            # On a thread of its own, as this one may be running an event loop.
-            return _tools.start_thread(
-                lambda: asyncio.run(self._guarded(input, lambda: _tools.in_thread(call)))
-            ).result()
+            return _tools.run_apart(self._guarded(input, lambda: _tools.in_thread(call)))
         except _tools.HELD as held:
             raise self._interrupt(held) from None
 
@@ -120,12 +183,13 @@ class _GuardedTool:
         unsent: list[Exception] = []
 
         async def send() -> Any:
+            self._handled = None
             try:
                 output = await invoke()
             except ParentCommand as command:
                 return _stored("parent_command", command.args[0], input["id"])
             except ToolException as error:
-                raise_if_lost(str(error))
+                self._tools.raise_if_lost(self._name, str(error), error)
                 return _tools.tagged("tool_exception", str(error))
             except Exception as error:
                 if not isinstance(error, GraphBubbleUp) and not _refused_input(error):
@@ -133,7 +197,7 @@ class _GuardedTool:
                 unsent.append(error)
                 raise _tools.pause(f"The tool stopped with {type(error).__name__}.") from None
             if isinstance(output, ToolMessage) and output.status == "error":
-                raise_if_lost(output.text)
+                self._tools.raise_if_lost(self._name, output.text, self._handled)
             returned.append(output)
             return _stored("output", output, input["id"])
 
@@ -142,7 +206,7 @@ class _GuardedTool:
         await self._tools.delivered(answer, self._name)
         if unsent and answer.error is not None:
             raise unsent[-1]
-        self._run_id = answer.run_id
+        self._run_id = answer.run_id or None
         if returned and answer.error is None and answer.value == _stored("output", returned[-1], input["id"]):
             return returned[-1]
         result = _revived(answer, self._name, input["id"])
@@ -152,10 +216,8 @@ class _GuardedTool:
 
     def _arguments(self, input: dict[str, Any]) -> dict[str, Any]:
         """What the model asked for, with defaults filled in and without what the graph injects."""
-        schema = self._tool.args
-        defaults = {name: each["default"] for name, each in schema.items() if _has_default(each)}
-        asked = self._request.tool_call["args"]
-        return defaults | {
+        schema, asked = self._tool.args, self._request.tool_call["args"]
+        return _defaults(self._tool) | {
             name: input["args"].get(name, value) if name in schema else value for name, value in asked.items()
         }
 
@@ -181,21 +243,16 @@ class _History:
         self.thread = str(request.runtime.config.get("configurable", {}).get("thread_id", ""))
         self.call_id = f"{info.task_id if info else ''}:{own_id}"
         self.is_doubtful = False  # an identical call has an answer that may or may not be the tool's own
-        self._answers: dict[str, ToolMessage | None] = {}
-        self._siblings: Collection[str] = ()
-        asked: dict[str | None, str] = {}  # some models use the same call id in every message
-        for position, message in enumerate(_messages(request.state)):
-            if isinstance(message, AIMessage):
-                ids = {each["id"]: f"{message.id or position}:{each['id']}" for each in message.tool_calls}
-                asked |= ids
-                self._answers |= dict.fromkeys(ids.values())
-                if own_id in ids:
-                    self.call_id, self._siblings = ids[own_id], set(ids.values())
-            elif isinstance(message, ToolMessage) and message.tool_call_id in asked:
-                self._answers[asked[message.tool_call_id]] = message
+        messages = list(_messages(request.state))
+        calls = _calls(messages)
+        self._answers = {call.id: call.answer for call in calls}
+        self._certain = {id for message in messages for id in message.response_metadata.get(_TOLD, ())}
+        if own := next((call for call in reversed(calls) if call.asked["id"] == own_id), None):
+            self.call_id = own.id
+            self._certain |= {call.id for call in calls if call.position == own.position}
 
     def seen(self, call_id: str, outcome: Answer | None) -> bool | None:
-        if call_id in self._siblings:
+        if call_id in self._certain:
             return True
         if call_id not in self._answers:
             return None
@@ -205,6 +262,27 @@ class _History:
         is_own = _ANSWERED in answer.response_metadata or _NOT_SENT_AGAIN in answer.content
         self.is_doubtful = not is_own
         return is_own
+
+
+@dataclass
+class _Call:
+    id: str  # with its message's, since some models use the same call id in every message
+    position: int  # of its message
+    asked: Any
+    answer: ToolMessage | None = None
+
+
+def _calls(messages: Sequence[BaseMessage]) -> list[_Call]:
+    calls: list[_Call] = []
+    newest: dict[str | None, _Call] = {}
+    for position, message in enumerate(messages):
+        if isinstance(message, AIMessage):
+            for asked in message.tool_calls:
+                calls.append(_Call(f"{message.id or position}:{asked['id']}", position, asked))
+                newest[asked["id"]] = calls[-1]
+        elif isinstance(message, ToolMessage) and message.tool_call_id in newest:
+            newest[message.tool_call_id].answer = message
+    return calls
 
 
 def _messages(state: Any) -> Iterator[BaseMessage]:
@@ -231,8 +309,13 @@ def _insist_on_stable_ids(tool: str, configurable: Mapping[str, Any]) -> None:
     )
 
 
-def _has_default(schema: object) -> bool:
-    return isinstance(schema, Mapping) and "default" in schema
+def _functions(tool: object) -> list[object]:
+    return [getattr(tool, name, None) for name in ("func", "coroutine")]
+
+
+def _defaults(tool: object) -> dict[str, Any]:
+    schemas = getattr(tool, "args", {}).items()
+    return {name: each["default"] for name, each in schemas if isinstance(each, Mapping) and "default" in each}
 
 
 def _refused_input(error: Exception) -> bool:

@@ -367,6 +367,28 @@ def test_an_error_that_shows_that_the_tool_had_begun_is_unknown(rig):
         assert rig.served(id, f"tool {id}", **reply)["result"]["_meta"]["surefoot/outcome"] == "unknown"
 
 
+def test_an_error_that_a_bridge_may_have_made_up_or_that_answers_a_task_is_unknown(rig):
+    rig.start()
+    for id, (code, params) in enumerate([(-32600, {}), (-32700, {}), (-32602, {"task": {}})]):
+        rig.sent(id, f"tool {id}", **params)
+        rig.server.send(id=id, error={"code": code, "message": "no"})
+        assert rig.outcome() == "unknown"
+
+
+def test_hold_tool_holds_other_arguments_until_the_client_has_heard_what_was_applied(rig, app):
+    rig.start("--hold-tool")
+    for id in (1, 2):
+        assert rig.served(id, "pay", {"n": id})["result"] == DONE
+    rig.served(3, "pay", {"n": 3}, error={"code": -32603, "message": "boom"})
+    rig.call(4, "pay", {"n": 4})
+    assert rig.client.hear()["result"]["content"][0]["text"].startswith("Do not retry")
+    assert rig.served(5, "other")["result"] == DONE
+    run_that_is(app, "unknown").resolve("applied", result="paid")
+    rig.call(6, "pay", {"n": 4})
+    assert '{"n": 3}, its result was "paid"' in rig.client.hear()["result"]["content"][0]["text"]
+    assert rig.served(7, "pay", {"n": 4})["result"] == DONE
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_cancel_that_crosses_the_answer_makes_the_next_call_no_repeat(rig, restarts):
     rig.start()

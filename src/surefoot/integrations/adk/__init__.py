@@ -1,4 +1,4 @@
-"""A session service and a tool-guarding plugin for Google's Agent Development Kit. See docs/adk.md."""
+"""A session service and a tool-guarding plugin for Google's Agent Development Kit. See docs/frameworks.md."""
 
 # ruff: noqa: E402
 from surefoot.integrations._extras import require

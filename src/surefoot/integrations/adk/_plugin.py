@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +17,8 @@ from google.genai import types
 import surefoot
 from surefoot.integrations import _tools
 from surefoot.integrations._guard import Answer, ToolCall
-from surefoot.integrations._lost_replies import mcp_error_text, raise_if_lost
+from surefoot.integrations._intercept import intercept
+from surefoot.integrations._lost_replies import mcp_error_text, proves_refusal
 from surefoot.integrations._tools import ToolOptions, Tools
 from surefoot.integrations.adk._history import ABORTED, UNSETTLED, Asked, History, as_data
 
@@ -27,6 +29,7 @@ _HELD_KEY = "temp:surefoot_held:"
 _NOT_RUN = {"status": "cancelled", "message": "The call was cancelled, and changed nothing."}
 
 _guards: WeakKeyDictionary[ToolContext, "SurefootPlugin"] = WeakKeyDictionary()
+_mcp_endings: ContextVar[list[Exception | None]] = ContextVar("surefoot.mcp_endings")  # of the call's requests
 
 
 class SurefootPlugin(BasePlugin):
@@ -45,9 +48,9 @@ class SurefootPlugin(BasePlugin):
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
     ) -> None:
-        run = vars(tool).get("run_async")
-        if not (isinstance(run, _Interceptor) and run.tool is tool):
-            vars(tool)["run_async"] = _Interceptor(tool, run.own if isinstance(run, _Interceptor) else run)
+        intercept(tool, "run_async", _around_tool)
+        if hasattr(tool, "_call_tool_on_session"):
+            intercept(tool, "_call_tool_on_session", _around_mcp_request)
         _guards[tool_context] = self
 
     async def _run(self, tool: BaseTool, args: dict[str, Any], context: ToolContext, invoke: Invoke) -> Any:
@@ -67,9 +70,7 @@ class SurefootPlugin(BasePlugin):
 
         async def send() -> Any:
             try:
-                result = await invoke()
-                raise_if_lost(_error_text(result))
-                returned.append(result)
+                returned.append(await self._checked(tool, invoke, context))
             except BaseException as error:
                 if type(error).__name__ != "NodeInterruptedError":  # ADK does not export it
                     raise
@@ -88,6 +89,23 @@ class SurefootPlugin(BasePlugin):
             return returned[-1]
         result, changes = _revived(answer, actions, context.state.to_dict())
         context.state.update(changes)
+        return result
+
+    async def _checked(self, tool: str, invoke: Invoke, context: ToolContext) -> Any:
+        """The tool's result, unless that is an error after which it may have acted. ADK's own tools return theirs."""
+        endings: list[Exception | None] = []
+        token = _mcp_endings.set(endings)
+        try:
+            result = await invoke()
+        finally:
+            _mcp_endings.reset(token)
+        is_declined = context.tool_confirmation is not None and not context.tool_confirmation.confirmed
+        if (text := _error_text(result)) is None or is_declined or context.actions.requested_tool_confirmations:
+            return result
+        cause = endings[-1] if endings else None
+        if endings and mcp_error_text(result) is None and not (cause and proves_refusal(cause)):
+            raise RuntimeError(f"The tool's request was sent, and then: {text}") from cause
+        self._tools.raise_if_lost(tool, text, cause)
         return result
 
     async def on_user_message_callback(
@@ -152,22 +170,27 @@ class SurefootPlugin(BasePlugin):
         return True
 
 
-class _Interceptor:
-    """Takes the place of a tool's `run_async`, and guards the calls that a plugin has announced.
+async def _around_tool(tool: BaseTool, run: Any, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
+    """Guards the calls that a plugin has announced.
 
     ADK has no hook around a tool. Running the tool from `before_tool_callback` would skip the agent's own callbacks
     and ADK's request for confirmation.
     """
+    invoke = partial(run, args=args, tool_context=tool_context)
+    plugin = _guards.pop(tool_context, None) if isinstance(tool_context, ToolContext) else None
+    return await (plugin._run(tool, args, tool_context, invoke) if plugin else invoke())
 
-    def __init__(self, tool: BaseTool, own: Any) -> None:
-        self.tool = tool
-        self.own = own  # a `run_async` that the instance had already
 
-    async def __call__(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
-        run = self.own or partial(type(self.tool).run_async, self.tool)
-        invoke = partial(run, args=args, tool_context=tool_context)
-        plugin = _guards.pop(tool_context, None) if isinstance(tool_context, ToolContext) else None
-        return await (plugin._run(self.tool, args, tool_context, invoke) if plugin else invoke())
+async def _around_mcp_request(tool: BaseTool, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """An MCP tool returns any exception as text, without its type or its code."""
+    endings = _mcp_endings.get([])
+    try:
+        result = await request(*args, **kwargs)
+    except Exception as error:
+        endings.append(error)
+        raise
+    endings.append(None)
+    return result
 
 
 def _asked_by_a_node(tool: str, args: dict[str, Any], context: ToolContext) -> Asked:
@@ -194,9 +217,8 @@ def _defaults(context: InvocationContext, author: str, tool: str) -> dict[str, A
 
 
 def _error_text(result: Any) -> object:
-    """ADK's own tools return their errors."""
     if isinstance(result, dict):
-        return mcp_error_text(result) or result.get("error")
+        return result.get("error") or mcp_error_text(result)
     return result if isinstance(result, str) and result.startswith("Error running sub-agent") else None
 
 

@@ -4,6 +4,7 @@ A session's stream opens with "created" and "state", and then has one "event" fo
 changes to shared keys commit together.
 """
 
+import asyncio
 import json
 import re
 import time
@@ -11,6 +12,7 @@ import uuid
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, unquote
+from weakref import WeakValueDictionary
 
 import msgspec
 from google.adk.errors import StaleSessionError
@@ -18,12 +20,12 @@ from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
+from google.adk.sessions._session_util import make_json_safe_state
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 import surefoot
 from surefoot.integrations._guard import UNFIT
 from surefoot.integrations._tools import app_or_default
-from surefoot.integrations.adk._history import as_data
 
 _SCOPES = ("app:", "user:")
 _OPENING_EVENTS = 2
@@ -69,13 +71,14 @@ class SurefootSessionService(BaseSessionService):
         if app is not None and uri is not None:
             raise surefoot.Invalid("SurefootSessionService takes an app or a uri, not both.")
         self._app = app_or_default(app) if uri is None else surefoot.App(_store_of(uri))
+        self._appending: WeakValueDictionary[tuple[int, int], asyncio.Lock] = WeakValueDictionary()
 
     async def create_session(
         self, *, app_name: str, user_id: str, state: dict[str, Any] | None = None, session_id: str | None = None
     ) -> Session:
         session_id = (session_id or "").strip() or str(uuid.uuid4())
         stream, life = self._stream(app_name, user_id, session_id), uuid.uuid4().hex
-        changes = as_data({key: value for key, value in (state or {}).items() if not key.startswith("temp:")})
+        changes = _lasting(state or {})
         entries = [
             stream.entry("created", life, id="created", expect=0),
             stream.entry("state", {"changes": changes, "timestamp": time.time()}, id="state"),
@@ -124,7 +127,10 @@ class SurefootSessionService(BaseSessionService):
     async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
         """All or none. An event that is stored already is not stored again, so a failed call can be made again."""
         whole = [event for event in events if not event.partial]
-        if whole:
+        if not whole:
+            return list(events)
+        # Parallel agents share one `Session` object, and each append must start from what the last one left in it.
+        async with self._appending.setdefault((id(asyncio.get_running_loop()), id(session)), asyncio.Lock()):
             view = await self._view(session)
             before = view.revision
             revisions = await self._commit(session, view, [_stored(event) for event in whole])
@@ -191,7 +197,12 @@ class SurefootSessionService(BaseSessionService):
             _missing(session.id)
         if folded["time"] != session.last_update_time:
             raise StaleSessionError(f"Session {session.id!r} has changed since this copy was made. Get it again.")
-        return _View(folded["life"], revision)
+        view = _View(folded["life"], revision)
+        values = _lasting(session.state)
+        for scope in _SCOPES:  # and only its values tell which changes to shared keys it has seen
+            keys, _ = await _project(self._scope(scope, session.app_name, session.user_id), _shared)
+            view.written |= {key: at for key, (value, at, _) in keys.items() if key in values and values[key] == value}
+        return view
 
     async def _load(self, app_name: str, user_id: str, session_id: str) -> Session | None:
         folded, revision = await _project(self._stream(app_name, user_id, session_id), _session)
@@ -243,8 +254,13 @@ def _in_scope(changes: dict[str, Any], scope: str) -> dict[str, Any]:
     return {key: value for key, value in changes.items() if key.startswith(scope)}
 
 
+def _lasting(state: dict[str, Any]) -> dict[str, Any]:
+    """In the form that ADK's own services store."""
+    return make_json_safe_state({key: value for key, value in state.items() if not key.startswith("temp:")})
+
+
 def _stored(event: Event) -> dict[str, Any]:
-    lasting = {key: value for key, value in event.actions.state_delta.items() if not key.startswith("temp:")}
+    lasting = _lasting(event.actions.state_delta)
     event = event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": lasting})})
     return json.loads(event.model_dump_json(exclude_none=True))  # type: ignore[no-any-return]
 

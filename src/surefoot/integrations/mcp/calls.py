@@ -11,6 +11,7 @@ from typing import Any
 import surefoot
 from surefoot.integrations._guard import Answer, Guard, ToolCall
 from surefoot.integrations._registry import registered
+from surefoot.integrations._tool_hold import ToolHold
 from surefoot.integrations.mcp import wire
 from surefoot.integrations.mcp.exchange import Exchange
 from surefoot.integrations.mcp.policy import Policy
@@ -78,10 +79,15 @@ class Calls:
 
     async def _as_effect(self, exchange: Exchange) -> None:
         call = ToolCall(self._policy.name, exchange.tool, exchange.arguments)
-        if call.series in self._marking:  # the client can repeat a call before we have learnt that it got the last
-            await asyncio.wait([self._marking[call.series]])
+        # The client can call again before we have learnt that it got the last answer.
+        if marks := [mark for series, mark in self._marking.items() if series.startswith(call.prefix)]:
+            await asyncio.wait(marks)
+        hold = ToolHold(self._guard, call, self._guard.is_told) if self._policy.hold_tool else None
+        if hold and (refusal := await hold.refusal(None)):
+            await self._say(exchange, "not_sent", refusal)
+            return
         try:
-            answer = await self._guard.call(call, lambda: self._attempt(exchange), **self._policy.supervision)
+            answer = await self._guard.call(call, lambda: self._attempt(exchange, hold), **self._policy.supervision)
         except (surefoot.OutcomeUnknown, surefoot.Blocked) as held:
             await self._hold(exchange, held)
             return
@@ -91,7 +97,9 @@ class Calls:
         else:
             await self._mark(answer.run_id, lambda: self._deliver(exchange, reply, answer.run_id))
 
-    async def _attempt(self, exchange: Exchange) -> Any:
+    async def _attempt(self, exchange: Exchange, hold: ToolHold | None) -> Any:
+        if hold:
+            await hold.enter()
         result = await exchange.send()
         if exchange.is_called_off:
             self._untold[exchange.run_id] = result

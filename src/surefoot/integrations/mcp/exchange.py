@@ -71,8 +71,10 @@ class Exchange:
     def _accept(self, reply: wire.Message | str) -> Any:
         if isinstance(reply, str):
             raise ConnectionError(reply)
-        raise_if_lost(reply.error.get("message") or mcp_error_text(reply.result))
-        if reply.is_refusal and not self.is_called_off:
+        raise_if_lost(mcp_error_text(reply.result))
+        # Asked for a task, the TypeScript SDK runs a plain tool, and then calls its result invalid parameters.
+        may_have_run = "task" in self.request.params and reply.error.get("code") == wire.INVALID_PARAMS
+        if reply.is_refusal and not (self.is_called_off or may_have_run):
             self.accepted = reply
             raise surefoot.NotApplied(str(reply.error.get("message", "The server asked for more input first.")))
         doubts_errors = self._hold_errors or self.is_called_off  # it may mean no more than "interrupted"

@@ -13,6 +13,7 @@ class Policy:
     read_only: Collection[str]
     trust_hints: bool
     hold_errors: bool
+    hold_tool: bool
     supervision: dict[str, Any]  # options of a step or an effect
     _listed: dict[str, dict[str, Any]] = field(default_factory=dict)
 

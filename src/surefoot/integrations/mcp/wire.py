@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
+from surefoot.integrations._lost_replies import is_json_rpc_refusal
 from surefoot.integrations.mcp.pipes import Oversized
 
 Id = str | int | float
 
-PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
-# The request was turned away: as JSON-RPC defines, or for its headers, capabilities or version, or to log in first.
-_REFUSALS = (PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, -32020, -32021, -32022, -32042)
+PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32602, -32603
 
 _ID = rb'"id"\s*:\s*(-?\d{1,18}|"[ !#-\[\]-~]*")\s*'
 _VERSION = rb'\s*"jsonrpc"\s*:\s*"2\.0"\s*'
@@ -53,7 +52,8 @@ class Message:
     @property
     def is_refusal(self) -> bool:
         """The server did not carry the call out: it turned it away, or wants it again with more input."""
-        return self.error.get("code") in _REFUSALS or self.result.get("resultType") == "input_required"
+        is_turned_away = is_json_rpc_refusal(self.error.get("code"), self.error.get("message"))
+        return is_turned_away or self.result.get("resultType") == "input_required"
 
 
 def as_id(value: object) -> Id | None:

@@ -1,4 +1,4 @@
-"""A durability capability for Pydantic AI. See docs/pydantic-ai.md."""
+"""A durability capability for Pydantic AI. See docs/frameworks.md."""
 
 # ruff: noqa: E402
 from surefoot.integrations._extras import require
@@ -7,7 +7,7 @@ require("pydantic-ai", "pydantic-ai-slim")
 
 import copy
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_ai import Agent, RunContext, exceptions
@@ -23,7 +23,7 @@ from pydantic_ai.durable_exec import (
     RoleBasedOperationConfig,
     ToolsetCallToolId,
 )
-from pydantic_ai.messages import AgentStreamEvent, PartDeltaEvent, PartStartEvent
+from pydantic_ai.messages import AgentStreamEvent, ModelResponse, PartDeltaEvent, PartStartEvent
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.run import AgentRunResult
 from pydantic_ai.tools import AgentDepsT
@@ -32,8 +32,10 @@ from pydantic_ai.toolsets import AbstractToolset
 import surefoot
 from surefoot.integrations._guard import in_workflow
 from surefoot.integrations._registry import registered
+from surefoot.integrations._steps import emit_text
 from surefoot.integrations._tools import ToolOptions, Tools
-from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units, stop_if_held
+from surefoot.integrations.pydantic_ai._outcomes import CODEC
+from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units, note_response, stop_if_held
 
 __all__ = ["SurefootDurability", "durable_run"]
 
@@ -45,7 +47,7 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
     """
 
     engine_spec = DurabilityEngineSpec(
-        engine_name="Surefoot", durable_unit_noun="step", durable_container_noun="workflow", codec=JSON_CODEC
+        engine_name="Surefoot", durable_unit_noun="step", durable_container_noun="workflow", codec=CODEC
     )
 
     def __init__(
@@ -61,7 +63,7 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
         name: str | None = None,
     ) -> None:
         super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
-        self._units = Units(Tools(app, read_only, options), model_options or {})
+        self._units = Units(Tools(app, read_only, options), model_options)
         self._is_streaming = stream
         self._own_handler = event_stream_handler
 
@@ -90,7 +92,18 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         stop_if_held()
+        await self._units.recall(ctx, request_context.messages)
         return await super().before_model_request(ctx, request_context)
+
+    async def after_model_request(
+        self, ctx: RunContext[AgentDepsT], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        note_response(response)
+        return await super().after_model_request(ctx, request_context=request_context, response=response)
+
+    def get_run_clock(self) -> Callable[[], datetime] | None:
+        """For `timeout=`. The clock that stamps messages stands still between responses."""
+        return (lambda: datetime.now(UTC)) if self.in_durable_context else None
 
     def get_default_run_id(self) -> str | None:
         try:
@@ -141,8 +154,7 @@ def _emit(event: AgentStreamEvent) -> None:
     if kind != "text":
         surefoot.emit({"part": kind})
     elif isinstance(content, str):
-        for start in range(0, len(content), 4000):  # an emitted value has a limit
-            surefoot.emit(content[start : start + 4000])
+        emit_text(content)
 
 
 class _Backend(JournalCallableOperationBackend[dict[str, Any]]):
@@ -184,7 +196,7 @@ async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **
 
     async def run() -> Any:
         results.append(await agent.run(prompt, **kwargs))
-        return JSON_CODEC.dump(result_type, results[-1])
+        return CODEC.dump(result_type, results[-1])
 
     async def workflow(prompt: Any, run: Any) -> Any:
         return await run()
@@ -196,7 +208,7 @@ async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **
 
     durable = registered(app, "agent", f"{capability.name}.run", {}, register)
     stored = await durable.run(id, JSON_CODEC.dump(Any, prompt), run)
-    return results[-1] if results else JSON_CODEC.load(result_type, stored)
+    return results[-1] if results else CODEC.load(result_type, stored)
 
 
 def _is_annotation(output_type: object) -> bool:

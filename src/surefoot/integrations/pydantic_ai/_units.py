@@ -1,41 +1,42 @@
-"""Carries out Pydantic AI's units of work as steps and effects.
-
-A tool's outcome has the form that Pydantic AI gives its durable engines: a dict with a "kind", in which the
-framework's control-flow exceptions are data.
-"""
+"""Carries out Pydantic AI's units of work as steps and effects."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import copy
+from collections.abc import AsyncIterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext, exceptions
-from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult
-from pydantic_ai.messages import ModelResponse, RetryPromptPart, ToolReturn, ToolReturnPart
+from pydantic_ai._utils import override_now_utc
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
-from pydantic_core import to_jsonable_python
+from pydantic_ai.usage import RunUsage
 
 import surefoot
 from surefoot.integrations import _tools
 from surefoot.integrations._guard import Answer, ToolCall, in_workflow
-from surefoot.integrations._lost_replies import raise_if_lost
-from surefoot.integrations._registry import registered
+from surefoot.integrations._steps import Body, Steps, in_a_body
 from surefoot.integrations._tools import Tools
-
-Body = Callable[[], Awaitable[Any]]
+from surefoot.integrations.pydantic_ai import _outcomes
+from surefoot.integrations.pydantic_ai._history import Asked, History, calls_in
+from surefoot.integrations.pydantic_ai._outcomes import CODEC, as_data
 
 _KEPT_TYPES = (exceptions.AgentRunError, exceptions.UserError, exceptions.ModelRetry, exceptions.ToolFailed)
-_STEP_OPTIONS = ("retries", "backoff", "deadline", "timeout", "grace", "on_stall")
 
 
 @dataclass
 class _AgentRun:
-    """Its calls so far, by call id."""
-
-    answered: dict[str, tuple[Answer, str]] = field(default_factory=dict)  # with the tool's name
+    answered: dict[str, tuple[Answer, str]] = field(default_factory=dict)  # by call id, with the tool's name
     held: dict[str | None, Exception] = field(default_factory=dict)
+    time: datetime | None = None  # in a workflow: when the run began, or the model last responded
+    has_recalled: bool = False
+
+    def now(self) -> datetime:
+        """The clock that stamps messages. A replay must stamp them alike, or it could not pass them to a call."""
+        return self.time if self.time and in_workflow() else datetime.now(UTC)
 
 
 _agent_run: ContextVar[_AgentRun] = ContextVar("surefoot.agent_run")
@@ -51,33 +52,29 @@ def stop_if_held() -> None:
         raise error
 
 
+def note_response(response: ModelResponse) -> None:
+    if time := (run := _this_run()).time:
+        run.time = max(time, response.timestamp.astimezone(UTC))
+
+
 class Units:
-    def __init__(self, tools: Tools, model_options: Mapping[str, Any]) -> None:
-        if unknown := set(model_options) - set(_STEP_OPTIONS):
-            raise surefoot.Invalid(f"model_options has no {unknown.pop()!r}. It takes: {', '.join(_STEP_OPTIONS)}.")
-        surefoot.App().step(**model_options)  # checks the values
+    def __init__(self, tools: Tools, model_options: Mapping[str, Any] | None) -> None:
         self.tools = tools
-        self._model_options = model_options
+        self._steps = Steps(tools.app, model_options, _KEPT_TYPES)
 
     async def step(self, name: str, body: Body, facts: tuple[Any, ...], *, is_model: bool = False) -> Any:
-        return await self._step(name, _place(facts), body, self._model_options if is_model else {})
-
-    async def _step(self, name: str, place: Any, body: Body, options: Mapping[str, Any]) -> Any:
-        async def unit(place: Any, body: Any) -> Any:
-            return await body()
-
-        def register(name: str) -> Any:
-            return self.tools.app.step(name=name, ignore=("body",), raises=_KEPT_TYPES, **options)(unit)
-
-        return await registered(self.tools.app, "step", name, options, register)(place, body)
+        return await (self._steps.model_request if is_model else self._steps.run)(name, _place(facts), body)
 
     @contextlib.asynccontextmanager
     async def agent_run(self, ctx: RunContext[Any]) -> AsyncIterator[None]:
         """The conversation keeps a tool's outcome only if the agent's run returns."""
-        this_run = _AgentRun()
+        # Runs that an earlier release began have no record of their time, nor of interrupted calls.
+        is_new = surefoot.patched("surefoot.messages")
+        this_run = _AgentRun(time=surefoot.now() if is_new and in_workflow() else None, has_recalled=not is_new)
         token = _agent_run.set(this_run)
         try:
-            yield
+            with override_now_utc(this_run.now):
+                yield
             stop_if_held()
         finally:
             _agent_run.reset(token)
@@ -86,46 +83,94 @@ class Units:
             for answer, tool in this_run.answered.values():
                 await self.tools.delivered(answer, tool)
 
-        if this_run.answered and not _in_a_body():  # a step may be tried again, with its conversation from the start
-            await self._step("surefoot.delivered", ctx.run_id, mark, {})
+        if this_run.answered and not in_a_body():
+            await self._steps.run("surefoot.delivered", ctx.run_id, mark)
+
+    async def recall(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> None:
+        """Give calls that an earlier run left "interrupted" their true outcomes, in place. Once for each run."""
+        this_run = _this_run()
+        interrupted = [each for each in calls_in(messages) if each.outcome == "interrupted"]
+        was_done, this_run.has_recalled = this_run.has_recalled, True
+        if was_done or not interrupted:
+            return
+
+        async def outcomes() -> list[Any]:
+            return [await self._recalled(ctx, asked) for asked in interrupted]
+
+        found = await (self._steps.run("surefoot.recall", ctx.run_id, outcomes) if in_workflow() else outcomes())
+        for asked, outcome in zip(interrupted, found, strict=True):
+            if outcome is not None and isinstance(part := asked.answer, ToolReturnPart):
+                _tell(part, outcome)
+
+    async def _recalled(self, ctx: RunContext[Any], asked: Asked) -> dict[str, Any] | None:
+        arguments = as_data(asked.call.args_as_dict())
+        answer = await self.tools.recall(ToolCall(_conversation(ctx), asked.call.tool_name, arguments, asked.id))
+        if answer is None or _tools.is_pause(answer.error):
+            return None
+        return _outcomes.from_answer(answer) if answer.run_id else {"kind": "unknown", "message": str(answer.error)}
 
     async def call_tool(
         self, name: str, arguments: dict[str, Any], ctx: RunContext[Any], tool: Any, body: Body, kind: str
     ) -> Any:
-        history = _History(ctx)
+        if not in_workflow():
+            return await self._call_tool(name, arguments, ctx, tool, body, kind)
+        # What the tool adds to the usage, as by running another agent, is recorded with its outcome. It adds to a
+        # copy, since other tools run beside it.
+        total = ctx.usage
+
+        async def counted() -> Any:
+            before = copy.deepcopy(total)
+            ctx.usage = own = copy.deepcopy(total)
+            outcome = await body()
+            used = own - before
+            return outcome | {"usage_delta": CODEC.dump(RunUsage, used)} if used.has_values() else outcome
+
+        try:
+            outcome = await self._call_tool(name, arguments, ctx, tool, counted, kind)
+        finally:
+            ctx.usage = total
+        if used := outcome.get("usage_delta"):
+            total.incr(CODEC.load(RunUsage, used))
+        return outcome
+
+    async def _call_tool(
+        self, name: str, arguments: dict[str, Any], ctx: RunContext[Any], tool: Any, body: Body, kind: str
+    ) -> Any:
+        history = History(ctx, _this_run().answered)
         name, place = history.tool_name or name, _place((ctx,))
         if not self.tools.is_effect(name, _function(tool)):
-            options = {key: value for key, value in self.tools.options(name).items() if key in _STEP_OPTIONS}
-            return await self._step(f"{name} (read-only)", place, body, options)
+            return await self._steps.read_only_tool(name, place, body, self.tools.options(name))
 
         async def send() -> Any:
-            outcome = await body()
+            with _outcomes.raised() as errors:
+                outcome = await body()
             if outcome["kind"] == "approval_required":  # a deferred call is not run again, and may have begun its work
                 raise _tools.pause("The tool paused to ask for approval.", outcome=outcome)
-            _raise_if_unknown(outcome, arguments, kind)
-            is_plain = outcome["kind"] == "tool_return" and not any(
-                outcome[key] for key in outcome.keys() - {"kind", "result"}
-            )
-            return _tools.plain(outcome["result"]) if is_plain else _tools.tagged("outcome", outcome)
+            if outcome["kind"] in ("model_retry", "tool_failed"):
+                self.tools.raise_if_lost(name, outcome["message"], errors[-1] if errors else None)
+            if outcome["kind"] == "validation_error":
+                _raise_if_from_the_body(outcome, arguments, kind)
+            return _outcomes.stored(outcome)
 
-        call = ToolCall(ctx.conversation_id or ctx.run_id or "", name, _as_data(arguments), history.call_id)
-        record = partial(self._step, "surefoot.claim", place, options={"deadline": None})
-        answer = await self.tools.call(call, send, history.seen, record)
+        call = ToolCall(_conversation(ctx), name, as_data(arguments), history.call_id)
+        answer = await self.tools.call(call, send, history.seen, partial(self._steps.claim, place))
         if pause := getattr(answer.error, "outcome", None):
             return pause
         _this_run().answered[history.call_id] = answer, name
-        form, content = _tools.unpack(answer)
-        if form == "error":
-            return {"kind": "tool_failed", "message": content}
-        return content if form == "outcome" else {"kind": "tool_return", "result": content}
+        return _outcomes.from_answer(answer)
 
 
-def _in_a_body() -> bool:
-    try:
-        current = surefoot.current()
-    except surefoot.NoRun:
-        return False
-    return bool(current.run_id) and not current.in_workflow
+def _conversation(ctx: RunContext[Any]) -> str:
+    return ctx.conversation_id or ctx.run_id or ""
+
+
+def _tell(part: ToolReturnPart, outcome: dict[str, Any]) -> None:
+    """An unknown call stays "interrupted", so that a later run asks again."""
+    if "result" in outcome:
+        value = _outcomes.returned(outcome)
+        part.content, part.outcome = getattr(value, "return_value", value), "success"
+    elif "message" in outcome:
+        part.content, part.outcome = outcome["message"], "interrupted" if outcome["kind"] == "unknown" else "failed"
 
 
 def _function(tool: Any) -> object:
@@ -135,69 +180,21 @@ def _function(tool: Any) -> object:
 
 
 def _place(facts: tuple[Any, ...]) -> list[Any]:
-    """Where in an agent's run a unit is. Its messages would say more, but they hold times, which a replay changes."""
+    """Where in an agent's run a unit is."""
     for fact in facts:
         if isinstance(fact, RunContext):
             return [fact.run_id, fact.run_step, *filter(None, [fact.tool_call_id])]
     return [[getattr(fact, name, None) for name in ("event_kind", "tool_call_id")] for fact in facts]
 
 
-def _raise_if_unknown(outcome: dict[str, Any], arguments: dict[str, Any], toolset_kind: str) -> None:
-    """Pydantic AI makes a retry prompt of some errors after which the tool may have acted."""
-    raise_if_lost(outcome.get("message"))
-    if outcome["kind"] == "validation_error":
-        # Only a dynamic toolset checks the arguments inside the unit. Otherwise this comes from the tool's body.
-        inputs = [
-            error["input"] == arguments or (error["loc"] or [None])[0] in arguments for error in outcome["errors"]
-        ]
-        if toolset_kind != "dynamic" or not all(inputs):
-            raise ValueError(f"A {outcome['title']} did not validate: {outcome['errors']}")
+def _raise_if_from_the_body(outcome: dict[str, Any], arguments: dict[str, Any], toolset_kind: str) -> None:
+    """Pydantic AI makes a retry prompt of a `ValidationError`, though the tool may have acted before it.
 
-
-class _History:
-    """What the run's messages say about this call and earlier ones."""
-
-    def __init__(self, ctx: RunContext[Any]) -> None:
-        self.call_id = f"{ctx.tool_call_id}@{ctx.run_id}:{ctx.run_step}"
-        self.tool_name: str | None = None  # as the model knows it, with any prefix
-        self._answers: dict[str, ToolReturnPart | RetryPromptPart | None] = {}
-        asked: dict[str, str] = {}  # some models use the same call id in every response
-        siblings: list[str] = []
-        for message in ctx.messages:
-            if isinstance(message, ModelResponse):
-                ids = {
-                    call.tool_call_id: f"{call.tool_call_id}@{message.timestamp.timestamp()}"
-                    for call in message.tool_calls
-                }
-                asked |= ids
-                self._answers |= dict.fromkeys(ids.values())
-                for call in message.tool_calls:
-                    if call.tool_call_id == ctx.tool_call_id:
-                        self.call_id, self.tool_name, siblings = ids[call.tool_call_id], call.tool_name, [*ids.values()]
-                continue
-            for part in message.parts:
-                if isinstance(part, ToolReturnPart | RetryPromptPart) and part.tool_call_id in asked:
-                    is_outcome = getattr(part, "outcome", None) not in ("interrupted", "skipped")
-                    self._answers[asked[part.tool_call_id]] = part if is_outcome else None
-        self._certain = {*siblings, *_this_run().answered}
-
-    def seen(self, call_id: str, outcome: Answer | None) -> bool | None:
-        """An answer that is not the tool's own may be a hook's doing, or was patched in for a dangling call."""
-        if call_id in self._certain:
-            return True
-        if call_id not in self._answers:
-            return None
-        part = self._answers[call_id]
-        if part is None or outcome is None:
-            return False
-        form, content = _tools.unpack(outcome)
-        if form == "outcome" and content["kind"] == "tool_return":
-            form, content = "value", getattr(_returned(content), "return_value", content["result"])
-        return True if form != "value" or _as_data(part.content) == _as_data(content) else None
-
-
-def _as_data(value: Any) -> Any:
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    Only a dynamic toolset checks the arguments inside the unit.
+    """
+    inputs = [error["input"] == arguments or (error["loc"] or [None])[0] in arguments for error in outcome["errors"]]
+    if toolset_kind != "dynamic" or not all(inputs):
+        raise ValueError(f"A {outcome['title']} did not validate: {outcome['errors']}")
 
 
 @dataclass
@@ -220,45 +217,16 @@ class GuardedToolset(WrapperToolset[Any]):
     async def _guarded(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
         call = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
         tools = self.units.tools
-        if not in_workflow() and not tools.is_effect(_History(ctx).tool_name or name, _function(tool)):
+        if not in_workflow() and not tools.is_effect(History(ctx).tool_name or name, _function(tool)):
             return await call()
         live: list[tuple[Any, Any]] = []
 
         async def body() -> Any:
-            value, outcome = await _outcome_of(call)
+            value, outcome = await _outcomes.outcome_of(call())
             live.append((value, outcome))
             return outcome
 
         outcome = await self.units.call_tool(name, tool_args, ctx, tool, body, "function")
         if live and not in_workflow() and outcome["kind"] == "tool_return" == live[-1][1]["kind"]:
             return live[-1][0]  # nothing replays this run, so the value need not pass through JSON
-        return _returned(outcome)
-
-
-async def _outcome_of(call: Body) -> tuple[Any, dict[str, Any]]:
-    try:
-        value = await call()
-    except exceptions.ModelRetry as error:
-        return None, {"kind": "model_retry", "message": error.message}
-    except exceptions.ToolFailed as error:
-        return None, {"kind": "tool_failed", "message": error.message}
-    except exceptions.ApprovalRequired as error:
-        return None, {"kind": "approval_required", "metadata": to_jsonable_python(error.metadata)}
-    except exceptions.CallDeferred as error:
-        return None, {"kind": "call_deferred", "metadata": to_jsonable_python(error.metadata), "call_kind": error.kind}
-    result = JSON_CODEC.dump(ToolReturn if isinstance(value, ToolReturn) else Any, value)
-    return value, {"kind": "tool_return", "result": result}
-
-
-def _returned(outcome: dict[str, Any]) -> Any:
-    loaded = JSON_CODEC.load(CallToolResult, outcome)
-    match outcome["kind"]:
-        case "model_retry":
-            raise exceptions.ModelRetry(loaded.message)
-        case "tool_failed" | "run_cancelled":
-            raise exceptions.ToolFailed(loaded.message)
-        case "approval_required":
-            raise exceptions.ApprovalRequired(loaded.metadata)
-        case "call_deferred":
-            raise exceptions.CallDeferred(loaded.metadata, kind=loaded.call_kind)
-    return loaded.result
+        return _outcomes.returned(outcome)

@@ -1,0 +1,64 @@
+"""The steps that an integration records for an agent in a workflow: model requests, reads and its own bookkeeping."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import surefoot
+from surefoot.integrations._registry import registered
+
+Body = Callable[[], Awaitable[Any]]
+
+STEP_OPTIONS = ("retries", "backoff", "deadline", "timeout", "grace", "on_stall")
+
+_LONGEST_EMIT = 4000
+
+
+class Steps:
+    """A step is identified by its name and its place in the agent's run, so the conversation is not stored each time.
+
+    `raises` are the framework's exceptions, which keep their types.
+    """
+
+    def __init__(
+        self, app: surefoot.App, model_options: Mapping[str, Any] | None, raises: tuple[type[Exception], ...] = ()
+    ) -> None:
+        self._model_options = dict(model_options or {})
+        if unknown := set(self._model_options) - set(STEP_OPTIONS):
+            raise surefoot.Invalid(f"model_options has no {unknown.pop()!r}. It takes: {', '.join(STEP_OPTIONS)}.")
+        surefoot.App().step(**self._model_options)  # checks the values
+        self._app = app
+        self._raises = raises
+
+    async def run(self, name: str, place: Any, body: Body, **options: Any) -> Any:
+        async def unit(place: Any, body: Any) -> Any:
+            return await body()
+
+        def register(name: str) -> Any:
+            return self._app.step(name=name, ignore=("body",), raises=self._raises, **options)(unit)
+
+        return await registered(self._app, "step", name, options, register)(place, body)
+
+    async def model_request(self, name: str, place: Any, body: Body) -> Any:
+        return await self.run(name, place, body, **self._model_options)
+
+    async def read_only_tool(self, tool: str, place: Any, body: Body, options: Mapping[str, Any]) -> Any:
+        for_a_step = {key: value for key, value in options.items() if key in STEP_OPTIONS}
+        return await self.run(f"{tool} (read-only)", place, body, **for_a_step)
+
+    async def claim(self, place: Any, body: Body) -> Any:
+        """It may wait for as long as an identical call is in flight."""
+        return await self.run("surefoot.claim", place, body, deadline=None)
+
+
+def emit_text(text: str) -> None:
+    for start in range(0, len(text), _LONGEST_EMIT):
+        surefoot.emit(text[start : start + _LONGEST_EMIT])
+
+
+def in_a_body() -> bool:
+    """Whether the caller is in a step or an effect, which may be tried again with its conversation from the start."""
+    try:
+        current = surefoot.current()
+    except surefoot.NoRun:
+        return False
+    return bool(current.run_id) and not current.in_workflow
