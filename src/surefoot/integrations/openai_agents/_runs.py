@@ -1,0 +1,144 @@
+"""The run of an agent that the calling code is in. The SDK's hooks act only where there is one."""
+
+import contextlib
+import uuid
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from agents import OpenAIConversationsSession, RunState
+
+import surefoot
+from surefoot.integrations import _tools
+from surefoot.integrations._guard import Answer, Send, ToolCall, in_workflow
+from surefoot.integrations._steps import Steps, in_a_body
+from surefoot.integrations._tools import Tools
+
+_current: ContextVar["AgentRun | None"] = ContextVar("surefoot.openai_agents", default=None)
+
+
+def current_run() -> "AgentRun | None":
+    return _current.get()
+
+
+@dataclass
+class _Turn:
+    """The model's latest request."""
+
+    stamp: str  # tells its calls from those of other turns, since some models use the same call ids in each
+    number: int = 0
+    input: Any = ()
+
+
+@dataclass(frozen=True)
+class AgentRun:
+    """One `Runner.run`. Those that it starts, for an agent tool or a guardrail, share its conversation."""
+
+    tools: Tools
+    hosted: Tools  # guards the model requests in which hosted tools can act
+    steps: Steps
+    conversation: str
+    id: str = ""
+    turn: _Turn = field(default_factory=lambda: _Turn(""))
+    answered: dict[str, tuple[Answer, str]] = field(default_factory=dict)  # by call id, with the tool's name
+    held: list[Exception] = field(default_factory=list)
+    calling: str | None = None  # the id of the agent tool's call that this code is in
+    sending: str | None = None  # the name of the tool whose effect this code is in
+
+    def inner(self, input: object) -> "AgentRun":
+        id = f"{self.id}/{self.calling}" if self.calling else surefoot.uuid().hex[-12:]
+        # The calls that a state has left open must have the same ids, however often it is resumed.
+        stamp = f"resumed:{input._current_turn}:{_last_response_id(input)}" if isinstance(input, RunState) else id
+        answered = {} if in_a_body() else self.answered
+        return replace(self, id=id, turn=_Turn(stamp), answered=answered, calling=None, sending=None)
+
+    @contextlib.contextmanager
+    def entered(self, **changes: Any) -> Iterator[None]:
+        token = _current.set(replace(self, **changes))
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    @contextlib.asynccontextmanager
+    async def finishing(self) -> AsyncIterator[None]:
+        """The conversation keeps a tool's outcome for certain only if the run returns."""
+        try:
+            yield
+        except Exception:
+            self.stop_if_held()  # rather than the error that the SDK made of it
+            raise
+        self.stop_if_held()
+
+        async def mark() -> None:
+            for answer, tool in self.answered.values():
+                await self.tools.delivered(answer, tool)
+
+        if self.answered:
+            await self.steps.run("surefoot.delivered", self.conversation, mark)
+
+    def stop_if_held(self) -> None:
+        """The SDK turns some tools' exceptions into text, which the model must not get for an unknown outcome."""
+        if self.held:
+            raise self.held[0] from None
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        try:
+            yield
+        except _tools.HELD as error:
+            self.held.append(error)
+            raise
+
+    def begin_turn(self, input: Any) -> None:
+        self.stop_if_held()
+        turn = self.turn
+        turn.number, turn.input = turn.number + 1, input
+        turn.stamp = f"{self.id}:{turn.number}"
+
+    def place(self, *within: object) -> list[Any]:
+        return [self.id, self.turn.number, *within]
+
+    async def effect(self, tool: str, arguments: Mapping[str, Any], call_id: str, send: Send) -> Answer:
+        async def sending() -> Any:
+            with self.entered(sending=tool):
+                return await send()
+
+        call = ToolCall(self.conversation, tool, arguments, f"{call_id}@{self.turn.stamp}")
+        with self.holding():
+            answer = await self.tools.call(call, sending, self._seen, partial(self.steps.claim, self.place(call_id)))
+        self.answered[call.id or ""] = answer, tool
+        return answer
+
+    def _seen(self, call_id: str, outcome: Answer | None) -> bool | None:
+        """An output that is not the tool's own may have been patched in for a dangling call."""
+        sdk_id, _, stamp = call_id.rpartition("@")
+        if call_id in self.answered or stamp == self.turn.stamp:
+            return True
+        if outcome is None:
+            return False
+        content = _tools.unpack(outcome)[1]
+        forms = [
+            str(content),
+            [{"type": "input_text", "text": content.get("text")}] if isinstance(content, dict) else 0,
+        ]
+        items = [each for each in self.turn.input if isinstance(each, Mapping) and each.get("call_id") == sdk_id]
+        return any(each.get("output") in forms for each in items) or None
+
+
+def conversation_of(kwargs: Mapping[str, Any]) -> str:
+    config = kwargs.get("run_config")
+    group = config.get("group_id") if isinstance(config, Mapping) else getattr(config, "group_id", None)
+    if named := group or kwargs.get("conversation_id"):
+        return str(named)
+    session = kwargs.get("session")
+    # A session that OpenAI keeps gets its id at first use, which a replay does not make.
+    if session is not None and not isinstance(session, OpenAIConversationsSession):
+        return str(session.session_id)
+    return surefoot.current().run_id if in_workflow() or in_a_body() else uuid.uuid4().hex
+
+
+def _last_response_id(state: RunState[Any]) -> str:
+    return next((each.response_id or "" for each in reversed(state._model_responses)), "")
