@@ -25,6 +25,7 @@ from surefoot.core.values import Values, first_difference
 Kind = Literal["workflow", "step", "effect"]
 
 PREVIEW_LENGTH = 120
+_NEVER_CONVERTED = set(hints.PLAIN) - {float}
 
 
 def fingerprint(canonical: bytes) -> str:
@@ -40,15 +41,33 @@ class ArgumentCodec:
         self.values = values
         self.what = f"the arguments of {parameters.name}"
         self._hint = hint
+        self._hints_or_any: dict[str, Any] = {}
 
     def store(self, named: Named, limit: int) -> bytes:
         if self.kind == "effect":
-            return self.values.encode_whole(named, self.what, limit, Form.NAMED)
+            stored = self.values.encode_whole(named, self.what, limit, Form.NAMED)
+            is_clear = all(self._is_as_annotated(name, value) for name, value in named.items())
+            return stored if is_clear else codec.with_notes(stored)
         try:
             parts = {name: self._store_part(name, value, limit) for name, value in named.items()}
         except Invalid as error:
             raise Invalid(f"Cannot start {self.parameters.name}: {error}") from None
         return codec.encode(parts, self.what, limit)
+
+    def _is_as_annotated(self, name: str, value: Any) -> bool:
+        """An intent without notes is read by its annotations, as under rules 1. They must not convert plain data."""
+        hint = self._hint_or_any(name)
+        return type(value) is hint or self.values.hints.reach(hint).classes <= _NEVER_CONVERTED
+
+    def _hint_or_any(self, name: str) -> Any:
+        """An effect's caller does not need its annotations, so they may name types that are not imported."""
+        taker = self.parameters.taker_of(name)
+        if taker not in self._hints_or_any:
+            try:
+                self._hints_or_any[taker] = self._hint(taker)
+            except Invalid:
+                self._hints_or_any[taker] = Any
+        return self._hints_or_any[taker]
 
     def _store_part(self, name: str, value: Any, limit: int) -> Any:
         hint, what = self._hint(self.parameters.taker_of(name)), f"{self.parameters.name}'s argument {name!r}"
@@ -136,18 +155,16 @@ class ArgumentCodec:
     def _as_sent(self, name: str, node: Any, is_named: bool, classes: Iterable[type], like: Any = None) -> Any:
         if is_named and type(node) is not Noted:
             return node
-        try:
-            hint = self._hint(self.parameters.taker_of(name))
-        except Invalid:
-            if not is_named:
-                raise
-            hint = Any
+        hint = self._hint_or_any(name) if is_named else self._hint(self.parameters.taker_of(name))
         reach = self.values.hints.reach(hint)
         if not is_named and type(node) is not Noted and self._is_default(name, node):
             return copy.deepcopy(self.parameters.defaults[name])
         if not is_named:
             is_alike = hint is Any and like not in (None, *hints.PLAIN) and name != self.parameters.rest
-            return self._checked(node, self._shape(name, node, like if is_alike else hint))
+            with contextlib.suppress(Invalid):
+                return self._checked(node, self._shape(name, node, like if is_alike else hint))
+            whole = self._shape(name, Noted(*notes.split(node)), like if is_alike else hint)  # with undeclared keys
+            return self._checked(node, whole)
         try:
             default = type(self.parameters.defaults.get(name))
             return self._checked(node, self.values.by_name(node, [default, *reach.classes, *classes]))
@@ -181,8 +198,11 @@ class Arguments:
         self.unstored = {} if self._is_flat else parameters.unstored(named)
         if self.unstored:
             named = {name: value for name, value in named.items() if name not in self.unstored}
-        canonical = self._canonical(named, limit, Form.CANONICAL_2)
-        self._fingerprint, self.preview = fingerprint(canonical), codec.preview(canonical, PREVIEW_LENGTH)
+        if stored is None:
+            canonical = self._canonical(named, limit, Form.CANONICAL_2)
+            self._fingerprint, self.preview = fingerprint(canonical), codec.preview(canonical, PREVIEW_LENGTH)
+        else:  # its run has the fingerprint, so that is seldom asked for
+            self._fingerprint, self.preview = "", codec.preview(stored, PREVIEW_LENGTH)
         # Those that are the default itself are known now, before they are copied.
         self._given = (
             [name for name in named if not parameters.is_default(name, named[name])] if parameters.defaults else named
@@ -190,19 +210,18 @@ class Arguments:
         if of.kind == "step":
             self.stored = b""
         else:
-            whole = parameters.to_store(named)
+            whole = parameters.to_store(named, but=self.unstored)
             self.stored = of.store(whole, limit) if stored is None else stored
             self._is_flat = self._is_flat and (whole is named or codec.is_flat(whole, limit))
             named = named | whole
-        self._named = named if self._is_flat else self._copy(named)
+        self._named = named if self._is_flat or stored is not None else self._copy(named)
 
     def fingerprint(self, rules: int) -> str:
         if rules == 1:
             # Where those rules refused the arguments, no run holds a fingerprint of them, and any will do.
             with contextlib.suppress(Invalid):
-                given = {name: self._named[name] for name in self._given}
-                return fingerprint(self._canonical(given, sys.maxsize, Form.CANONICAL_1))
-        return self._fingerprint
+                return self._fingerprint_of(self._named, Form.CANONICAL_1)
+        return self._fingerprint or self._fingerprint_of(self._named, Form.CANONICAL_2)
 
     def for_attempt(self, recorded: bytes | None) -> Spread:
         """What one attempt, lookup or workflow start receives. `recorded` is from the first intent or the run's start.
@@ -210,14 +229,15 @@ class Arguments:
         Raises `Invalid` if the recorded arguments cannot be rebuilt, and today's are not the same.
         """
         of = self._codec
-        if recorded is not None and of.kind == "workflow":
+        is_revived_from_it = not self._fingerprint and recorded is not None and bytes(recorded) == self.stored
+        if recorded is not None and of.kind == "workflow" and not is_revived_from_it:
             named = of.revive(bytes(recorded))
         else:
             named = self._named if self._is_flat else self._copy(self._named)
             if recorded is None or bytes(recorded) == self.stored:
                 self._handed = None if self._is_flat else named
             else:
-                named = named | of.as_recorded(bytes(recorded), of.parameters.to_store(named))
+                named = named | of.as_recorded(bytes(recorded), of.parameters.to_store(named, but=self.unstored))
         return of.parameters.spread(named | self.unstored if self.unstored else named)
 
     def has_changed(self) -> bool:
@@ -225,13 +245,12 @@ class Arguments:
         if self._handed is None:
             return False
         try:
-            before, after = (
-                self._canonical({name: named[name] for name in self._given}, sys.maxsize, Form.CANONICAL_2)
-                for named in (self._named, self._handed)
-            )
+            return self._fingerprint_of(self._handed, Form.CANONICAL_2) != self.fingerprint(2)
         except Invalid:
             return True
-        return before != after
+
+    def _fingerprint_of(self, named: Named, form: Form) -> str:
+        return fingerprint(self._canonical({name: named[name] for name in self._given}, sys.maxsize, form))
 
     def _canonical(self, named: Named, limit: int, form: Form) -> bytes:
         of = self._codec
@@ -240,14 +259,11 @@ class Arguments:
 
     def _copy(self, named: Named) -> Named:
         of = self._codec
-        # A default that is not stored need not be data, and so may be beyond copying.
-        stored = named if of.kind == "step" else of.parameters.to_store(named)
         try:
+            # A step's defaults are its own, and one that is not stored need not be data.
+            copied = self._given if of.kind == "step" else of.parameters.to_store(named)
             return {
-                name: value
-                if name not in stored or (of.kind == "step" and of.parameters.is_default(name, value))
-                else copies.of(value, of.values.codecs)
-                for name, value in named.items()
+                name: copies.of(value, of.values.codecs) if name in copied else value for name, value in named.items()
             }
         except Exception as error:  # a codec, or a class's own `__copy__`
             raise Invalid(f"Cannot copy {of.what}: {error!r}.") from None

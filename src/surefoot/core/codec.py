@@ -6,6 +6,7 @@ tag). Classes are stored as their fields, and some forms add `notes`. `shapes` a
 """
 
 import base64
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -35,6 +36,8 @@ _load = msgspec.json.Decoder().decode
 _WITH = f'"{WITH}"'.encode()
 _NOTES_KEY = re.compile(rb'"\$with"(?<!\\"\$with")\s*:')  # as a key, and not as the end of one
 _WORTH_REMEMBERING = 256  # bytes
+_MAX_DEFAULT_BYTES = 1024 * 1024
+_EXACT = (str, int, bool, type(None))  # equal values of one of these are stored alike
 
 
 class Form(enum.Enum):
@@ -274,11 +277,12 @@ class _Walk:
             return False
         if fields[name] is known[name]:
             return True
-        canonical = functools.partial(canonical_or_none, form=self.form, codecs=self.codecs)
+        if type(fields[name]) in _EXACT and type(known[name]) in _EXACT:
+            return type(fields[name]) is type(known[name]) and fields[name] == known[name]
         if known[name] is records.Empty:
-            return canonical(fields[name], limit=1024) in (b"[]", b"{}")
-        default = canonical(known[name], limit=self.limit)
-        return default is not None and canonical(fields[name], limit=len(default) + 1024) == default
+            return canonical_or_none(fields[name], self.form, self.codecs, 2) in (b"[]", b"{}")
+        default = canonical_or_none(known[name], self.form, self.codecs)
+        return default is not None and canonical_or_none(fields[name], self.form, self.codecs, len(default)) == default
 
     def _sequence(self, values: list[Any], depth: int) -> list[Any]:
         items: list[Any] = []
@@ -312,7 +316,7 @@ class _Walk:
 _defaults = functools.lru_cache(maxsize=1024)(records.defaults)
 
 
-def canonical_or_none(value: object, form: Form, codecs: Codecs, limit: int) -> bytes | None:
+def canonical_or_none(value: object, form: Form, codecs: Codecs, limit: int = _MAX_DEFAULT_BYTES) -> bytes | None:
     try:
         return write(value, "a default", limit, form, codecs)[0]
     except Invalid:
@@ -333,7 +337,8 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, date | time | timedelta | Decimal | UUID):
-        return msgspec.to_builtins(value)
+        with contextlib.suppress(TypeError):  # a subclass
+            return msgspec.to_builtins(value)
     if isinstance(value, str):
         return str.__str__(value)
     for plain, kinds in _PLAIN_KINDS:

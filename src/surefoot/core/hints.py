@@ -168,7 +168,8 @@ class Hints:
     def _visit(self, annotation: Any, reach: Reach, seen: dict[str, str], in_model: bool) -> str:
         """Fills in `reach`, and returns why the annotation cannot be stored, if so."""
         if type(class_of(annotation)) is not type or has_fields(class_of(annotation)):  # it may lead back to itself
-            key = f"{id(typing.get_origin(annotation) or annotation)} {typing.get_args(annotation)}"
+            parts = typing.get_args(annotation)
+            key = f"{id(typing.get_origin(annotation) or annotation)} {parts} {list(map(id, parts))}"
             if key not in seen:
                 seen[key] = ""
                 seen[key] = self._visit_once(annotation, reach, seen, in_model)
@@ -217,9 +218,10 @@ class Hints:
             )
         unstorable = ""
         for name, hint in fields.items():
+            doubtful = reach.doubtful
             if problem := self._visit(hint, reach, seen, in_model):
                 problem = f"in {kind.__qualname__}.{name}, {problem}"
-                reach.doubtful = reach.doubtful or problem
+                reach.doubtful = doubtful or problem
                 unstorable = unstorable or ("" if _is_optional(kind, name) else problem)
         return unstorable
 
@@ -230,11 +232,13 @@ def _is_field(hint: Any) -> bool:
 
 
 def _is_optional(kind: Any, name: str) -> bool:
+    """Whether the field may hold something else than its type: a default, or what a validator makes."""
     field = getattr(kind, "__dataclass_fields__", {}).get(name)
     if field is not None:
         return not field.default is field.default_factory is dataclasses.MISSING
     if models.is_model_type(kind):
-        return not kind.model_fields[name].is_required()
+        field, hooks = kind.model_fields[name], kind.__pydantic_decorators__
+        return not field.is_required() or bool(field.metadata or hooks.field_validators or hooks.model_validators)
     if issubclass(kind, msgspec.Struct):
         defaults = dict(zip(reversed(kind.__struct_fields__), reversed(kind.__struct_defaults__), strict=False))
         return defaults.get(name, msgspec.NODEFAULT) is not msgspec.NODEFAULT

@@ -130,6 +130,8 @@ def _requests_response(requests: Any, data: dict[str, Any]) -> Any:
     response.status_code, response.reason, response.encoding = data["status"], data["reason"], data["encoding"]
     response.headers.update(data["headers"])
     response.raw = io.BytesIO(_body(data))
+    if "body" in data:
+        _ = response.content
     if data["request"]:
         response.request = _requests_request(requests, data["request"])
         response.url = response.request.url

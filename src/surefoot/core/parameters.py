@@ -13,7 +13,6 @@ Spread = tuple[tuple[Any, ...], dict[str, Any]]
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
-_MAX_DEFAULT_BYTES = 1024 * 1024
 
 
 class Parameters:
@@ -34,8 +33,8 @@ class Parameters:
         self.defaults |= {self.rest: ()} if self.rest else {}
         self._codecs = {Form.CANONICAL_1: codec.NO_CODECS, Form.CANONICAL_2: codecs}
         self._canonical_defaults = {
-            form: {name: self._canonical(value, form, _MAX_DEFAULT_BYTES) for name, value in self.defaults.items()}
-            for form in self._codecs
+            form: {name: codec.canonical_or_none(value, form, known) for name, value in self.defaults.items()}
+            for form, known in self._codecs.items()
         }
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
@@ -93,14 +92,16 @@ class Parameters:
             return named
         return {name: value for name, value in named.items() if not self.equals_default(name, value, form)}
 
-    def to_store(self, named: Named) -> Named:
+    def to_store(self, named: Named, but: Collection[str] = ()) -> Named:
         """The arguments as given, and each default that is data."""
         if not self.defaults:
             return named
         return {
             name: value
             for name, value in self.with_defaults(named).items()
-            if name not in self.ignored and (not self.is_default(name, value) or self._is_data(name))
+            if name not in self.ignored
+            and name not in but
+            and (not self.is_default(name, value) or self._is_data(name))
         }
 
     def is_default(self, name: str, value: object) -> bool:
@@ -110,15 +111,12 @@ class Parameters:
         if self.is_default(name, value):
             return True
         default = self._canonical_defaults[form].get(name)
-        return default is not None and self._canonical(value, form, len(default)) == default
+        return default is not None and codec.canonical_or_none(value, form, self._codecs[form], len(default)) == default
 
     def _is_data(self, name: str) -> bool:
         # A codec may be added after the function is defined.
         canonical = self._canonical_defaults[Form.CANONICAL_1][name]
         return bool(canonical or codec.codec_for(type(self.defaults[name]), self._codecs[Form.CANONICAL_2]))
-
-    def _canonical(self, value: object, form: Form, limit: int) -> bytes | None:
-        return codec.canonical_or_none(value, form, self._codecs[form], limit)
 
 
 def _lacks(parameter: inspect.Parameter, named: Collection[str]) -> bool:

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import sys
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -65,7 +65,11 @@ class Rebuilder:
     def by_annotation(self, node: Any, annotation: Any) -> Any:
         node = notes.unmarked(node)
         if type(node) is not Noted and not self._hints.reach(annotation).needs_parts:
-            return shapes.convert(node, annotation)
+            try:
+                return shapes.convert(node, annotation)
+            except Exception as error:  # it gives up on some unions whose members can be tried one by one
+                if type(error).__name__ == "ValidationError":
+                    raise
         kind = hints.class_of(annotation)
         if kind is Any:
             return notes.strip(node)
@@ -104,10 +108,10 @@ class Rebuilder:
                 if not models.is_model_type(kind):
                     return self.by_annotation(item, hint)
                 if type(item) is Noted or self._hints.reach(hint).needs_parts:
-                    with contextlib.suppress(ValueError, TypeError):  # the model's own validators may know better
+                    with contextlib.suppress(Exception):  # the model's own validators may know better
                         return self.by_annotation(item, hint)
                 return notes.strip(item)
-            except (ValueError, TypeError) as error:
+            except Exception as error:
                 raise ValueError(f"{error}, in {'a key' if name is _KEY else repr(name)}") from None
 
         return part
@@ -125,6 +129,10 @@ class Rebuilder:
             choices = named or choices
         elif type(value) in kinds and not isinstance(value, dict | list):
             return value
+        if "class" in noted and all(map(sdk.is_model, kinds)):  # a client builds a union's member its own way
+            built = sdk.construct(annotation, notes.strip(node, given_only=True))
+            if notes.class_name(type(built)) == noted["class"]:
+                return self._with_private(built, noted)
         if len(choices) == 1:
             return self.by_annotation(node, choices[0])
         if len(choices) == len(kinds) and isinstance(value, dict) and any(map(sdk.is_request_type, kinds)):
@@ -134,7 +142,7 @@ class Rebuilder:
             if not sdk.is_model(hints.class_of(choice)):
                 try:
                     fits.append(self.by_annotation(node, choice))
-                except (ValueError, TypeError) as error:
+                except Exception as error:
                     problems.append(str(error))
         if fits:
             return fits[0] if len(fits) == 1 else self._closest(node, fits)
@@ -192,11 +200,10 @@ class Rebuilder:
             built = _struct(kind, value, part)
         else:
             built = _dataclass(kind, _expect(value, dict), part, validate)
-        self._restore_private(built, notes.split(noted.get("private", {}))[0])
-        return built
+        return self._with_private(built, noted)
 
-    def _restore_private(self, record: Any, private: Mapping[str, Any]) -> None:
-        for name, node in private.items():
+    def _with_private(self, record: Any, noted: dict[str, Any]) -> Any:
+        for name, node in notes.split(noted.get("private", {}))[0].items():
             if name[:2] == "__" or name in records.fields(record):
                 continue
             classes = set(self._hints.codecs)
@@ -205,6 +212,7 @@ class Rebuilder:
                     classes |= self._hints.reach(self._hints.declared(type(record)).get(name, Any)).classes
             with contextlib.suppress(UnknownClass, AttributeError, TypeError):  # `changes` reported it when stored
                 records.assign(record, name, self.by_name(node, finder(classes)))
+        return record
 
 
 _KEY = object()
