@@ -8,7 +8,7 @@ from surefoot.api.streams import recovery
 from surefoot.core import chain, checkpoint, events, fold, state
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
-from surefoot.core.errors import Blocked, not_found
+from surefoot.core.errors import Blocked, NewerRelease, not_found
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
@@ -23,6 +23,7 @@ T = TypeVar("T")
 Progress = Callable[[int], object]  # told of each batch of events done
 
 BATCH = 200
+NEWER = "a newer release of Surefoot wrote it"
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Verdict:
     events: int = 0
     damage: str = ""  # empty if the history is sound
     revision: int | None = None  # where the damage is
+    is_newer: bool = False  # a newer release wrote it, so only its hashes could be checked
     notes: list[str] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)  # faults in derived data
     run: Run | None = None
@@ -87,7 +89,18 @@ def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
             raise Blocked(f"it is marked as pruned, yet revision {found[0][0]} is there", revision=found[0][0])
         return
     replayed = RunFold(head.key)
-    _feed(reader, verdict, Validator(head.key, replayed.apply), progress)
+
+    def apply(revision: int, envelope: Envelope) -> None:
+        try:
+            if not verdict.is_newer:
+                replayed.apply(revision, envelope)
+        except NewerRelease:
+            verdict.is_newer = True
+
+    _feed(reader, verdict, Validator(head.key, apply), progress)
+    if verdict.is_newer:
+        verdict.notes = [f"{NEWER}, so only its hashes were checked. Upgrade Surefoot here"]
+        return
     if replayed.run is None:
         raise Blocked("it has no revision 1", revision=1)
     verdict.run, verdict.notes = replayed.run, replayed.run.findings
@@ -182,7 +195,8 @@ def _rebuild(writer: Writer, verdict: Verdict) -> None:
     if key.space == "run":
         verdict = verdict if head.link == verdict.head.link else examine(writer, head)
         reason = f"its history is damaged: {verdict.damage}"
-        store_listing(writer, key, summarize(verdict.run) if verdict.run else damaged(head.summary, reason))
+        if verdict.run or verdict.damage:  # with neither, a newer release has written to it since
+            store_listing(writer, key, summarize(verdict.run) if verdict.run else damaged(head.summary, reason))
     elif (
         head.floor == verdict.head.floor
         and recovery.link_at(writer, head, verdict.head.link.revision) == verdict.head.link

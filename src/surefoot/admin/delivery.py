@@ -7,7 +7,7 @@ from typing import IO, Any
 import msgspec
 
 from surefoot.admin import event_files
-from surefoot.admin.audit import Progress, RunFold
+from surefoot.admin.audit import NEWER, Progress, RunFold
 from surefoot.admin.formats import cloudevents
 from surefoot.admin.formats.cloudevents import Closing, KeptCheckpoint, KeptEvent, KeptHead, Opening
 from surefoot.admin.formats.notation import Notation
@@ -16,7 +16,7 @@ from surefoot.admin.formats.rows import Columns, Row, listed
 from surefoot.core import chain, checkpoint, codec, state
 from surefoot.core.chain import Envelope, Key, Record, Validator
 from surefoot.core.checkpoint import Checkpoint
-from surefoot.core.errors import Blocked, Invalid
+from surefoot.core.errors import Blocked, Invalid, NewerRelease
 from surefoot.core.listing import Summary
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, status_of, summarize
@@ -118,6 +118,10 @@ class Delivery:
                 raise
             key, applied = self._history.head.key, self._history.applied
             raise blocked(self.label, line, key, damage, applied, "Export it again.") from None
+        except NewerRelease:
+            assert self._history is not None
+            key = self._history.head.key
+            raise Invalid(f"{self.label}, line {line}: Cannot read {key}: {NEWER}. Upgrade Surefoot.") from None
         except OSError as error:
             raise Invalid(f"Cannot set {self.label} aside in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from None
 

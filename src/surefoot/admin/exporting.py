@@ -20,6 +20,7 @@ from surefoot.store.contract import Query, Reader
 class Exported:
     streams: int = 0
     damaged: list[Verdict] = field(default_factory=list)  # left out
+    newer: list[Key] = field(default_factory=list)  # copied as they are, since a backup without them would lose effects
 
 
 def export(
@@ -44,6 +45,8 @@ def export(
             continue
         else:
             _write_stream(reader, verdict, write, progress)
+            if verdict.is_newer:
+                done.newer.append(head.key)
             needed = {key for key in _awaited(verdict.run) if names or tenant not in (None, key.tenant)} - taken
             children += reader.heads(list(needed)).values()
             taken |= needed

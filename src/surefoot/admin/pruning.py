@@ -35,6 +35,7 @@ class Decision(NamedTuple):
     base: Checkpoint | None = None  # a state's checkpoint at the floor
     children: Sequence[Key] = ()  # the runs that a run called
     parent: Key | None = None  # the run that created it
+    is_unreadable: bool = False  # so its parent is not known
     is_named: bool = True
 
 
@@ -88,7 +89,7 @@ class Pruner:
             parent = parents.pop()
             for head in reader.heads([key for key in parent.children if key not in decisions]).values():
                 child = self._decide(reader, head)
-                if child.parent != parent.head.key:
+                if child.parent != parent.head.key and not child.is_unreadable:
                     continue
                 if child.action == "prune" and head.summary is not None and head.summary.attention:
                     child = Decision(head, "keep", _HAS_FINDING)
@@ -112,7 +113,9 @@ class Pruner:
     def _decide(self, reader: Reader, head: Head) -> Decision:
         verdict = audit.examine(reader, head, self._progress)
         if verdict.damage:
-            return Decision(head, "damaged", verdict.damage)
+            return Decision(head, "damaged", verdict.damage, is_unreadable=True)
+        if verdict.is_newer:
+            return Decision(head, "keep", f"{audit.NEWER}. Prune it with that release", is_unreadable=True)
         if head.key.space == "stream":
             return self._decide_history(reader, verdict)
         if verdict.run is None:

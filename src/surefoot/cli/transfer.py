@@ -9,6 +9,7 @@ from typing import IO, Annotated
 import typer
 
 from surefoot.admin import exporting, importing
+from surefoot.admin.audit import NEWER
 from surefoot.admin.delivery import Delivery
 from surefoot.admin.formats.notation import Notation
 from surefoot.admin.formats.plain_events import EVENTS
@@ -57,6 +58,9 @@ def export(
         key = verdict.head.key
         risk = " A store that lacks it would run its id again, effects and all." if key.space == "run" else ""
         warn(f"Left out {key} of tenant {key.tenant!r}: {verdict.damage}.{risk}")
+    for key in done.newer:
+        children = " Its child runs were not looked for." if names or tenant else ""
+        warn(f"Copied {key} of tenant {key.tenant!r} as it is: {NEWER}, and is needed to import it.{children}")
     if not done.streams and not done.damaged:
         warn("There was nothing to export." + (" Check --tenant." if tenant else ""))
     if done.damaged:

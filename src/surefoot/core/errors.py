@@ -80,6 +80,10 @@ class Unreachable(StoreError):
     """The store's server has never answered this process: it is down, or the address is wrong."""
 
 
+class NewerRelease(StoreError):
+    """A run holds an event that only a later Surefoot knows. That is not damage."""
+
+
 def not_found(what: str, name: str, tenant: str, *listed_by: str) -> NotFound:
     """The same whether or not another tenant has the name, since tenants must not learn of each other's."""
     listing = " and ".join(f"`surefoot {command}`" for command in listed_by)
