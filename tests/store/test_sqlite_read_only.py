@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import surefoot
+from surefoot.store import sqlite
 from surefoot.store.sqlite_read_only import ReadOnlyFile
 from tests.support.release import fill
 from tests.support.tools import find_program
@@ -81,5 +82,16 @@ def test_a_read_that_no_lock_protects_notices_a_writer(sqlite_store):
 
     write()
     with pytest.raises(surefoot.StoreError, match="changed while it was read") as caught:
-        ReadOnlyFile(sqlite_store).transact(write, write=False)
+        ReadOnlyFile(sqlite_store).read(write)
     assert caught.value.transient
+
+
+def test_a_store_that_was_read_only_takes_writes_once_it_is_writable(sqlite_store, monkeypatch):
+    sqlite.SqliteStore(sqlite_store).close()
+    with contextlib.closing(surefoot.App(sqlite_store)) as app:
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite, "is_read_only", lambda path: True)
+            assert app.runs() == []
+            with pytest.raises(surefoot.StoreError, match="is read-only"):
+                app.state("counter").add("n")
+        assert app.state("counter").add("n") == app.state("counter").read().value["n"] == 1

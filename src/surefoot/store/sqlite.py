@@ -10,7 +10,7 @@ import apsw
 
 from surefoot.core.chain import Key, Record
 from surefoot.core.listing import Head
-from surefoot.store import formats, sqlite_appends, sqlite_file
+from surefoot.store import formats, sqlite_appends, sqlite_faults, sqlite_file
 from surefoot.store.contract import Append, Query, Reader, Writer
 from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
 from surefoot.store.sqlite_read_only import ReadOnlyFile, is_read_only
@@ -44,15 +44,16 @@ class SqliteStore:
             prefix = formats.query_prefix(connection.pragma("user_version"), "main.") if self._file.is_outdated else ""
             return work(_Session(connection, self._clock, prefix))
 
-        return self._file.transact(read, write=False)
+        return self._file.read(read)
 
     def write(self, work: Callable[[Writer], T]) -> T:
-        return self._file.transact(lambda connection: work(_Session(connection, self._clock)), write=True)
+        return self._writable().transact(lambda connection: work(_Session(connection, self._clock)), write=True)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        if self._file.transact(sqlite_appends.at_once, appends, write=True, is_whole=True):
+        file = self._writable()
+        if file.transact(sqlite_appends.at_once, appends, write=True, is_whole=True):
             return [True] * len(appends)
-        return self._file.transact(sqlite_appends.in_turn, appends, write=True)
+        return file.transact(sqlite_appends.in_turn, appends, write=True)
 
     def check(self) -> list[str]:
         def faults(connection: apsw.Connection) -> list[str]:
@@ -64,27 +65,35 @@ class SqliteStore:
                 found.append(f"{count} events belong to no stream: a head was deleted")
             return found
 
-        return self._file.transact(faults, write=False)
+        return self._file.read(faults)
 
     def compact(self) -> bool:
         """Deleting zeroes a row, but older copies of it stay in the log, and in pages that it was once moved from."""
+        file = self._writable()
 
         def rewrite(connection: apsw.Connection) -> bool:
             pages, free, size = map(connection.pragma, ("page_count", "freelist_count", "page_size"))
             is_small = (pages - free) * size < _MOST_BYTES_TO_COPY
             if is_small:
-                assert isinstance(self._file, sqlite_file.SqliteFile)
-                with contextlib.closing(self._file.connect()) as other:  # the writer would make its copy in memory
+                with contextlib.closing(file.connect()) as other:  # the writer would make its copy in memory
                     other.execute("VACUUM")
             [(is_held_up, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             return is_small and not is_held_up
 
-        return self._file.transact(rewrite, write=True, is_whole=True)
+        return file.transact(rewrite, write=True, is_whole=True)
 
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
             self._file.release()
+
+    def _writable(self) -> sqlite_file.SqliteFile:
+        """Someone may have made the file writable since it was opened, as our error asks them to."""
+        if isinstance(self._file, ReadOnlyFile):
+            if is_read_only(self._file.path):
+                raise sqlite_faults.read_only(self._file.path)
+            self._file = sqlite_file.acquire(self._file.path, None, create=False)
+        return self._file
 
 
 class _Session(SqlSession):

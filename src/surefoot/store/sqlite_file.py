@@ -68,6 +68,9 @@ class SqliteFile:
             if not self.users and self.shut():
                 self.store_id = ""
 
+    def read(self, work: Callable[[apsw.Connection], T]) -> T:
+        return self.transact(work, write=False)
+
     def transact(self, work: Callable[[apsw.Connection, *Ts], T], *args: *Ts, write: bool, is_whole: bool = False) -> T:
         """Work that `is_whole` begins and commits its own transaction."""
         loan = _Loan(self._writing.new() if write else None)

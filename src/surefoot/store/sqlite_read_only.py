@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
 import apsw
 
@@ -13,7 +13,6 @@ from surefoot.store import formats, sqlite_faults, sqlite_schema
 from surefoot.store.sqlite_file import BUSY_SECONDS
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
 
 
 def is_read_only(path: str) -> bool:
@@ -36,18 +35,16 @@ class ReadOnlyFile:
                 sqlite_schema.check_header(path, file.read(100), create=False)
         except OSError as error:
             raise StoreError(f"The store {path} cannot be read. Check its permissions. ({error})") from None
-        self.store_id = self.transact(self._identify, write=False)
+        self.store_id = self.read(self._identify)
 
-    def transact(self, work: Callable[[apsw.Connection, *Ts], T], *args: *Ts, write: bool, is_whole: bool = False) -> T:
-        if write:
-            raise sqlite_faults.read_only(self.path)
+    def read(self, work: Callable[[apsw.Connection], T]) -> T:
         # A writer keeps an index beside the file, and readers lock through it. Without one, nothing can be locked.
         before = self._files()
         is_shared = {"-wal", "-shm"} <= before.keys()
         try:
             with contextlib.closing(self._connect(is_shared, has_log="-wal" in before)) as connection:
                 connection.execute("BEGIN")
-                return work(connection, *args)
+                return work(connection)
         except sqlite_faults.CAUGHT as error:
             raise sqlite_faults.fault(self.path, error) from None
         finally:
