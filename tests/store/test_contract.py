@@ -341,7 +341,10 @@ def test_search_filters_and_pages_newest_first(db):
     assert (names(db, prefix="pay"), names(db, prefix="pay%")) == (["payx3", "pay%2"], ["pay%2"])
     assert names(db, contains="PAY") == ["payx3", "École!", "pay%2", "Pay_1"]
     assert [names(db, contains=part) for part in ("_", "%", "!", "É")] == [["Pay_1"], ["pay%2"], ["École!"], ["École!"]]
-    assert names(db, contains="é") == names(db, prefix="a\0b") == []
+    assert names(db, contains="éCOLE") == names(db, workflow="Payroll") == ["École!"]
+    assert names(db, contains="ecole") == names(db, prefix="a\0b") == names(db, serials=[]) == []
+    assert names(db, contains="".join(map(chr, range(0x100, 0x300)))) == []
+    assert names(db, serials=[head(db, A._replace(name="Pay_1")).serial]) == ["Pay_1"]
     assert names(db, statuses=["unknown", "queued"]) == ["payx3", "École!", "Pay_1"]
     assert (names(db, attention=True), names(db, owned=True)) == (["Pay_1"], ["pay%2"])
     assert db.read(lambda reader: reader.counts()) == {
@@ -351,6 +354,23 @@ def test_search_filters_and_pages_newest_first(db):
         ("default", ""): 1,
         ("other", "queued"): 1,
     }
+
+
+def test_streams_are_found_by_bytes_in_an_event(db):
+    db.append([chained(A, b"one", b"\0\xff%two"), chained(B, b"two")])
+    assert [names(db, event_bytes=part) for part in (b"\xff%t", b"two", b"TWO")] == [[A.name], [B.name, A.name], []]
+
+
+def test_runs_are_counted_by_query_reason_and_time(db):
+    parked = {"status": "unknown", "attention": True, "reason": "why", "workflow": "pay"}
+    add_run(db, A._replace(name="a"), **parked, changed=100.0)
+    add_run(db, A._replace(name="b"), **parked, changed=109.9, due=500.0)
+    add_run(db, A._replace(name="c"), **parked, changed=110.0, owner="me", lease=5)
+    add_run(db, A._replace(name="d"), changed=99.9)
+    add_run(db, Key("other", "run", "a"), **parked, changed=101.0)
+    assert db.read(lambda reader: reader.counts(Query("default", workflow="pay"))) == {("default", "unknown"): 3}
+    assert db.read(lambda reader: reader.reasons("default")) == [("unknown", "pay", "why", 2, 100.0, 500.0)]
+    assert sorted(db.read(lambda reader: reader.changes(None, 100.0, 10.0))) == [(0, "unknown", 3), (1, "unknown", 1)]
 
 
 # Leases and claims

@@ -30,6 +30,15 @@ class WorkerRow(NamedTuple):
     report: bytes
 
 
+class ReasonCount(NamedTuple):
+    status: str
+    workflow: str
+    reason: str
+    runs: int
+    oldest: float  # change
+    due: float | None  # the earliest
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     """Selects heads, newest first. `before` is the `serial` of the last head on the previous page."""
@@ -37,7 +46,10 @@ class Query:
     tenant: str | None = None
     space: Space | None = None
     prefix: str | None = None
-    contains: str | None = None  # in the name or the workflow, ignoring ASCII case
+    contains: str | None = None  # in the name or the workflow, ignoring case
+    workflow: str | None = None
+    serials: Sequence[int] | None = None
+    event_bytes: bytes | None = None  # somewhere in an event. No index serves this: it reads every event
     statuses: Sequence[str] = ()
     attention: bool = False
     owned: bool = False
@@ -52,8 +64,14 @@ class Reader(Protocol):
     def now(self) -> float: ...
     def heads(self, keys: Sequence[Key]) -> dict[Key, Head]: ...
     def search(self, query: Query) -> list[Head]: ...
-    def counts(self) -> dict[tuple[str, str], int]:
+    def counts(self, query: Query | None = None) -> dict[tuple[str, str], int]:
         """Streams by tenant and stored status. Those that are not runs have the status ""."""
+
+    def reasons(self, tenant: str | None) -> list[ReasonCount]:
+        """The runs that need attention and have no owner."""
+
+    def changes(self, tenant: str | None, since: float, step: float) -> list[tuple[int, str, int]]:
+        """For each `step` seconds from `since`, numbered from 0, and each status: the runs that last changed then."""
 
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         """The next records. A page may be short of `limit` to bound memory: only an empty one means the end."""

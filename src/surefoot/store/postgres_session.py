@@ -79,6 +79,8 @@ def _dialect(sql: str) -> str:
 
 class Session(SqlSession):
     skip_locked = " FOR UPDATE SKIP LOCKED"
+    body_holds = "position(? IN body) > 0"
+    rounded_down = "CAST(floor({}) AS bigint)"
 
     def __init__(self, wire: Wire, opening: Sequence[Statement], clock: Callable[[], float] | None) -> None:
         self._wire = wire

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from surefoot.core.chain import Key, Link
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.listing import Head, Summary
-from surefoot.store.contract import Query, WorkerRow
+from surefoot.store.contract import Query, ReasonCount, WorkerRow
 
 HEAD_COLUMNS = (
     "tenant, space, name, kind, serial, revision, hash, floor, floor_hash, deleted, lease_until, heartbeat, progress, "
@@ -18,6 +18,7 @@ IS_KEY = "tenant = ? AND space = ? AND name = ?"
 SERIAL = f"(SELECT serial FROM streams WHERE {IS_KEY})"
 PAGE_BYTES = 8 * 1024 * 1024
 _KEYS_A_STATEMENT = 500
+_MOST_LETTERS = 60  # any further ones must match in case too
 
 
 def head_from(row: Sequence[Any]) -> Head:
@@ -30,10 +31,28 @@ def marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values)) or "NULL"
 
 
+def _ignoring_case(text: str) -> tuple[str, list[str]]:
+    """A test that the column `{}` holds the text, and its parameters.
+
+    `lower` changes only ASCII letters, so each other letter of the text is put in one case by a `replace` of its own.
+    """
+    forms = ((form, char.lower()) for char in text if not char.isascii() for form in (char, char.upper()))
+    swaps = list(
+        {form: small for form, small in forms if len(form) == 1 and small != form and not form.isascii()}.items()
+    )
+    column = "lower({})"
+    for form, small in swaps[:_MOST_LETTERS]:
+        column, text = f"replace({column}, ?, ?)", text.replace(form, small)
+    pattern = "%" + text.translate({33: "!!", 37: "!%", 95: "!_"}) + "%"
+    return f"{column} LIKE lower(?) ESCAPE '!'", [*chain.from_iterable(swaps[:_MOST_LETTERS]), pattern]
+
+
 class SqlSession(ABC):
     """Most of `Writer`, in SQL with `?` placeholders."""
 
     skip_locked = ""  # the clause that lets workers reserve different runs at once
+    body_holds = "instr(body, ?) > 0"
+    rounded_down = "CAST({} AS integer)"  # of a number that is not negative
 
     @abstractmethod
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
@@ -71,31 +90,52 @@ class SqlSession(ABC):
         return self._search(query, query.statuses[0] if query.statuses else None)
 
     def _search(self, query: Query, status: str | None) -> list[Head]:
-        pattern = query.contains and "%" + query.contains.translate({33: "!!", 37: "!%", 95: "!_"}) + "%"
-        like = "lower({}) LIKE lower(?) ESCAPE '!'"
-        filters: list[tuple[object, str, tuple[Any, ...]]] = [
+        where, values = self._where(query, [status] if status else [])
+        sql = f"SELECT {HEAD_COLUMNS} FROM {self.source(query)} WHERE {where} ORDER BY serial DESC LIMIT ?"
+        return [head_from(row) for row in self.rows(sql, (*values, query.limit))]
+
+    def _where(self, query: Query, statuses: Sequence[str]) -> tuple[str, list[Any]]:
+        like, text = _ignoring_case(query.contains or "")
+        in_an_event = f"serial IN (SELECT stream FROM events WHERE {self.body_holds})"
+        filters: list[tuple[object, str, Sequence[Any]]] = [
             (query.tenant is not None, "tenant = ?", (query.tenant,)),
             (query.space, "space = ?", (query.space,)),
             (query.prefix, "substr(name, 1, ?) = ?", (len(query.prefix or ""), query.prefix)),
-            (pattern, f"({like.format('name')} OR {like.format('workflow')})", (pattern, pattern)),
-            (status, "status = ?", (status,)),
+            (query.contains, f"({like.format('name')} OR {like.format('workflow')})", text * 2),
+            (query.workflow, "workflow || '' = ?", (query.workflow,)),  # not by the index of due runs
+            (query.serials is not None, f"serial IN ({marks(query.serials or ())})", query.serials or ()),
+            (query.event_bytes, in_an_event, (query.event_bytes,)),
+            (statuses, f"status IN ({marks(statuses)})", statuses),
             (query.attention, "attention = 1", ()),
             (query.owned, "owner IS NOT NULL", ()),
             (not query.deleted, "deleted = 0", ()),
             (query.before is not None, "serial < ?", (query.before,)),
         ]
         where = " AND ".join(clause for wanted, clause, _ in filters if wanted) or "1 = 1"
-        values = [value for wanted, _, values in filters if wanted for value in values]
-        sql = f"SELECT {HEAD_COLUMNS} FROM {self.source(query)} WHERE {where} ORDER BY serial DESC LIMIT ?"
-        return [head_from(row) for row in self.rows(sql, (*values, query.limit))]
+        return where, [value for wanted, _, values in filters if wanted for value in values]
 
     def source(self, query: Query) -> str:
         """The table to search, with any hint that the database's planner needs."""
         return "streams"
 
-    def counts(self) -> dict[tuple[str, str], int]:
-        sql = "SELECT tenant, status, count(*) FROM streams WHERE deleted = 0 GROUP BY status, tenant"
-        return {(tenant, status): count for tenant, status, count in self.rows(sql)}
+    def counts(self, query: Query | None = None) -> dict[tuple[str, str], int]:
+        where, values = self._where(query or Query(), query.statuses if query else ())
+        sql = f"SELECT tenant, status, count(*) FROM streams WHERE {where} GROUP BY status, tenant"
+        return {(tenant, status): count for tenant, status, count in self.rows(sql, values)}
+
+    def reasons(self, tenant: str | None) -> list[ReasonCount]:
+        where, values = self._where(query := Query(tenant, attention=True), ())
+        sql = (
+            f"SELECT status, workflow, reason, count(*), min(changed), min(due) FROM {self.source(query)} "
+            f"WHERE {where} AND owner IS NULL GROUP BY status, workflow, reason"
+        )
+        return [ReasonCount(*row) for row in self.rows(sql, values)]
+
+    def changes(self, tenant: str | None, since: float, step: float) -> list[tuple[int, str, int]]:
+        where, values = self._where(Query(tenant, "run"), ())
+        number = self.rounded_down.format("(changed - ?) / ?")
+        sql = f"SELECT {number}, status, count(*) FROM streams WHERE changed >= ? AND {where} GROUP BY 1, 2"
+        return self.rows(sql, (since, step, since, *values))
 
     def checkpoints(self, key: Key, projection: str | None, upto: int | None, limit: int) -> list[Checkpoint]:
         only = () if projection is None else (projection,)
