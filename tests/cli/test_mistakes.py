@@ -32,6 +32,13 @@ WRONG_CALLS = {
     "resolve ticket --applied --attempt 2": "found 1",
     "resolve ticket --applied --by=": "non-empty",
     "resolve": "RUN",
+    "cancel": "RUN",
+    "retry ticket --workflow support": "one RUN, or else",
+    "cancel --workflow= --yes": "non-empty",
+    "cancel --status= --yes": "no status",
+    "retry --status unknown --yes": "blocked, failed",
+    "resolve --status unknown --applied --call 2 --yes": "only with a RUN",
+    "resolve --from nope.csv": "Cannot read nope.csv",
     "signal ticket": "WAIT",
     "signal ticket name yes": "quotes",
     "desk --tenant " + "x" * 200: "limit is 128",
@@ -58,7 +65,15 @@ ON_A_RUN = [
     ("reject",),
     ("signal", "x"),
 ]
-ON_A_STORE = [("runs",), ("streams",), ("state", "budget"), ("export",), ("verify",), ("prune", "--older-than", "1d")]
+ON_A_STORE = [
+    ("status",),
+    ("runs",),
+    ("streams",),
+    ("state", "budget"),
+    ("export",),
+    ("verify",),
+    ("prune", "--older-than", "1d"),
+]
 
 
 def test_a_wrong_call_exits_2_with_its_cause_and_changes_nothing(cli, shop, app):

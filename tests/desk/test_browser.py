@@ -1,4 +1,4 @@
-"""The pages, in Chromium."""
+"""The pages, in Chromium: the way through, playback and the lab."""
 
 import json
 import re
@@ -352,25 +352,6 @@ def test_damage_is_shown_as_blocked(app, store, page):
         expect(page.get_by_role("alert").first).to_contain_text("revision 1")
 
 
-def test_search_tenant_and_paging(app, page):
-    flow = app.workflow(name="flow")(lambda: None)
-    for number in range(52):
-        with app.using(tenant="europe" if number == 7 else "default"):
-            flow.start(f"job-{number}")
-    rows = page.get_by_role("list", name="Runs").get_by_role("link")
-    page.goto("#/runs")
-    page.get_by_role("link", name="queued 52").click()
-    expect(rows).to_have_count(50)
-    page.get_by_role("link", name="Next page").click()
-    expect(rows).to_have_count(2)
-    page.get_by_role("searchbox").press_sequentially("job-5")
-    expect(rows).to_have_count(3)
-    page.get_by_role("searchbox").clear()
-    choose(page, "Tenant", "europe")
-    expect(rows).to_contain_text(["job-7"])
-    expect(rows).to_have_count(1)
-
-
 def test_mounted_under_a_prefix_with_a_token_and_read_only(app, page):
     app.workflow(name="flow")(lambda: None).start("job")
     desk = Desk(app, token="a-token-of-some-length", read_only=True)
@@ -393,6 +374,7 @@ def test_the_demo_fills_every_view_and_each_fits_a_phone(page):
         statuses = page.get_by_role("list", name="Runs").locator(".badge")
         expect(statuses).to_contain_text(["unknown", "blocked", "stalled", "waiting", "running"])
         for view, shown, diagram in (
+            ("overview", "refund may or may not have happened", None),
             ("runs?show=all", "renewal-88", None),
             ("run?id=ticket-4821", "may or may not have happened", "Timeline diagram"),
             ("streams", "inventory", None),

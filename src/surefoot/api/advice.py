@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from surefoot.api.client import Client
+from surefoot.api.retry_preview import RetryPreview
 from surefoot.core import commands, json_schema, report, words
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import ABSENT, RunRef
@@ -68,7 +69,9 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
         retry = Option("To go on from the failed call:", "retry")
         found.append(Need(kind="failed", title="", options=[retry]))
         with contextlib.suppress(Conflict):  # it cannot be retried just yet, and `retry` will say so
-            found[-1].warnings.extend(retry_warnings(reader, client, run.ref))
+            found[-1].warnings.extend(
+                retry_warnings(client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id), run.ref)
+            )
     elif status is Status.BLOCKED and run.blocked:
         found.append(_blocked(run, run.calls.get(run.blocked.call or 0), timeline or Timeline()))
     return found
@@ -188,8 +191,8 @@ def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
     return need
 
 
-def retry_warnings(reader: Reader, client: Client, ref: RunRef) -> Iterator[str]:
-    for run, call in client.in_tenant(ref.tenant).preview_retry(reader, ref.id).left_applied:
+def retry_warnings(preview: RetryPreview, ref: RunRef) -> Iterator[str]:
+    for run, call in preview.left_applied:
         where = "" if run.ref == ref else f" of run {run.ref.id!r}"
         yield (
             f"Warning: {named(call)}{where} was applied after the failed call. "

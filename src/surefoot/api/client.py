@@ -6,6 +6,8 @@ A method that takes a `Reader` is one part of a read: call it inside `read` or `
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from msgspec import Raw
+
 from surefoot.api import describe, operator
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
@@ -20,6 +22,7 @@ from surefoot.engine.history import History, Listener
 from surefoot.store.contract import Query, Reader, Writer
 
 T = TypeVar("T")
+Check = Callable[[Reader], object]
 
 
 class Client:
@@ -113,14 +116,29 @@ class Client:
     def preview_retry(self, reader: Reader, id: str) -> RetryPreview:
         return preview_retry(reader, self.place.engine, self.key(id))
 
-    def retry_if(self, id: str, by: str, check: Callable[[Reader], object]) -> None:
-        """Retry a run unless `check` raises. The check sees the store in the retry's own transaction."""
+    # Actions that are refused if `check` raises. It sees the store in the action's own transaction.
+
+    def retry_if(self, id: str, by: str, check: Check) -> None:
+        self._act_if(id, check, lambda writer, history: operator.retry(writer, history, by))
+
+    def cancel_if(self, id: str, by: str, check: Check) -> None:
+        self._act_if(id, check, lambda writer, history: operator.cancel(writer, history, by))
+
+    def resolve_if(
+        self, id: str, by: str, check: Check, outcome: str, call: int | None, attempt: int | None, value: Raw, note: str
+    ) -> None:
+        def resolve(writer: Writer, history: History) -> None:
+            operator.resolve(writer, history, outcome, by, call=call, attempt=attempt, value=value, note=note)
+
+        self._act_if(id, check, resolve)
+
+    def _act_if(self, id: str, check: Check, act: Callable[[Writer, History], object]) -> None:
         history = self.read(History(self.place.engine, self.key(id)).load)
 
         def job(writer: Writer) -> None:
             writer.lock(history.key)
             check(writer)
-            operator.retry(writer, history, by)
+            act(writer, history)
 
         self.write(job)
         history.committed()

@@ -16,6 +16,7 @@ from surefoot.core.limits import shorten
 # Each module has a function for each of its commands. Only the module that is needed is imported.
 COMMANDS = {
     "demo": ("demo",),
+    "status": ("status",),
     "runs": ("runs", "show", "watch"),
     "actions": ("resolve", "cancel", "retry", "signal", "approve", "reject"),
     "worker": ("worker",),

@@ -3,14 +3,37 @@
 import sys
 import time
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
+from msgspec import Raw
 from rich.text import Text
 
+from surefoot.admin import receipts
+from surefoot.admin.formats.notation import Notation
+from surefoot.api import bulk
+from surefoot.api.bulk import Outcome, Plan, Verb
+from surefoot.api.client import Client
+from surefoot.api.selection import Selection
 from surefoot.cli import advice, words
-from surefoot.cli.common import JsonOption, RunArgument, StoreOption, TenantOption, console, plain, print_json, warn
+from surefoot.cli.bulk import Consent, ExpectOption, SomeRunArgument, YesOption, perform
+from surefoot.cli.common import (
+    JsonOption,
+    RunArgument,
+    StatusOption,
+    StoreOption,
+    TenantOption,
+    WorkflowOption,
+    agrees,
+    console,
+    open_client,
+    plain,
+    print_json,
+    select,
+    warn,
+)
 from surefoot.cli.target import Target, open_target
+from surefoot.cli.transfer import DecimalOption, EncodingOption, MapOption, opened
 from surefoot.core import codec, commands
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import seconds, shorten
@@ -25,7 +48,7 @@ _POLL_SECONDS = 0.05
 
 
 def resolve(
-    run: RunArgument,
+    run: SomeRunArgument = None,
     applied: Annotated[bool, typer.Option("--applied", help="It happened. Do not send it again.")] = False,
     not_applied: Annotated[bool, typer.Option("--not-applied", help="It did not happen. Send it again.")] = False,
     fail: Annotated[bool, typer.Option("--fail", help="Make the call raise, whether or not it happened.")] = False,
@@ -35,19 +58,55 @@ def resolve(
         int | None, typer.Option(min=1, metavar="N", help="Refuse if it has been sent again since this attempt.")
     ] = None,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Kept in the run's history.")] = "",
+    file: Annotated[
+        str | None, typer.Option("--from", metavar="FILE", help="A provider's keys and receipts: CSV or JSON Lines.")
+    ] = None,
+    mapped: MapOption = None,
+    decimal: DecimalOption = None,
+    encoding: EncodingOption = None,
+    status: StatusOption = None,
+    workflow: WorkflowOption = None,
+    yes: YesOption = False,
+    expect: ExpectOption = None,
     by: ByOption = None,
     store: StoreOption = None,
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Settle an effect whose outcome is unknown."""
-    if applied + not_applied + fail != 1:
+    """Settle an effect whose outcome is unknown, or many."""
+    _check_one_or_many(run, expect, status, workflow, file)
+    if applied + not_applied + fail not in ((1,) if file is None else (0, 1)):
         raise Invalid("Say what happened with exactly one of --applied, --not-applied and --fail.")
-    if result is not None and not applied:
-        raise Invalid("--result goes only with --applied.")
-    outcome: Literal["applied", "not_applied", "fail"] = "applied" if applied else "fail" if fail else "not_applied"
+    if result is not None and (file is not None or not applied):
+        raise Invalid("--result goes only with --applied, and not with --from.")
+    if (run is None and (call or attempt)) or (file is None and (mapped or decimal or encoding)):
+        raise Invalid("--call and --attempt go only with a RUN; --map, --decimal and --encoding only with --from.")
+    outcome: Outcome = "not_applied" if not_applied else "fail" if fail else "applied"
     given = {} if result is None else {"result": _parse(result, "--result")}
-    target = open_target(run, store, tenant)
+    if run is not None:
+        _resolve_one(open_target(run, store, tenant), outcome, given, call, attempt, note, by, json)
+        return
+    client, plan = _plan("resolve", store, select(tenant, status, workflow))
+    if file is None:
+        value = Raw(codec.encode(given["result"], "the result", client.max_value_bytes)) if given else codec.ABSENT
+        plan = bulk.with_outcome(plan, outcome, value)
+    else:
+        with opened(file) as (source, label):
+            stated = outcome if applied or not_applied or fail else None
+            plan = receipts.match(source.read(), label, mapped or [], Notation(decimal, None, encoding), plan, stated)
+    perform(client, "resolve", plan, Consent(yes, expect, by, json), note)
+
+
+def _resolve_one(
+    target: Target,
+    outcome: Outcome,
+    given: dict[str, Any],
+    call: int | None,
+    attempt: int | None,
+    note: str,
+    by: str | None,
+    json: bool,
+) -> None:
     target.handle.resolve(outcome, call=call, attempt=attempt, note=note, by=by, **given)
     said = {
         "applied": "Resolved as applied. It will not be sent again." + ("" if given else " Its result is None."),
@@ -57,16 +116,35 @@ def resolve(
     _report(target, json, [Text(said[outcome])])
 
 
+def _check_one_or_many(run: str | None, expect: str | None, *selectors: object) -> None:
+    if (run is None) == all(each is None for each in selectors) or (run and expect):
+        raise Invalid("Name one RUN, or else select many with --workflow or --status (or, to resolve, --from).")
+
+
+def _plan(verb: Verb, store: str | None, selection: Selection) -> tuple[Client, Plan]:
+    client = open_client(store, selection.tenant or "")
+    return client, client.read(lambda reader: bulk.plan(reader, client, verb, selection))
+
+
 def cancel(
-    run: RunArgument,
-    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait to see it stop.")] = 2,
+    run: SomeRunArgument = None,
+    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait to see one run stop.")] = 2,
+    status: StatusOption = None,
+    workflow: WorkflowOption = None,
+    yes: YesOption = False,
+    expect: ExpectOption = None,
     by: ByOption = None,
     store: StoreOption = None,
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Cancel a run and its children, for good."""
+    """Cancel a run and its children for good, or many."""
     patience = seconds(wait, "--wait", zero=True)
+    _check_one_or_many(run, expect, status, workflow)
+    if run is None:
+        client, plan = _plan("cancel", store, select(tenant, status, workflow))
+        perform(client, "cancel", plan, Consent(yes, expect, by, json))
+        return
     target = open_target(run, store, tenant)
     target.handle.cancel(by=by)
     if not json:
@@ -78,28 +156,29 @@ def cancel(
 
 
 def retry(
-    run: RunArgument,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask after a warning.")] = False,
+    run: SomeRunArgument = None,
+    status: StatusOption = None,
+    workflow: WorkflowOption = None,
+    yes: YesOption = False,
+    expect: ExpectOption = None,
     by: ByOption = None,
     store: StoreOption = None,
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Go on from a failed run's failed call, or replay a blocked run again."""
+    """Go on from a failed run's failed call, or replay a blocked run again. Or many."""
+    _check_one_or_many(run, expect, status, workflow)
+    if run is None:
+        client, plan = _plan("retry", store, select(tenant, status, workflow))
+        perform(client, "retry", plan, Consent(yes, expect, by, json))
+        return
     target = open_target(run, store, tenant)
     if warnings := advice.retry_warnings(target):
         console(stderr=True).print(Text("\n").join(warnings))
-        if not yes and sys.stdin.isatty() and not _agrees("Retry?"):
+        if not yes and sys.stdin.isatty() and not agrees("Retry?"):
             raise Invalid("Nothing was retried.")
     target.handle.retry(by=by)
     _report(target, json, [Text("Retried. Finished calls will not be made again.")])
-
-
-def _agrees(question: str) -> bool:
-    try:
-        return typer.confirm(question, err=True)
-    except typer.Abort:  # which would exit 1, as if it were a finding
-        return False
 
 
 def signal(

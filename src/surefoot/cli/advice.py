@@ -70,9 +70,8 @@ def _stored(value: Raw, whole: bool) -> str:
 
 
 def retry_warnings(target: Target) -> list[Text]:
-    client = target.client
-    found = client.read(lambda reader: list(advice.retry_warnings(reader, client, target.ref)))
-    return [plain(warning, "yellow") for warning in found]
+    preview = target.client.read(lambda reader: target.client.preview_retry(reader, target.id))
+    return [plain(warning, "yellow") for warning in advice.retry_warnings(preview, target.ref)]
 
 
 def after_cancel(run: Run) -> Iterator[Text]:

@@ -11,6 +11,8 @@ from rich.text import Text
 
 from surefoot.api.app import App
 from surefoot.api.client import Client
+from surefoot.api.describe import parse_statuses
+from surefoot.api.selection import Selection
 
 StoreOption = Annotated[
     str | None,
@@ -20,6 +22,11 @@ StoreOption = Annotated[
 ]
 TenantOption = Annotated[str, typer.Option("--tenant", metavar="NAME", help="The tenant to look in.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
+AllTenantsOption = Annotated[bool, typer.Option("--all-tenants", help="Look in every tenant.")]
+StatusOption = Annotated[
+    list[str] | None, typer.Option("--status", metavar="STATUS", help="Only runs in these, separated by commas.")
+]
+WorkflowOption = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only runs of this workflow.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -39,6 +46,19 @@ def root(
 
 def open_client(store: str | None, tenant: str, *, create: bool = False) -> Client:
     return Client(App(store, tenant=tenant)._place()).open(create=create)
+
+
+def select(tenant: str | None, status: list[str] | None, workflow: str | None) -> Selection:
+    """The runs that the options shared by `runs` and the actions name."""
+    names = [name.strip().lower() for each in status or () for name in each.split(",")]
+    return Selection(tenant, parse_statuses(names or None), workflow=workflow)
+
+
+def agrees(question: str) -> bool:
+    try:
+        return typer.confirm(question, err=True)
+    except typer.Abort:  # which would exit 1, as if it were a finding
+        return False
 
 
 def printable(value: object, *, lines: bool = False) -> str:

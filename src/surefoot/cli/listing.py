@@ -7,11 +7,11 @@ from dataclasses import replace
 from rich.cells import cell_len
 from rich.text import Text
 
-from surefoot.api import describe
+from surefoot.api import describe, overview
 from surefoot.api.client import Client
 from surefoot.cli import words
 from surefoot.cli.common import plain
-from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, urgency, why_not_taken
+from surefoot.core.status import BY_URGENCY, urgency
 from surefoot.store.contract import Query, Reader
 
 _WIDEST_COLUMN = 40
@@ -58,19 +58,16 @@ def totals(reader: Reader) -> Counter[str]:
     return +found
 
 
+def about_other_tenants(totals: Counter[str], tenant: str) -> list[Text]:
+    elsewhere = totals.total() - totals[tenant]
+    return [Text(f"Other tenants have {words.counted(elsewhere, 'run')}. See them with --all-tenants.")] * bool(
+        elsewhere
+    )
+
+
 def about_workers(reader: Reader, client: Client, tenant: str | None) -> list[Text]:
-    workers, now = client.workers(reader), client.now()
-    lines = []
-    for id, worker in workers.items():
-        is_frozen = worker.idle_for > FROZEN_AFTER
-        state = f"is alive but has taken no work for {words.span(worker.idle_for)}" if is_frozen else "is taking work"
-        line = f"The worker in {words.process(id)} {state}, with {worker.busy} of {worker.concurrency} places in use."
-        if worker.abandoned_threads:
-            line += f" It has {words.counted(worker.abandoned_threads, 'abandoned thread')} still running."
-        lines.append(plain(line, "yellow" if is_frozen or worker.abandoned_threads else "dim"))
-    for workflow, count, since in reader.backlog(tenant):
-        cause = why_not_taken(workflow, list(workers.values()))
-        waiting = f"{words.counted(count, 'run')} of {workflow} {'is' if count == 1 else 'are'} ready to go on"
-        line = f"{waiting}{cause and ': ' + cause}. The oldest has waited {words.span(now - since)}."
-        lines.append(plain(line, "yellow" if cause else "dim"))
-    return lines
+    return list(map(line, [*overview.workers(reader, client), *overview.backlog(reader, client, tenant)]))
+
+
+def line(said: overview.Line) -> Text:
+    return plain(said.text, "yellow" if said.is_worrying else "dim")

@@ -1,38 +1,41 @@
 """The commands that look at runs: `runs`, `show` and `watch`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 from rich.text import Text
 
-from surefoot.api import describe
 from surefoot.api.watch import POLICIES
-from surefoot.cli import listing, live, words
+from surefoot.cli import listing, live
 from surefoot.cli.common import (
+    AllTenantsOption,
     JsonOption,
     RunArgument,
+    StatusOption,
     StoreOption,
     TenantOption,
+    WorkflowOption,
     console,
     open_client,
     plain,
     print_json,
+    select,
     warn,
 )
 from surefoot.cli.target import Target, open_target
 from surefoot.cli.timeline import Printer
 from surefoot.core import report
 from surefoot.core.errors import Invalid
-from surefoot.core.events import RunRef
-from surefoot.core.limits import check_id
-from surefoot.store.contract import Query
 
 _ROWS = 50
 
 
 def runs(
-    status: Annotated[
-        list[str] | None, typer.Option("--status", metavar="STATUS", help="Only these, separated by commas.")
+    status: StatusOption = None,
+    workflow: WorkflowOption = None,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="Only the run that sent the effect with this key.")
     ] = None,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Only ids that begin with this.")] = None,
     limit: Annotated[
@@ -41,18 +44,16 @@ def runs(
             min=0, max=10**9, metavar="N", help=f"The most to list; 0 for all. Default: {_ROWS}, or all JSON."
         ),
     ] = None,
-    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="Look in every tenant.")] = False,
+    all_tenants: AllTenantsOption = False,
     store: StoreOption = None,
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
     """List runs, with those that need a person first."""
-    statuses = describe.parse_statuses(
-        [name.strip().lower() for each in status or () for name in each.split(",")] or None
-    )
-    query = Query(None if all_tenants else tenant, statuses=statuses, prefix=prefix and check_id(prefix, "prefix"))
+    selection = replace(select(None if all_tenants else tenant, status, workflow), prefix=prefix or None, key=key)
     most = (None if json else _ROWS) if limit is None else limit or None
     client = open_client(store, tenant)
+    query = client.read(lambda reader: selection.query(reader, client))
     found = listing.most_urgent(client, query, most and most + 1)
     shown, is_cut = found[:most], most is not None and len(found) > most
     if json:
@@ -62,7 +63,7 @@ def runs(
         return
 
     totals = client.read(listing.totals)
-    is_filtered = bool(statuses or prefix)
+    is_filtered = bool(status or prefix or workflow or key)
     where = "" if all_tenants else f" in tenant {tenant!r}"
     lines = [plain(f"No runs{' match' * is_filtered}{where}.")]
     if shown:
@@ -71,12 +72,11 @@ def runs(
     if is_cut:
         total = "that match" if is_filtered else f"of {totals.total() if all_tenants else totals[tenant]:,} runs"
         notes.append(Text(f"Showing the first {most:,} {total}. See more with --limit, --status or --prefix."))
-    if not all_tenants and (elsewhere := totals.total() - totals[tenant]):
-        notes.append(Text(f"Other tenants have {words.counted(elsewhere, 'run')}. See them with --all-tenants."))
+    notes += [] if all_tenants else listing.about_other_tenants(totals, tenant)
     notes += client.read(lambda reader: listing.about_workers(reader, client, query.tenant))
     if shown and shown[0].summary.attention:
-        key = shown[0].head.key
-        first = Target(client, key.name, store is not None).other(RunRef(key.tenant, key.name))
+        top = shown[0].head.key
+        first = Target(client.in_tenant(top.tenant), top.name, store is not None)
         notes.append(Text.assemble("See what the first needs with: ", plain(first.command("show"), "cyan")))
     console().print(Text("\n").join([*lines, Text(), *notes] if notes else lines))
 

@@ -34,13 +34,18 @@ def status_text(status: str) -> Text:
 
 
 def headline(id: str, summary: Summary) -> Text:
-    reason = summary.reason and f"{' ' if summary.reason.startswith('for ') else ': '}{summary.reason}"
+    reason = summary.reason and f"{' ' if summary.reason.startswith(('for ', 'to ')) else ': '}{summary.reason}"
     verb = {"succeeded": "has", "failed": "has", "cancelled": "was"}.get(summary.status, "is")
     return Text.assemble(plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(reason))
 
 
 def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return datetime.fromtimestamp(min(time, _LAST_DATE)).astimezone().strftime(form)
+
+
+def recent(time: float, now: float) -> str:
+    """With its date only if that is not today."""
+    return moment(time, "%H:%M" if moment(time, "%Y-%m-%d") == moment(now, "%Y-%m-%d") else "%Y-%m-%d %H:%M")
 
 
 def time_of_day(time: float) -> str:

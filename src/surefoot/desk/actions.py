@@ -1,18 +1,22 @@
-"""What a person does to a run from the desk, and which effects that could send again."""
+"""What a person does to runs from the desk, and which effects that could send again."""
 
 import asyncio
 from typing import Any, Literal
 
 import msgspec
 
+from surefoot.api import bulk
 from surefoot.api.handle import AsyncHandle
 from surefoot.core import codec, words
-from surefoot.core.errors import Conflict, Invalid
+from surefoot.core.errors import Conflict, Invalid, StoreError
 from surefoot.core.limits import check_id
 from surefoot.core.run import Call, Run
+from surefoot.desk.listing import Filters
 from surefoot.desk.runs import RunRequest
-from surefoot.desk.source import Count, Json, Source
+from surefoot.desk.source import Ask, Count, Json, Source
 from surefoot.store.contract import Reader
+
+_MOST_AT_ONCE = 1000
 
 
 class Resolve(RunRequest, kw_only=True):
@@ -81,3 +85,31 @@ def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:
 
 def _about(run: Run, call: Call) -> Json:
     return {"id": run.ref.id, "tenant": run.ref.tenant, "call": call.number, "name": call.site.name}
+
+
+class PlanAsk(Filters, kw_only=True):
+    verb: bulk.Verb
+
+
+class Many(Ask, kw_only=True):
+    verb: bulk.Verb
+    items: list[bulk.Item]  # as they were listed, each with its outcome for `resolve`
+    note: str = ""
+
+
+def plan(reader: Reader, source: Source, ask: PlanAsk) -> Json:
+    return bulk.plan(reader, source.home, ask.verb, ask.selection(source), _MOST_AT_ONCE, source.may_open)._asdict()
+
+
+async def act_on_many(source: Source, ask: Many, by: str) -> Json:
+    for item in ask.items:
+        source.tenant_filter(Ask(tenant=item.tenant))
+    # The page's form gives no result, and one that came this way would skip the checks on values.
+    items = [msgspec.structs.replace(item, result=codec.ABSENT) for item in ask.items]
+    outcomes: list[bulk.Skipped | None] = []
+    fault = None
+    try:
+        await asyncio.to_thread(outcomes.extend, bulk.carry_out(source.home, ask.verb, items, by, ask.note))
+    except StoreError as error:
+        fault = f"It stopped after the first {len(outcomes):,}: {error}"
+    return {"done": outcomes.count(None), "skipped": [each for each in outcomes if each], "fault": fault}

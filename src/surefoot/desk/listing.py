@@ -1,28 +1,45 @@
-"""The list of runs: what needs a person comes first."""
+"""The overview, and the list of runs, in which what needs a person comes first."""
 
-from collections import Counter
+import time
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Annotated
 
 import msgspec
 
-from surefoot.api import describe
-from surefoot.api.client import Client
+from surefoot.api import describe, overview
+from surefoot.api.selection import EFFECT_KEY, Selection, count_by_status
 from surefoot.core import report
-from surefoot.core.limits import check_id
 from surefoot.core.status import BY_URGENCY, Status
 from surefoot.desk.source import Ask, Json, PageSize, Source
 from surefoot.store import is_url
 from surefoot.store.contract import Query, Reader
 
-_OWNED_RECOUNTED = 2000
+_CHART_SECONDS = 10.0
 
 
-class RunsAsk(Ask):
+class Filters(Ask):
     attention: bool = False
     status: Status | None = None
     search: str = ""
+    workflow: str | None = None
+    cause: str | None = None
+
+    def selection(self, source: Source) -> Selection:
+        text = self.search.strip() or None
+        key = text if text and EFFECT_KEY.fullmatch(text) else None
+        return Selection(
+            tenant=source.tenant_filter(self),
+            statuses=[self.status.value] if self.status else (),
+            attention=self.attention,
+            workflow=self.workflow,
+            text=None if key else text,
+            key=key,
+            cause=self.cause,
+        )
+
+
+class RunsAsk(Filters):
     page: Annotated[str, msgspec.Meta(pattern=r"\A[0-9]\.[0-9]{1,18}\Z")] | None = None
     limit: PageSize = 50
 
@@ -32,39 +49,50 @@ def store_name(source: Source) -> str:
     return label if is_url(label) else PurePath(label).name
 
 
-def runs(reader: Reader, source: Source, ask: RunsAsk) -> Json:
-    tenant, client = source.tenant_filter(ask), source.home
-    search = check_id(ask.search, "search text") if ask.search else None
-    query = Query(tenant, contains=search, attention=ask.attention)
-    groups = [(ask.status,)] if ask.status else BY_URGENCY if ask.attention else [()]
-    first, before = map(int, ask.page.split(".")) if ask.page else (0, None)
-    found: list[tuple[str, describe.Listed]] = []
-    for number, statuses in enumerate(groups):
-        if number >= first and len(found) <= ask.limit:
-            start = before if number == first else None
-            narrowed = replace(query, statuses=list(map(str, statuses)), before=start, limit=ask.limit + 1 - len(found))
-            found += [(f"{number}.{each.head.serial}", each) for each in client.page(reader, narrowed)]
-    stored = reader.counts()
-    return {
-        "runs": [report.listed(*each) for _, each in found[: ask.limit]],
-        "next": found[ask.limit - 1][0] if len(found) > ask.limit else None,
-        "counts": _counts(reader, client, stored, tenant),
-        "tenants": tenants(source, stored),
-        "workers": len(client.workers(reader)),
-        "now": client.now(),
-    }
-
-
 def tenants(source: Source, stored: dict[tuple[str, str], int]) -> list[str]:
     return [source.only_tenant] if source.only_tenant else sorted({tenant for tenant, _ in stored})
 
 
-def _counts(reader: Reader, client: Client, stored: dict[tuple[str, str], int], tenant: str | None) -> dict[str, int]:
-    counts: Counter[str] = Counter()
-    for (holder, status), count in stored.items():
-        counts[status] += count if tenant in (None, holder) else 0
-    # A dead or frozen owner cannot update its listing.
-    for head, seen in client.page(reader, Query(tenant, owned=True, limit=_OWNED_RECOUNTED)):
-        counts[head.summary.status if head.summary else ""] -= 1
-        counts[seen.status] += 1
-    return {status.value: counts[status] for status in Status}
+class RunsReader:
+    """Serves one request. A live one reads again and again, and looks for an effect's key only the first time."""
+
+    def __init__(self) -> None:
+        self._query: Query | None = None
+
+    def __call__(self, reader: Reader, source: Source, ask: RunsAsk) -> Json:
+        client, selection = source.home, ask.selection(source)
+        query = self._query = self._query or selection.query(reader, client)
+        groups = [(ask.status,)] if ask.status else BY_URGENCY if ask.attention else [()]
+        first, before = map(int, ask.page.split(".")) if ask.page else (0, None)
+        found: list[tuple[str, describe.Listed]] = []
+        for number, statuses in enumerate(groups):
+            if number >= first and len(found) <= ask.limit:
+                start, room = before if number == first else None, ask.limit + 1 - len(found)
+                narrowed = replace(query, statuses=list(map(str, statuses)), before=start, limit=room)
+                page = client.page(reader, narrowed, selection.keeps)
+                found += [(f"{number}.{each.head.serial}", each) for each in page]
+        stored = reader.counts()
+        return {
+            "runs": [report.listed(*each) for _, each in found[: ask.limit]],
+            "next": found[ask.limit - 1][0] if len(found) > ask.limit else None,
+            "counts": count_by_status(reader, client, query, stored),
+            "tenants": tenants(source, stored),
+            "workers": len(client.workers(reader)),
+            "now": client.now(),
+        }
+
+
+class OverviewReader:
+    """Serves one request. A live one draws its chart anew only now and then, since that reads every listing."""
+
+    def __init__(self) -> None:
+        self._chart: overview.Chart | None = None
+        self._charted = 0.0
+
+    def __call__(self, reader: Reader, source: Source, ask: Ask) -> Json:
+        if time.monotonic() - self._charted > _CHART_SECONDS:
+            self._chart, self._charted = None, time.monotonic()
+        stored = reader.counts()
+        seen = overview.read(reader, source.home, source.tenant_filter(ask), stored, self._chart)
+        self._chart = seen.chart
+        return msgspec.structs.asdict(seen) | {"tenants": tenants(source, stored)}

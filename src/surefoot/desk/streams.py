@@ -55,7 +55,7 @@ class Compensate(StreamRequest, kw_only=True):
 
 
 def listed(reader: Reader, source: Source, ask: StreamsAsk) -> Json:
-    search = check_id(ask.search, "search text") if ask.search else None
+    search = check_id(ask.search.strip(), "search text") if ask.search.strip() else None
     query = Query(source.tenant_filter(ask), "stream", contains=search, before=ask.page, limit=ask.limit + 1)
     heads = reader.search(query)
     return {

@@ -19,7 +19,7 @@ from surefoot.core.limits import check_tenant
 from surefoot.desk import actions, lab, listing, pages, runs, streams
 from surefoot.desk.auth import Auth, Identify
 from surefoot.desk.feeds import Feeds, UpdatesAsk
-from surefoot.desk.source import Json, Source
+from surefoot.desk.source import Ask, Json, Source
 from surefoot.store.contract import Reader
 
 A = TypeVar("A")
@@ -57,7 +57,7 @@ class Desk:
             [
                 Route("/", pages.serve_file),
                 Route("/static/{name:path}", pages.serve_file),
-                self._document("/api/runs", listing.RunsAsk, lambda: listing.runs),
+                self._document("/api/runs", listing.RunsAsk, listing.RunsReader),
                 self._document("/api/run", runs.RunRequest, lambda: runs.described),
                 self._document("/api/run/resends", runs.RunRequest, lambda: actions.resends),
                 self._guarded("/api/run/updates", self._updates),
@@ -71,6 +71,9 @@ class Desk:
                 self._action("/api/stream/compensate", streams.Compensate, streams.compensate),
                 # What only the page draws. These are not public, so that the page can change.
                 self._guarded("/view/desk", self._about),
+                self._document("/view/overview", Ask, listing.OverviewReader),
+                self._document("/view/runs/plan", actions.PlanAsk, lambda: actions.plan),
+                self._action("/view/runs/act", actions.Many, actions.act_on_many),
                 self._document("/view/run", runs.RunAsk, runs.RunReader),
                 self._document("/view/run/history", runs.RunRequest, lambda: runs.whole_history),
                 self._document("/view/stream", streams.StreamAsk, lambda: streams.for_page),
@@ -122,12 +125,12 @@ class Desk:
 
         return self._guarded(path, endpoint)
 
-    def _action(self, path: str, kind: type[A], act: Callable[[Source, A, str], Awaitable[None]]) -> Route:
+    def _action(self, path: str, kind: type[A], act: Callable[[Source, A, str], Awaitable[Json | None]]) -> Route:
         async def endpoint(request: Request, by: str) -> Response:
             if self._read_only:
                 raise HTTPException(403, "This desk is read-only.")
-            await act(self._source, await _body(request, kind, self._source.home.max_value_bytes), by)
-            return _json({"ok": True})
+            more = await act(self._source, await _body(request, kind, self._source.home.max_value_bytes), by)
+            return _json({"ok": True} | (more or {}))
 
         return self._guarded(path, endpoint, "POST")
 

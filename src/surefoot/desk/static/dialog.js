@@ -2,7 +2,7 @@
 import { Notice } from "./parts.js";
 import { html, useLayoutEffect, useRef, useState } from "./ui.js";
 
-export function Confirm({ title, verb, isRisky, isReady = true, onConfirm, onClose, children }) {
+export function Confirm({ title, verb, isRisky, isWide, isReady = true, onConfirm, onClose, children }) {
   const dialog = useRef();
   const [state, setState] = useState({});
   useLayoutEffect(() => dialog.current.showModal(), []);
@@ -20,7 +20,7 @@ export function Confirm({ title, verb, isRisky, isReady = true, onConfirm, onClo
   }
 
   return html`
-    <dialog ref=${dialog} aria-label=${title} onClose=${onClose}>
+    <dialog ref=${dialog} class=${isWide ? "wide" : null} aria-label=${title} onClose=${onClose}>
       <form class="stack" onSubmit=${submit}>
         <h2>${title}</h2>
         ${children}

@@ -1,5 +1,6 @@
 // Times, counts and values as words.
 export const NONE = "–";
+export const STATUSES = ["unknown", "blocked", "stalled", "waiting", "running", "queued", "succeeded", "failed", "cancelled"];
 
 export function span(seconds) {
   if (seconds == null) return NONE;
@@ -21,12 +22,15 @@ export function offset(seconds, decimals = 0) {
 export const age = (seconds) => (seconds == null ? NONE : span(Math.floor(seconds)));
 export const ago = (time, now) => (now - time < 5 ? "just now" : `${span(now - time)} ago`);
 export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+export const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { timeStyle: "short" });
+const day = (time) => new Date(time * 1000).toLocaleDateString([], { month: "short", day: "numeric" });
+export const recent = (time, now) => (Math.abs(time - now) < 86400 && day(time) === day(now) ? clock(time) : `${day(time)}, ${clock(time)}`);
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 
 // A waiting run's reason goes on from the word "waiting".
-export const reasonOf = ({ status, reason }) => (status === "waiting" && reason.startsWith("for ") ? `waiting ${reason}` : reason);
+export const reasonOf = ({ status, reason }) => (status === "waiting" && /^(for|to) /.test(reason) ? `waiting ${reason}` : reason);
 
 // An integer beyond 64 bits is stored as {"$int": hex}.
 export const withDigits = (text) => text.replace(/\{\s*"\$int":\s*"(-?)(0x[0-9a-f]+)"\s*\}/g, (_, sign, hex) => sign + BigInt(hex));

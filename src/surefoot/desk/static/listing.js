@@ -1,13 +1,13 @@
 // Search, tenant and paging, for the lists of runs and of streams.
 import { keep, recall } from "./kept.js";
-import { Select } from "./parts.js";
+import { TenantChoice } from "./parts.js";
 import { amend, current, link } from "./route.js";
 import { html, useEffect, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const TYPING_MS = 200;
 export const FIRST_PAGE = { page: null, earlier: null };
 
-export function Narrow({ view, parameters, tenants = [], placeholder }) {
+export function Narrow({ view, parameters, tenants, placeholder }) {
   const [typed, setTyped] = useState(null);
   const timer = useRef();
   useEffect(() => () => clearTimeout(timer.current), []);
@@ -23,12 +23,10 @@ export function Narrow({ view, parameters, tenants = [], placeholder }) {
       setTyped(null);
     }, TYPING_MS);
   }
-  const choices = [["", "All tenants"], ...tenants.map((tenant) => [tenant, tenant])];
   return html`
     <div class="narrow" role="search">
       <input type="search" aria-label="Search" placeholder=${placeholder} maxlength="512" value=${typed ?? parameters.search ?? ""} onInput=${type} />
-      ${(tenants.length > 1 || parameters.tenant) &&
-      html`<${Select} bare label="Tenant" value=${parameters.tenant ?? ""} choices=${choices} onChange=${(tenant) => narrow({ tenant })} />`}
+      <${TenantChoice} tenant=${parameters.tenant} tenants=${tenants} onChange=${(tenant) => narrow({ tenant })} />
     </div>`;
 }
 

@@ -6,8 +6,8 @@ import { link, useRoute } from "./route.js";
 import { About, html, render, useErrorBoundary, useLayoutEffect, useRef, useState } from "./ui.js";
 
 // Each view is loaded when it is first opened. Its tab comes second.
-const VIEWS = new Map([["runs", "runs"], ["run", "runs"], ["streams", "streams"], ["stream", "streams"], ["lab", "lab"]]);
-const TABS = [["runs", "Runs"], ["streams", "State"], ["lab", "Lab"]];
+const VIEWS = new Map([["overview", "overview"], ["runs", "runs"], ["run", "runs"], ["streams", "streams"], ["stream", "streams"], ["lab", "lab"]]);
+const TABS = [["overview", "Overview"], ["runs", "Runs"], ["streams", "State"], ["lab", "Lab"]];
 const ICON = new URL("icon.svg", import.meta.url).href;
 
 function View({ view, parameters }) {
@@ -70,7 +70,7 @@ function Desk() {
   }, [place]);
   return html`
     <header class="top">
-      <a class="brand" href=${link("runs")}><img src=${ICON} alt="" width="24" height="24" />Surefoot</a>
+      <a class="brand" href=${link("overview")} aria-label="Surefoot"><img src=${ICON} alt="" width="24" height="24" /><span class="wide-only">Surefoot</span></a>
       <nav aria-label="Views">
         ${TABS.map(([tab, name]) => html`<a href=${link(tab)} aria-current=${VIEWS.get(view) === tab ? "page" : null}>${name}</a>`)}
       </nav>

@@ -29,6 +29,9 @@ export const Select = ({ label, value, choices, onChange, disabled, bare }) => h
     </select>
   </label>`;
 
+export const TenantChoice = ({ tenant = "", tenants = [], onChange }) => (tenants.length > 1 || tenant) && html`
+  <${Select} bare label="Tenant" value=${tenant} choices=${[["", "All tenants"], ...tenants.map((each) => [each, each])]} onChange=${onChange} />`;
+
 export const Check = ({ isChecked, onChange, children }) => html`
   <label class="check"><input type="checkbox" checked=${isChecked} onChange=${(event) => onChange(event.target.checked)} />${children}</label>`;
 

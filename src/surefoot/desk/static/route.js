@@ -16,7 +16,7 @@ export function amend(view, parameters) {
 
 export function current() {
   const [, view, search] = location.hash.match(/^#\/([^?]*)\??(.*)$/s) ?? [];
-  return { view: view || "runs", parameters: Object.fromEntries([...new URLSearchParams(search)].filter(([, value]) => value)) };
+  return { view: view || "overview", parameters: Object.fromEntries([...new URLSearchParams(search)].filter(([, value]) => value)) };
 }
 
 export function useRoute() {

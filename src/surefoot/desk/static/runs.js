@@ -1,12 +1,11 @@
 // The list of runs. It opens on what needs a person.
 import { useDocument } from "./api.js";
-import { ago, count, moment, plural, reasonOf, toneOf } from "./format.js";
+import { STATUSES, ago, count, moment, plural, reasonOf, toneOf } from "./format.js";
 import { FIRST_PAGE, Narrow, Pager, useReturnPoint } from "./listing.js";
+import { Many } from "./many.js";
 import { Badge, Empty, Notice, Pending, useTitle } from "./parts.js";
-import { link, runLink } from "./route.js";
-import { html, useEffect, useState } from "./ui.js";
-
-const STATUSES = ["unknown", "blocked", "stalled", "waiting", "running", "queued", "succeeded", "failed", "cancelled"];
+import { link, query, runLink } from "./route.js";
+import { About, html, useContext, useEffect, useState } from "./ui.js";
 
 // The feed is silent while nothing changes, but "2 min ago" must still move.
 function useNow(data) {
@@ -23,7 +22,7 @@ function useNow(data) {
 function Filters({ parameters, show, counts = {} }) {
   const filter = (name, label, number) => html`
     <a class="filter ${number ? toneOf(name) : ""}" aria-current=${show === name ? "true" : null}
-      href=${link("runs", { ...parameters, ...FIRST_PAGE, show: name === "attention" ? null : name })}>
+      href=${link("runs", { ...parameters, ...FIRST_PAGE, cause: null, show: name })}>
       ${STATUSES.includes(name) && html`<i class="dot" />`}${label}${number != null && html`${" "}<b>${count(number)}</b>`}
     </a>`;
   const total = Object.values(counts).reduce((sum, each) => sum + each, 0);
@@ -46,16 +45,19 @@ const Row = ({ run, now, showsTenant }) => html`
   </li>`;
 
 function Nothing({ show, parameters }) {
-  const everything = html`<a href=${link("runs", { ...parameters, ...FIRST_PAGE, show: "all" })}>See all runs</a>`;
-  if (parameters.search) return html`<${Empty} title="No run matches here">${show !== "all" && everything}<//>`;
+  const everything = html`<a href=${link("runs", { ...parameters, ...FIRST_PAGE, cause: null, show: "all" })}>See all runs</a>`;
+  if (parameters.search || parameters.workflow) return html`<${Empty} title="No run matches here">${show !== "all" && everything}<//>`;
   if (show === "attention") return html`<${Empty} title="Nothing needs a person">${everything}<//>`;
   return html`<${Empty} title=${show === "all" ? "No runs yet" : `No run is ${show}`}>Runs appear here as they happen.<//>`;
 }
 
 export default function Runs({ parameters }) {
-  const { show = "attention", search, tenant, page } = parameters;
+  const { read_only } = useContext(About);
+  const { search, workflow, cause, tenant, page } = parameters;
+  const show = parameters.show ?? (search?.trim() || workflow ? "all" : "attention"); // a search looks everywhere unless told not to
   const chosen = show === "attention" ? { attention: 1 } : show === "all" ? {} : { status: show };
-  const { data, error, isCurrent } = useDocument("api/runs", { ...chosen, search, tenant, page }, { live: true });
+  const filters = { ...chosen, search, workflow, cause, tenant };
+  const { data, error, isCurrent } = useDocument("api/runs", { ...filters, page }, { live: true });
   const now = useNow(data);
   const title = { attention: "Needs a person", all: "All runs" }[show] ?? `${show[0].toUpperCase()}${show.slice(1)} runs`;
   useTitle(title);
@@ -69,8 +71,12 @@ export default function Runs({ parameters }) {
             <h1>${title}</h1>
             <p class="hint">${data && (data.workers ? `${plural(data.workers, "worker")} running` : "No worker is running")}</p>
           </div>
-          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Search ids and workflows" />
+          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Search id, workflow or effect key" />
         </div>
+        ${(workflow || cause) && html`
+          <p class="hint">Only runs of <b><bdi>${workflow}</bdi></b>${cause && html`, with the cause <b>${reasonOf({ status: show, reason: cause })}</b>`}.
+            ${" "}<a href=${link("runs", { ...parameters, ...FIRST_PAGE, workflow: null, cause: null })}>Show the others too</a></p>`}
+        ${!read_only && html`<${Many} key=${query(filters)} filters=${filters} hasRuns=${isCurrent && data.runs.length > 0} />`}
         ${!data ? html`<${Pending} error=${error} />` : html`
           <${Notice}>${error}<//>
           <div class="panel flush">

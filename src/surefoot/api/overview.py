@@ -1,0 +1,128 @@
+"""A store on one screen, for `surefoot status` and the desk's first page. Each part is a field with its function."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from surefoot.api.client import Client
+from surefoot.api.selection import cause_of, count_by_status, stated_reason
+from surefoot.core import words
+from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
+from surefoot.store.contract import Query, Reader, ReasonCount
+
+CHARTED = (Status.SUCCEEDED, Status.CANCELLED, Status.FAILED, Status.BLOCKED, Status.UNKNOWN)
+
+_HOURS_CHARTED = 24
+_MOST_CAUSES = 20
+_MOST_OWNED = 2000
+_RANKS = {status.value: rank for rank, statuses in enumerate(BY_URGENCY) for status in statuses}
+
+
+class Cause(msgspec.Struct):
+    """Runs of one workflow that need a person for the same reason."""
+
+    status: str
+    workflow: str
+    cause: str
+    runs: int
+    since: float
+    due: float | None  # when a worker next takes one of them: at a timeout, or for another try
+
+
+class Line(msgspec.Struct):
+    text: str
+    is_worrying: bool
+
+
+class Chart(msgspec.Struct):
+    """Runs that are ended or parked now, by when they last changed."""
+
+    start: float
+    step: float
+    series: dict[str, list[int]]
+
+
+class Overview(msgspec.Struct):
+    now: float
+    counts: dict[str, int]
+    causes: list[Cause]
+    more_causes: int
+    workers: list[Line]
+    backlog: list[Line]
+    chart: Chart
+
+
+class _Group(NamedTuple):
+    status: str
+    workflow: str
+    cause: str
+
+
+def read(
+    reader: Reader,
+    client: Client,
+    tenant: str | None,
+    stored: dict[tuple[str, str], int] | None = None,
+    chart: Chart | None = None,
+) -> Overview:
+    """Only listings are read. The chart reads them all, so a caller that polls may pass a recent one."""
+    now, causes = client.now(), _causes(reader, client, tenant)
+    return Overview(
+        now,
+        count_by_status(reader, client, Query(tenant), stored),
+        causes[:_MOST_CAUSES],
+        len(causes[_MOST_CAUSES:]),
+        list(workers(reader, client)),
+        list(backlog(reader, client, tenant)),
+        chart or _chart(reader, tenant, now),
+    )
+
+
+def _causes(reader: Reader, client: Client, tenant: str | None) -> list[Cause]:
+    owned = [
+        ReasonCount(each.summary.status, each.summary.workflow, stated_reason(each), 1, each.summary.changed, None)
+        for each in client.page(reader, Query(tenant, owned=True, limit=_MOST_OWNED))
+        if each.summary.attention
+    ]
+    groups: dict[_Group, list[ReasonCount]] = {}
+    for row in reader.reasons(tenant) + owned:
+        groups.setdefault(_Group(row.status, row.workflow, cause_of(row.reason)), []).append(row)
+    causes = [
+        Cause(
+            *group,
+            sum(row.runs for row in rows),
+            min(row.oldest for row in rows),
+            min((row.due for row in rows if row.due is not None), default=None),
+        )
+        for group, rows in groups.items()
+    ]
+    return sorted(causes, key=lambda each: (_RANKS.get(each.status, 0), -each.runs, each.since))
+
+
+def workers(reader: Reader, client: Client) -> Iterator[Line]:
+    for id, worker in client.workers(reader).items():
+        is_frozen = worker.idle_for > FROZEN_AFTER
+        state = f"is alive but has taken no work for {words.span(worker.idle_for)}" if is_frozen else "is taking work"
+        text = f"The worker in {words.process(id)} {state}, with {worker.busy} of {worker.concurrency} places in use."
+        if worker.abandoned_threads:
+            text += f" It has {words.counted(worker.abandoned_threads, 'abandoned thread')} still running."
+        yield Line(text, is_frozen or worker.abandoned_threads > 0)
+
+
+def backlog(reader: Reader, client: Client, tenant: str | None) -> Iterator[Line]:
+    live, now = list(client.workers(reader).values()), client.now()
+    for workflow, count, since in reader.backlog(tenant):
+        cause = why_not_taken(workflow, live)
+        waiting = f"{words.counted(count, 'run')} of {workflow} {'is' if count == 1 else 'are'} ready to go on"
+        yield Line(f"{waiting}{cause and ': ' + cause}. The oldest has waited {words.span(now - since)}.", bool(cause))
+
+
+def _chart(reader: Reader, tenant: str | None, now: float) -> Chart:
+    start = (math.floor(now / 3600) + 1 - _HOURS_CHARTED) * 3600.0
+    series = {status.value: [0] * _HOURS_CHARTED for status in CHARTED}
+    for hour, status, count in reader.changes(tenant, start, 3600.0):
+        if status in series:
+            series[status][min(hour, _HOURS_CHARTED - 1)] += count  # another host's clock may be ahead
+    return Chart(start, 3600.0, series)
