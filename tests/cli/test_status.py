@@ -24,7 +24,7 @@ def test_what_needs_a_person_is_grouped_by_cause_with_the_workers_and_the_day(cl
     for line in (
         r"5 runs: 3 unknown, 1 stalled, 1 waiting$",
         r"  3 runs of support are unknown: refund may or may not have happened, since .*\n.*slow is stalled: hang is",
-        r"  1 run of ask is waiting for 'ok\?', since .*\. The next is due at ",
+        r"  1 run of ask is waiting for 'ok\?', since .*\. The first wakes at ",
         r"  The worker in process \d+ on .* of 16 places",
         r"  unknown   ·{22}..  3$",
         r"Other tenants have 1 run",

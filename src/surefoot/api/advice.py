@@ -13,6 +13,7 @@ from surefoot.core import commands, json_schema, report, words
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
+from surefoot.core.limits import shorten
 from surefoot.core.listing import Summary
 from surefoot.core.run import Call, Run, wait_id
 from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
@@ -47,6 +48,7 @@ class Need(msgspec.Struct, kw_only=True):
     attempt: int | None = None
     key: str | None = None
     sent: list[tuple[int, float]] = []  # the latest attempts, each with its time
+    error: str | None = None  # of the latest attempt
     lookup: str | None = None
     needs_result: bool = False  # None would not fit its annotation
     # Of a wait
@@ -116,6 +118,7 @@ def _about_effect(run: Run, call: Call, kind: Literal["effect", "result", "block
         attempt=len(call.attempts),
         key=call.intent.key,
         sent=[(each.number, each.began) for each in call.attempts[-_SENDS_SHOWN:]],
+        error=shorten(str(call.attempts[-1].failure), 300) if call.attempts[-1].failure else None,
         lookup=report.lookup_answer(call),
         needs_result=run.cancelled_at is None and not json_schema.takes_none(schema),
     )

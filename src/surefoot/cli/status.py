@@ -56,7 +56,7 @@ def _lines(seen: Overview) -> Iterator[Text]:
 def _cause(cause: Cause, now: float) -> Text:
     runs = plain(f"  {words.counted(cause.runs, 'run')} of {cause.workflow} {'is' if cause.runs == 1 else 'are'} ")
     since = f" since {words.recent(cause.since, now)}"
-    due = f" The next is due at {words.recent(cause.due, now)}." if cause.due and cause.due > now else ""
+    due = f" The first wakes at {words.recent(cause.due, now)}." if cause.due and cause.due > now else ""
     why = f"{' ' if cause.cause.startswith(('for ', 'to ')) else ': '}{cause.cause}".rstrip(".: ")
     return Text.assemble(runs, words.status_text(cause.status), plain(why), (f",{since}.{due}", "dim"))
 

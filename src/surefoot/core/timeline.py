@@ -117,6 +117,8 @@ def entry(run: Run, event: Event, time: float) -> Entry:
             detail = "The provider says that it was not applied."
         case events.Settled():
             fields |= {"outcome": _OUTCOMES[event.outcome], "by": event.by or "its lookup"}
+        case events.Signalled() if fields["value"] == "null":
+            detail = ""
         case events.SetAside():
             fields["name"] = run.set_aside[-1][0].event.name
         case events.Finished() if event.failure:

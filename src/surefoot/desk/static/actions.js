@@ -31,6 +31,7 @@ export function SentFacts({ need }) {
     ["Arguments", html`<${Value} value=${need.details} label="Arguments" />`],
     ["Key", html`<code>${need.key}</code>`],
     ["Sent", need.sent.toReversed().map(([attempt, time]) => html`<p>${moment(time)} <small>attempt ${attempt}</small></p>`)],
+    need.error && ["Error", need.error],
     need.lookup && ["Lookup", need.lookup],
   ];
   return html`<${Facts} facts=${facts} />`;

@@ -24,8 +24,8 @@ export function Confirm({ title, verb, isRisky, isWide, isReady = true, onConfir
       <form class="stack" onSubmit=${submit}>
         <h2>${title}</h2>
         ${children}
-        <${Notice}>${state.error}<//>
         <footer>
+          <${Notice}>${state.error}<//>
           <button type="button" onClick=${() => dialog.current.close()}>Go back</button>
           <button class=${isRisky ? "danger" : "primary"} disabled=${state.isBusy || !isReady}>${verb}</button>
         </footer>

@@ -16,7 +16,7 @@ const Cause = ({ cause: { status, workflow, cause, runs, since, due }, tenant, n
   <li>
     <a class="row" href=${link("runs", { show: status, workflow, cause, tenant })}>
       <span><${Badge} state=${status} /></span>
-      <span class="name"><b>${plural(runs, "run")} of <bdi>${workflow}</bdi></b>${due > now && html`<small>The next is due at ${recent(due, now)}</small>`}</span>
+      <span class="name"><b>${plural(runs, "run")} of <bdi>${workflow}</bdi></b>${due > now && html`<small>The first wakes at ${recent(due, now)}</small>`}</span>
       <span class="reason">${reasonOf({ status, reason: cause })}</span>
       <time title=${moment(since)}>since ${recent(since, now)}</time>
     </a>

@@ -5,7 +5,7 @@ import { FIRST_PAGE, Narrow, Pager, useReturnPoint } from "./listing.js";
 import { Many } from "./many.js";
 import { Badge, Empty, Notice, Pending, useTitle } from "./parts.js";
 import { link, query, runLink } from "./route.js";
-import { About, html, useContext, useEffect, useState } from "./ui.js";
+import { About, html, useContext, useEffect, useLayoutEffect, useRef, useState } from "./ui.js";
 
 // The feed is silent while nothing changes, but "2 min ago" must still move.
 function useNow(data) {
@@ -25,9 +25,11 @@ function Filters({ parameters, show, counts = {} }) {
       href=${link("runs", { ...parameters, ...FIRST_PAGE, cause: null, show: name })}>
       ${STATUSES.includes(name) && html`<i class="dot" />`}${label}${number != null && html`${" "}<b>${count(number)}</b>`}
     </a>`;
+  const strip = useRef();
+  useLayoutEffect(() => void (strip.current.scrollLeft = strip.current.querySelector("[aria-current]")?.offsetLeft - 100), [show]); // on a phone
   const total = Object.values(counts).reduce((sum, each) => sum + each, 0);
   return html`
-    <nav class="filters" aria-label="Filter by status">
+    <nav ref=${strip} class="filters" aria-label="Filter by status">
       ${filter("attention", "Needs a person")}${filter("all", "All runs", total)}<hr />
       ${STATUSES.map((status) => filter(status, status, counts[status] ?? 0))}
     </nav>`;
@@ -71,7 +73,7 @@ export default function Runs({ parameters }) {
             <h1>${title}</h1>
             <p class="hint">${data && (data.workers ? `${plural(data.workers, "worker")} running` : "No worker is running")}</p>
           </div>
-          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Search id, workflow or effect key" />
+          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Id, workflow or key" />
         </div>
         ${(workflow || cause) && html`
           <p class="hint">Only runs of <b><bdi>${workflow}</bdi></b>${cause && html`, with the cause <b>${reasonOf({ status: show, reason: cause })}</b>`}.
