@@ -162,6 +162,13 @@ def test_with_hold_errors_an_error_that_the_tool_reports_is_unknown(kind, app):
     assert held(kind(app, [pay], options={"*": {"hold_errors": True}}), [("pay", {})]).status() == "unknown"
 
 
+@pytest.mark.parametrize("kind", [chats.DurablePydanticChat, chats.DurableOpenAIChat])
+def test_each_recorded_model_request_reports_its_tokens(chat, caplog):
+    with caplog.at_level("DEBUG", "surefoot.tools"):
+        chat.turn([JOB])
+    assert caplog.text.count("output tokens") == chat.requests == 2
+
+
 def test_a_read_only_tool_is_no_effect(kind, app, jobs):
     chat = kind(app, [jobs.tool], read_only=["create_job"])
     chat.turn([JOB], [JOB])

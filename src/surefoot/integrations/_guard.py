@@ -248,7 +248,7 @@ class Guard:
         status = await self.status(run_id)
         if status in (None, Status.QUEUED):
             return None
-        if status in (Status.RUNNING, Status.STALLED):
+        if status in (Status.RUNNING, Status.WAITING, Status.STALLED):
             raise surefoot.OutcomeUnknown(f"Do not retry. Run {run_id!r} is still in flight.", run_id=run_id)
 
         async def result() -> Any:

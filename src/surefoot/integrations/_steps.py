@@ -1,5 +1,6 @@
 """The steps that an integration records for an agent in a workflow: model requests, reads and its own bookkeeping."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ Body = Callable[[], Awaitable[Any]]
 STEP_OPTIONS = ("retries", "backoff", "deadline", "timeout", "grace", "on_stall")
 
 _LONGEST_EMIT = 4000
+
+log = logging.getLogger("surefoot.tools")
 
 
 class Steps:
@@ -48,6 +51,11 @@ class Steps:
     async def claim(self, place: Any, body: Body) -> Any:
         """It may wait for as long as an identical call is in flight."""
         return await self.run("surefoot.claim", place, body, deadline=None)
+
+
+def report_tokens(input_tokens: int, output_tokens: int) -> None:
+    """Every integration calls this inside the step or effect that made a model request, so never on a replay."""
+    log.debug("A model request used %d input and %d output tokens.", input_tokens, output_tokens)
 
 
 def emit_text(text: str) -> None:

@@ -77,7 +77,7 @@ class ToolHold:
         return text
 
     async def _after_flight(self, run_id: str) -> Status | None:
-        while (status := await self.guard.status(run_id)) is Status.RUNNING:
+        while (status := await self.guard.status(run_id)) in (Status.RUNNING, Status.WAITING):
             await asyncio.sleep(POLL_SECONDS)
         return status
 

@@ -7,7 +7,9 @@ require("openai-agents", "openai-agents")
 
 import asyncio
 import contextlib
+import contextvars
 import json
+import threading
 from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Any
 
@@ -37,6 +39,8 @@ __all__ = ["SurefootRunner"]
 
 _KEPT_TYPES = (AgentsException, openai.APIError)
 _IN_THE_STATE = ("context", "conversation_id", "previous_response_id")  # a resumed run has these from its `RunState`
+
+_threads = threading.local()
 
 _hooks.install()
 
@@ -96,8 +100,9 @@ class SurefootRunner:
         return result
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **kwargs: Any) -> RunResult:
-        """As `Runner.run_sync`."""
-        return asyncio.run(self.run(starting_agent, input, **kwargs))
+        """As `Runner.run_sync`. A thread keeps its loop, to which the model's client has tied its connections."""
+        loop: asyncio.Runner = vars(_threads).setdefault("loop", asyncio.Runner())
+        return loop.run(self.run(starting_agent, input, **kwargs), context=contextvars.copy_context())
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **kwargs: Any) -> RunResultStreaming:
         """As `Runner.run_streamed`. Approvals come back as its `interruptions`."""

@@ -16,7 +16,7 @@ from openai.types.responses import ResponseOutputItem, ResponseStreamEvent
 import surefoot
 from surefoot.integrations._guard import Answer, in_workflow
 from surefoot.integrations._lost_replies import proves_refusal
-from surefoot.integrations._steps import Body, emit_text
+from surefoot.integrations._steps import Body, emit_text, report_tokens
 from surefoot.integrations.openai_agents._runs import AgentRun
 
 HOSTED = "hosted_tools"  # the name of the effect, and so of its options
@@ -45,6 +45,7 @@ class RecordedModel:
 
         async def body() -> Any:
             response = await self._model.get_response(**request)
+            report_tokens(response.usage.input_tokens, response.usage.output_tokens)
             return {
                 "output": [_as_data(item) for item in response.output],
                 "usage": serialize_usage(response.usage),
@@ -72,8 +73,11 @@ class RecordedModel:
 
         async def body() -> Any:
             events = [_as_data(event) async for event in live()]
-            if not any(event["type"] in _LAST_EVENTS for event in events):
+            last = next((event for event in events if event["type"] in _LAST_EVENTS), None)
+            if last is None:
                 raise ConnectionError("The model's stream ended before its response did.")
+            usage = last["response"].get("usage") or {}
+            report_tokens(usage.get("input_tokens", 0), usage.get("output_tokens", 0))
             return {"events": events}
 
         stored = await self._recorded(body, hosted)

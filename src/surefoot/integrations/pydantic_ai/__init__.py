@@ -8,6 +8,7 @@ require("pydantic-ai", "pydantic-ai-slim")
 import copy
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from pydantic_ai import Agent, RunContext, exceptions
@@ -20,6 +21,7 @@ from pydantic_ai.durable_exec import (
     DurableOperationId,
     EventStreamHandlerId,
     JournalCallableOperationBackend,
+    ModelRequestId,
     RoleBasedOperationConfig,
     ToolsetCallToolId,
 )
@@ -32,7 +34,7 @@ from pydantic_ai.toolsets import AbstractToolset
 import surefoot
 from surefoot.integrations._guard import in_workflow
 from surefoot.integrations._registry import registered
-from surefoot.integrations._steps import emit_text
+from surefoot.integrations._steps import emit_text, report_tokens
 from surefoot.integrations._tools import ToolOptions, Tools
 from surefoot.integrations.pydantic_ai._outcomes import CODEC
 from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units, note_response, stop_if_held
@@ -181,7 +183,16 @@ class _Backend(JournalCallableOperationBackend[dict[str, Any]]):
             return await units.call_tool(tool_name, arguments, ctx, tool, body, operation_id.toolset_kind)
         if isinstance(operation_id, EventStreamHandlerId) and self._capability._own_handler is None:
             return None
+        if isinstance(operation_id, ModelRequestId):
+            body = partial(_reporting_tokens, body)
         return await units.step(name, body, cache_key, is_model="Model" in type(operation_id).__name__)
+
+
+async def _reporting_tokens(request: Callable[[], Awaitable[Any]]) -> object:
+    result = await request()
+    usage = result.get("response", result)["usage"]  # a streamed response comes with its events
+    report_tokens(usage["input_tokens"], usage["output_tokens"])
+    return result
 
 
 async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **kwargs: Any) -> AgentRunResult[Any]:
