@@ -1,18 +1,23 @@
 """How long a whole crash test takes."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
 import time
 
-from benchmarks.figures import Figure, Target
+from benchmarks.figures import Comparison, Figure, Target
+from tests.support import release
 
 TITLE = "Crash test"
 METHOD = """
 `surefoot crashtest` with its defaults, on a workflow of ten calls: five steps, and five effects that post to the mock
-provider. Every point is tried, syncs included. The time is the whole command's, and each sweep must pass.
+provider. Every point is tried, syncs included. The time is the whole command's, and each sweep must pass. The release
+sweeps the same program on its own code, in turns with today's.
 """
 ROUNDS = 3
+ROWS = {"A ten-call workflow, swept": "s", "CPU time of the sweep": "s", "Points in the sweep": "points"}
 
 PROGRAM = """
 import os, urllib.request
@@ -36,15 +41,31 @@ ten_calls.run("ten")
 """
 
 
+def cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def sweep(folder, variables, *options):
+    """Returns the seconds, the CPU seconds and the trials."""
+    command = [sys.executable, "-m", "surefoot", "crashtest", "--json", *options, "--", sys.executable, "agent.py"]
+    environment = os.environ | variables | {"PYTHONDONTWRITEBYTECODE": ""}
+    started, used = time.perf_counter(), cpu_seconds()
+    printed = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    return time.perf_counter() - started, cpu_seconds() - used, len(json.loads(printed)["trials"])
+
+
 def measure(folder):
     (folder / "agent.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "surefoot", "crashtest", "--json", "--", sys.executable, "agent.py"]
-    seconds, trials = [], []
-    for _ in range(ROUNDS):
-        started = time.perf_counter()
-        report = json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
-        seconds.append(time.perf_counter() - started)
-        trials.append(len(report["trials"]))
-    yield (sweep := Figure("A ten-call workflow, swept", seconds, "s"))
-    yield Figure("Points in the sweep", trials, "points")
-    yield Target("A ten-call workflow, swept", sweep.median, unit="s", at_most=30)
+    (folder / "release").mkdir()
+    sides = [release.install(folder / "release"), {}]
+    for variables in sides:
+        sweep(folder, variables, "--at", "after apply #1")  # so that neither side's imports include compiling
+    rounds = [[sweep(folder, variables) for variables in sides] for _ in range(ROUNDS)]
+    rows = [
+        Comparison(*(Figure(name, [each[side][column] for each in rounds], unit) for side in range(2)))
+        for column, (name, unit) in enumerate(ROWS.items())
+    ]
+    yield from rows
+    yield Target("A ten-call workflow, swept", rows[0].today.median, unit="s", at_most=30)
+    yield Target("The sweep's time, against the release's", rows[0].cost, at_most=0.5)

@@ -16,6 +16,5 @@ def measure(folder):
     sides.race(1, own_rows.idle_worker)
     for job in growth.JOBS:
         sides.race(job.rounds, own_rows.growth_job, job.name, job.sizes[1])
-    for topic in ("crashtest", "desk"):
-        sides.race(1, own_rows.topic, topic)
+    sides.race(1, own_rows.topic, "desk")
     return sides.comparisons()

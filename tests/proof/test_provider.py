@@ -28,6 +28,12 @@ def test_a_repeated_key(mode, effects):
     assert receipts[1] == {"id": f"effect-{effects}", "path": "/refund", "body": "7"}
 
 
+def test_every_method_that_writes_is_an_effect(provider):
+    methods = ["POST", "PUT", "PATCH", "DELETE"]
+    assert [send(provider, method, "/accounts/7")[0] for method in methods] == [200] * 4
+    assert [call.method for call in provider.effects] == methods
+
+
 def test_a_key_is_bound_to_its_request():
     with MockProvider("dedupe") as provider:
         assert [send(provider, "POST", "/refund", body, "k")[0] for body in ("7", "8")] == [200, 422]

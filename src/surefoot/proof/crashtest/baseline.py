@@ -28,6 +28,7 @@ class Clean(NamedTuple):
     exchanges: list[Exchange]
     shared_files: set[str]
     shadowed_syncs: int
+    other_ports: set[int] | None  # connected to without the proxy; None if the run was not traced
     without_secrets: Callable[[str], str]
 
 

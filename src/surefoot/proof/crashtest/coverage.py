@@ -10,15 +10,17 @@ Trials anywhere else pass for a wrong program too, so each effect needs a trial 
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
+from datetime import date
 from typing import NamedTuple
 
 from surefoot.core.limits import shorten
-from surefoot.proof.crashtest import bodies
+from surefoot.proof.crashtest import bodies, times
 from surefoot.proof.crashtest.baseline import Baseline, Clean
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.points import FAULTS, KINDS, Point
-from surefoot.proof.crashtest.proxy import Exchange
+from surefoot.proof.crashtest.proxy import APPLIED, Exchange
 from surefoot.proof.crashtest.routes import Route
 from surefoot.proof.crashtest.wording import listed
 
@@ -104,7 +106,25 @@ def windows_in(gap: Gap, probe: Callable[[Point], State | None]) -> tuple[list[W
     return found, near
 
 
-def unproven(needed: list[Window], tried: set[Point], options: Options) -> list[str]:
+def uncounted(clean: Clean, routes: Sequence[Route], baseline: Baseline) -> Iterator[str]:
+    """An effect that nobody saw has no window to try."""
+    effects = [each for each in clean.exchanges if each.is_effect]
+    applied = {each.name for each in effects if each.outcome == APPLIED}
+    if refused := [f"{each.name} was {each.outcome}" for each in effects if each.name not in applied]:
+        yield f"In the clean run {listed(refused)}, so a repeat would not be counted. Let the fake accept it."
+    used = {each.env for each in clean.exchanges}
+    for route in routes:
+        is_reached_directly = route.port in (clean.other_ports or ())
+        may_go_elsewhere = route.env not in used and clean.other_ports != set()
+        if (is_reached_directly or may_go_elsewhere) and route.is_effect(route.method):
+            seen = f"connected to {route.upstream} directly" if is_reached_directly else f"sent nothing to ${route.env}"
+            yield f"The program {seen}, so effects may be uncounted. It must take that address from ${route.env}."
+            return
+    if not baseline.saw_an_effect:
+        yield "No effect was seen, so no trial could have shown a repeat."
+
+
+def untried_windows(needed: list[Window], tried: set[Point], options: Options) -> list[str]:
     """A sample needs one window, and `--at` asks about its own trial alone."""
     missed = [window for window in needed if not tried.intersection(window.points)]
     if options.at is not None or not missed or (options.sample and len(missed) < len(needed)):
@@ -117,7 +137,7 @@ def unproven(needed: list[Window], tried: set[Point], options: Options) -> list[
     return [f"No trial fell between an effect and its record, so a repeat would not have shown: {effects}. {advice}"]
 
 
-def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean: list[Exchange]) -> Iterator[str]:
+def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean: Clean) -> Iterator[str]:
     """`faults` are those that some trial applied."""
     if options.at is not None:
         yield "any trial but this one"
@@ -134,11 +154,16 @@ def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean
     if options.drive:
         yield f"work that the service begins after {options.quiet:g} s without an effect (see --timeout)"
     for route in routes:
-        requests = [each for each in clean if each.route is route]
+        requests = [each for each in clean.exchanges if each.route is route]
         if not requests:
             yield f"the route {route.match}, which the clean run did not use"
         elif route.fields is not None and (others := _outside_identity(route, requests)):
             yield f"a change in {shorten(', '.join(others), 80)}, outside the identity of {route.match}"
+    if clean.other_ports and not options.observe:
+        yield f"whatever the program sent to port {listed(sorted(map(str, clean.other_ports)))}, which has no route"
+    today = re.compile(f"{date.today():%Y.?%m.?%d}")
+    if dated := [key for each in clean.exchanges if (key := each.key) and (today.search(key) or times.times_in(key))]:
+        yield f"a rerun much later, though the key {clean.without_secrets(dated[0])} holds the time"
     yield "power loss"
 
 

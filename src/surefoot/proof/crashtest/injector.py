@@ -124,8 +124,8 @@ class Injector:
         places = ("after apply",) if fault in REPLY_FAULTS else REQUEST_PLACES if fault == "two-copies" else ()
         if point.place not in places or sum(self._counts[place] for place in places) != self._target.nth:
             return None
-        self.hit = Point(fault, self._target.nth, point.detail)
-        return fault
+        self.hit = Point(self._target.place, self._target.nth, point.detail)
+        return self.hit.place
 
     def _listen(self) -> None:
         while not self._is_closed:

@@ -11,6 +11,7 @@ Kind = Literal["commit", "effect", "provider", "sync"]
 KINDS: tuple[Kind, ...] = ("commit", "effect", "provider", "sync")
 REPLY_FAULTS = ("lost-reply", "slow-reply", "error-after-apply")
 FAULTS = ("kill", *REPLY_FAULTS, "twice", "two-copies")
+GATEWAY_ERROR = "error-after-apply 502"  # tried besides the 500, since many clients retry only a gateway's errors
 REQUEST_PLACES = ("before apply", "during request")  # where a request has come and nothing is done about it yet
 SYNC_CALLS = ("fsync", "fdatasync")
 FILE_CALLS = ("write", "writev", "pwrite64", "pwritev", "rename", "renameat", "renameat2", "unlink", "unlinkat")
@@ -49,7 +50,7 @@ class Point:
 
     @property
     def fault(self) -> str:
-        return self.place if self.place in FAULTS else "kill"
+        return name if (name := self.place.partition(" ")[0]) in FAULTS else "kill"
 
     @property
     def is_read(self) -> bool:
@@ -64,7 +65,7 @@ class Point:
     @classmethod
     def parse(cls, text: str) -> Self:
         place, _, nth = (text + " #1" if text == "twice" else text).rpartition(" #")
-        if not ((kind_of(place) or place in FAULTS[1:]) and re.fullmatch("[1-9][0-9]{0,8}", nth)):
+        if not ((kind_of(place) or place in (*FAULTS[1:], GATEWAY_ERROR)) and re.fullmatch("[1-9][0-9]{0,8}", nth)):
             raise Invalid(
                 f"{text!r} is not a crash point. Write one as a report does, in quotes: 'before commit #2', "
                 "'after effect refund #1', 'after apply #1', 'fsync #3' or 'lost-reply #1'. Join two with ', then '."
@@ -93,7 +94,8 @@ def fault_points(fault: str, points: list[Point]) -> list[Point]:
     places = ("after apply",) if fault in REPLY_FAULTS else REQUEST_PLACES
     worth_trying = set(without_repeats(points))
     requests = enumerate((point for point in points if point.place in places), 1)
-    return [Point(fault, nth, point.detail) for nth, point in requests if point in worth_trying]
+    names = [fault, GATEWAY_ERROR] if GATEWAY_ERROR.startswith(fault) else [fault]
+    return [Point(name, nth, point.detail) for nth, point in requests if point in worth_trying for name in names]
 
 
 def without_repeats(points: list[Point]) -> list[Point]:

@@ -18,12 +18,19 @@ from surefoot.proof import provider
 from surefoot.proof.crashtest import bodies
 from surefoot.proof.crashtest.injector import Injector
 from surefoot.proof.crashtest.options import Options
+from surefoot.proof.crashtest.points import GATEWAY_ERROR
 from surefoot.proof.crashtest.routes import MOCK, Route, base_of, mock_route
 from surefoot.proof.loopback import WRITING_METHODS, Reply, Request, Server, forward, json_reply
 
 APPLIED, REPLAYED, CONFLICT = "applied", "answered from its key", "refused: its key was used for another request"
 UNMATCHED, DROPPED, READ = "matches no route", "dropped before it was applied", "no effect"
-_SERVER_ERROR = json_reply(500, {"error": {"message": "surefoot crashtest: an error after the request was applied."}})
+_ERROR = {"error": {"message": "surefoot crashtest: an error after the request was applied."}}
+_SPOILED = {
+    "kill": None,
+    "lost-reply": None,
+    "error-after-apply": json_reply(500, _ERROR),
+    GATEWAY_ERROR: json_reply(502, _ERROR),
+}
 _CREDENTIAL = re.compile("authorization|cookie|api-?key|(auth|access|security)-token", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # a shorter one is a placeholder, and hiding it would garble the report
 _POLL_SECONDS = 0.02
@@ -190,7 +197,9 @@ class Proxy:
         if injector and fault == "slow-reply":
             with injector.paused():
                 self._hold(request, exchange)
-        return None if fault in ("kill", "lost-reply") else _SERVER_ERROR if fault == "error-after-apply" else reply
+        if fault and exchange.key and route.honours_keys:
+            time.sleep(1 - time.time() % 1)  # or a key made from the clock would be the same by chance
+        return _SPOILED.get(fault or "", reply)
 
     def _record(self, env: str, request: Request) -> Exchange:
         base = base_of(self._routes, env)

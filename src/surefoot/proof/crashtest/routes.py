@@ -35,6 +35,15 @@ class Route(msgspec.Struct, frozen=True):
     at_most: Annotated[int, msgspec.Meta(ge=0)] = 1
 
     @property
+    def method(self) -> str:
+        return self.match.split()[0].upper()
+
+    @property
+    def port(self) -> int | None:
+        address = urlsplit(self.upstream or "")
+        return address.port or {"http": 80, "https": 443}.get(address.scheme)
+
+    @property
     def honours_keys(self) -> bool:
         return self.keys != "ignored"
 
@@ -48,13 +57,13 @@ class Route(msgspec.Struct, frozen=True):
         return urlsplit(self.upstream or "").path.rstrip("/")
 
     def is_effect(self, method: str) -> bool:
-        return method in WRITING_METHODS if self.effect is None else self.effect
+        return method in (*WRITING_METHODS, "*") if self.effect is None else self.effect
 
     def matches(self, request: Request, base: str) -> bool:
-        method, pattern = self.match.split()
+        pattern = self.match.split()[1]
         target = request.target if "?" in pattern else request.path
         expression = ".*".join(map(re.escape, pattern.split("*")))
-        return method.upper() in ("*", request.method) and any(
+        return self.method in ("*", request.method) and any(
             re.fullmatch(expression, each) for each in (target, target.removeprefix(base))
         )
 
@@ -145,9 +154,8 @@ def _route(table: dict[str, Any], earlier: list[Route], allow_network: bool) -> 
         check_address(route.upstream, "`upstream`", allow_network=allow_network)
         if route.base != base_of([*earlier, route], route.env):
             raise Invalid(f"`upstream` must end with the same path as in the earlier routes of {route.env}.")
-    if words[0] != "*" or route.effect is not None:
-        for name in () if route.is_effect(words[0].upper()) else table.keys() & _ONLY_FOR_EFFECTS:
-            raise Invalid(f"`{name}` applies only to an effect. Remove it, or write `effect = true`.")
+    if not route.is_effect(route.method) and (idle := [name for name in _ONLY_FOR_EFFECTS if name in table]):
+        raise Invalid(f"`{idle[0]}` applies only to an effect. Remove it, or write `effect = true`.")
     if any((each.env, each.match.split()) == (route.env, words) for each in earlier):
         raise Invalid(f"`match` is the same as in an earlier route of {route.env}, so this one would never apply.")
     return route

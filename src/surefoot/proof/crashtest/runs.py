@@ -2,6 +2,7 @@
 
 import time
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from surefoot.core.errors import Invalid
 from surefoot.proof.crashtest import bodies
@@ -14,6 +15,8 @@ from surefoot.proof.crashtest.proxy import Exchange
 from surefoot.proof.crashtest.service import Service
 from surefoot.proof.crashtest.testbed import Played, Script, Testbed
 from surefoot.proof.crashtest.wording import ending, listed
+
+_NO_PROVIDERS_PORT = (0, 53)  # looking up a name connects to these
 
 
 class Attempt(NamedTuple):
@@ -70,7 +73,10 @@ def clean_run(harness: Harness, *, is_first: bool, lists_syscalls: bool = False,
     _check_identities(bed.proxy.exchanges)
     log = played.last.log
     shared, shadowed = (log.outside, log.shadowed) if log else (set(), 0)
-    return Clean(played.last.points, evidence, looks, bed.proxy.exchanges, shared, shadowed, bed.proxy.without_secrets)
+    ours = {played.last.port, *(urlsplit(address).port for address in bed.proxy.addresses.values())}
+    ports = {port for port in log.ports if port not in (*ours, *_NO_PROVIDERS_PORT)} if log else None
+    exchanges = bed.proxy.exchanges
+    return Clean(played.last.points, evidence, looks, exchanges, shared, shadowed, ports, bed.proxy.without_secrets)
 
 
 def _check_identities(exchanges: list[Exchange]) -> None:

@@ -16,7 +16,6 @@ from surefoot.proof.crashtest.coverage import Window
 from surefoot.proof.crashtest.harness import Harness
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.points import Plan, Point, fault_points, name_of, while_recovering, without_repeats
-from surefoot.proof.crashtest.proxy import APPLIED
 from surefoot.proof.crashtest.results import FAILING, Report, Trial
 from surefoot.proof.crashtest.routes import Route
 from surefoot.proof.crashtest.runs import Attempt
@@ -24,7 +23,11 @@ from surefoot.proof.crashtest.trials import Progress, Trials
 from surefoot.proof.crashtest.verdicts import judge_clean_run
 from surefoot.proof.crashtest.wording import listed
 
-_JOURNAL_CALLS = ("write", "rename", "unlink")  # a database uses pwrite, and its syncs stand for those
+_JOURNAL_WRITES = (
+    "after write",
+    "after rename",
+    "after unlink",
+)  # a database uses pwrite, and its syncs stand for those
 
 
 @contextlib.contextmanager
@@ -62,7 +65,9 @@ class Sweep:
             runs.clean_run, harness, is_first=False, lists_syscalls=is_traced, looks_on=True
         ).result()
         self._trials = Trials(harness, pool, progress, [self._first, self._second], is_traced=is_traced)
-        self._repeatable = set(self._first.points) & set(self._second.points)
+        # Writes are taken from the second run, since the first may fill caches. Those to temporary names are left out.
+        places = {point.place for point in self._first.points}
+        self._repeatable = {point for point in self._second.points if point.place in places}
 
     def _check_strace(self) -> bool:
         options, chosen = self._options, self._options.chosen()
@@ -92,31 +97,27 @@ class Sweep:
             needed += observed
         attempts += self._trials.run(self._pairs(attempts))
         tried = {point for each in attempts for point in each.hits[:1]}
-        unproven = [] if self._has_failure(attempts) else self._uncounted() or coverage.unproven(needed, tried, options)
+        unproven = [
+            *coverage.uncounted(self._first, self._harness.routes, self._trials.baseline),
+            *coverage.untried_windows(needed, tried, options),
+        ] * (not self._has_failure(attempts))
         trials = list(map(self._trials.as_reported, attempts))
         return self._report(points, trials, list(self._not_tried(attempts)), unproven)
 
     def _points(self) -> list[Point]:
         """Where the clean run is to meet a fault."""
-        kills = self._kill_points(self._first.points, with_writes=self._options.routes is not None)
-        return [
-            point
-            for fault in self._faults
-            for point in (kills if fault == "kill" else fault_points(fault, self._first.points))
-        ]
+        clean = self._first.points
+        kills = self._kill_points(clean)
+        if self._options.routes is not None and self._tries_syscalls:
+            steps = [each for each in self._second.points if not each.write or self._is_journal_write(each)]
+            kills += [each for each in without_repeats(steps) if each.write]
+        return [each for fault in self._faults for each in (kills if fault == "kill" else fault_points(fault, clean))]
 
-    def _kill_points(self, points: list[Point], *, with_writes: bool = False) -> list[Point]:
-        def is_wanted(point: Point) -> bool:
-            if write := point.write:
-                return (
-                    with_writes
-                    and write[0] == "after"
-                    and write[1].startswith(_JOURNAL_CALLS)
-                    and point in self._repeatable
-                )
-            return True
+    def _kill_points(self, points: list[Point]) -> list[Point]:
+        return without_repeats([each for each in points if each.kind in self._options.points and not each.write])
 
-        return without_repeats([point for point in points if point.kind in self._options.points and is_wanted(point)])
+    def _is_journal_write(self, point: Point) -> bool:
+        return point.place.startswith(_JOURNAL_WRITES) and point in self._repeatable
 
     def _pairs(self, attempts: list[Attempt]) -> list[Plan]:
         recovered = [
@@ -176,32 +177,11 @@ class Sweep:
                 )
         return None
 
-    def _uncounted(self) -> list[str]:
-        """An effect that nobody saw has no window to try."""
-        effects = [each for each in self._first.exchanges if each.is_effect]
-        if refused := [f"{each.name} was {each.outcome}" for each in effects if each.outcome.startswith("refused")]:
-            applied = {each.name for each in effects if each.outcome == APPLIED}
-            if never := [text for text in refused if text.partition(" was ")[0] not in applied]:
-                return [
-                    f"In the clean run {listed(never)}, so its repeat would not be counted. Let the fake accept it."
-                ]
-        routed = {route.env for route in self._harness.routes if route.is_effect(route.match.split()[0].upper())}
-        if unused := sorted(routed - {each.env for each in self._first.exchanges}):
-            return [
-                f"No request came to ${unused[0]}, so its effects were not counted. "
-                "See that the program takes the address from that variable, or remove its routes."
-            ]
-        return (
-            []
-            if self._trials.baseline.saw_an_effect
-            else ["No effect was seen, so no trial could have shown a repeat."]
-        )
-
     def _not_tried(self, attempts: list[Attempt]) -> Iterator[str]:
         if any(each.was_outwaited for each in attempts):
             yield f"a reply slower than {self._options.patience:g} s, for which the program waited (see --timeout)"
         applied = {point.fault for each in attempts for point in each.hits}
-        yield from coverage.not_tried(self._options, applied, self._harness.routes, self._first.exchanges)
+        yield from coverage.not_tried(self._options, applied, self._harness.routes, self._first)
 
     def _report(self, points: list[Point], trials: list[Trial], not_tried: list[str], unproven: list[str]) -> Report:
         options, baseline = self._options, self._trials.baseline

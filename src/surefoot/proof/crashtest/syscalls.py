@@ -18,6 +18,7 @@ _STORE = "the store"
 _HOLD_MICROSECONDS = 2_000_000_000
 _CALL = re.compile(rb"(\d+) +(\w+)\((?:\d+<([^>]*)>)?(.*)")
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\.)+)"')
+_PORT = re.compile(rb"_port=htons\((\d+)\)")
 _OPENED = re.compile(rb" = \d+<([^>]*)>")
 _NOBODYS_STATE = re.compile(r"^/(dev/(?!shm/)|proc/|sys/)|^[\w-]+:\[|\b__pycache__\b|\.pyc(\.\d+)?$")
 
@@ -32,13 +33,19 @@ def traced(log: Path | str, target: Point | None, folders: Iterable[Path] = ()) 
     """The words to put before a command. With `-D` the command keeps its own process id and exit status."""
     words = ["strace", "-D", "-f", "--seccomp-bpf", "-qqq", "-y", "-s0", "-o", str(log), "-e", "signal=none"]
     if target is None:
-        calls = (*SYNC_CALLS, *FILE_CALLS, *SEND_CALLS, *CREATE_CALLS)
+        calls = (*SYNC_CALLS, *FILE_CALLS, *SEND_CALLS, *CREATE_CALLS, "connect")
         return [*words, "-e", "trace=" + ",".join(f"?{call}" for call in calls), "--"]
     side, call, file = target.write or ("before", target.place, "")
-    for path in dict.fromkeys([file, *(os.path.normpath(folder / file) for folder in folders)]) if file else ():
-        words += ["-P", path]
+    if _counted_file(call, file):
+        for path in dict.fromkeys([file, *(os.path.normpath(folder / file) for folder in folders)]):
+            words += ["-P", path]
     hold = f"delay_{'enter' if side == 'before' else 'exit'}={_HOLD_MICROSECONDS}"
     return [*words, "-e", f"trace={call}", "-e", f"inject={call}:{hold}:when={min(target.nth, MOST_CALLS)}", "--"]
+
+
+def _counted_file(call: str, file: str) -> str:
+    """Renames are counted all together: strace picks one by its old name, which is often random."""
+    return "" if call.startswith("rename") else file
 
 
 @functools.cache
@@ -59,6 +66,7 @@ class SyscallLog:
     def __init__(self, path: Path, target: Point | None, folders: Folders) -> None:
         self.shadowed = 0  # syncs that are no point, and that no commit point stands for
         self.outside: set[str] = set()  # files that were written, and that other trials would write too
+        self.ports: set[int] = set()  # that were connected to
         self._path = path
         self._target = target
         self._folders = folders
@@ -95,14 +103,16 @@ class SyscallLog:
                 yield Point(call, nth, detail)
             elif detail != _STORE:
                 self.shadowed += 1
+        elif call == "connect":
+            self.ports.update(map(int, _PORT.findall(rest)))
         elif self._target and (write := self._target.write):  # only the target's call and file are traced
             if nth := self._first_to_make(thread, call, write[2]):
                 yield Point(f"before {call} {write[2]}".rstrip(), nth)
         else:
             path = path or _last_path(rest)
             file = "" if call in SEND_CALLS else self._name(path)
-            nth = self._first_to_make(thread, call, file) if file or call in SEND_CALLS else 0
-            if call.startswith("open") and b"O_CREAT" not in rest:
+            nth = self._first_to_make(thread, call, _counted_file(call, file))
+            if not (file or call in SEND_CALLS) or (call.startswith("open") and b"O_CREAT" not in rest):
                 return
             if file:
                 self._note_if_shared(_text(opened[1]) if (opened := _OPENED.search(rest)) else path)

@@ -70,8 +70,8 @@ def test_a_rerun_that_sends_something_else_diverges(victims):
 
 def test_a_rerun_that_hangs_is_stuck(victims):
     program = "time.sleep(600) if runs_so_far() > 1 else post('/refund')"
-    [trial] = victims.sweep(program, at="after apply #1", timeout=8).trials
-    assert (trial.verdict, trial.reason) == ("stuck", "the rerun was still going after 8 s (see --timeout)")
+    [trial] = victims.sweep(program, at="after apply #1", timeout=4).trials
+    assert (trial.verdict, trial.reason) == ("stuck", "the rerun was still going after 4 s (see --timeout)")
 
 
 def test_a_rerun_that_fails_is_stuck_whatever_it_prints(victims):

@@ -91,9 +91,38 @@ def test_reaching_no_point_is_an_error_in_junit_too(run, tmp_path):
     assert ElementTree.parse(tmp_path / "report.xml").find("testsuite/testcase/error") is not None
 
 
+@pytest.mark.parametrize("arguments", ["-- false", "--routes absent.toml -- true", "--faults fire -- true"])
+def test_an_earlier_pass_is_not_left_in_the_reports(run, tmp_path, arguments):
+    for name in ("report.xml", "report.html"):
+        (tmp_path / name).write_text("Passed")
+    error = run("--junit", "report.xml", "--html", "report.html", *arguments.split()).stderr.splitlines()[-1]
+    assert ElementTree.parse(tmp_path / "report.xml").find("testsuite/testcase/error").get("message") == error
+    assert error in Page((tmp_path / "report.html").read_text()).text
+
+
+def test_reports_show_the_field_that_differs_and_the_requests_but_no_credential(run, victims, tmp_path):
+    program = """
+        import json, urllib.request
+        headers = {"Authorization": "Bearer sk-private", "X-Api-Key": "also-private", "Idempotency-Key": "k-7"}
+        print(headers, flush=True)
+        body = {"note": "sorry " * 50, "echo": "sk-private", "cents": 1200 * runs_so_far()}
+        url = os.environ["SUREFOOT_PROVIDER_URL"] + "/refund"
+        urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
+    """
+    done = run("--at", "before apply #1", "--html", "r.html", "--junit", "r.xml", "--", *victims.write(program))
+    for text in (done.stdout, (tmp_path / "r.html").read_text(), (tmp_path / "r.xml").read_text()):
+        assert "/refund has `cents` 2400, where the clean run had 1200" in text
+        assert 0 < text.index("[key k-7]: dropped before it was applied; kill") < text.index("[key k-7]: applied")
+        assert "private" not in text and "Not tried: " in text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--faults kill,fire -- true", "--faults takes some of kill, lost-reply"),
+        ("--faults twice --double -- true", "--faults must include kill"),
+        ("--at 'lost-reply #1, then fsync #1' -- true", "Only kills can be joined"),
+        ("--init routes.toml -- true", "--init takes no value"),
         ("", "Give the command to test"),
         ("-- no-such-program", "'no-such-program' is not a program"),
         ("-- 'python agent.py'", "as separate words"),

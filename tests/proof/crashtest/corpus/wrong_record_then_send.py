@@ -1,0 +1,6 @@
+"""Marks the work as done, and then does it."""
+
+from shop import claim, send
+
+if claim("done"):
+    send("/mail")
