@@ -194,12 +194,14 @@ class Arguments:
         parameters = of.parameters
         self._codec = of
         self._handed: Named | None = None
-        self._is_flat = not parameters.ignored and codec.is_flat(named, limit)
+        flat = None if parameters.ignored else codec.canonical_if_flat(named, limit)
+        self._is_flat = flat is not None
         self.unstored = {} if self._is_flat else parameters.unstored(named)
         if self.unstored:
             named = {name: value for name, value in named.items() if name not in self.unstored}
         if stored is None:
-            canonical = self._canonical(named, limit, Form.CANONICAL_2)
+            may_be_default = parameters.defaults and parameters.defaults.keys() & named.keys()
+            canonical = flat if flat and not may_be_default else self._canonical(named, limit, Form.CANONICAL_2)
             self._fingerprint, self.preview = fingerprint(canonical), codec.preview(canonical, PREVIEW_LENGTH)
         else:  # its run has the fingerprint, so that is seldom asked for
             self._fingerprint, self.preview = "", codec.preview(stored, PREVIEW_LENGTH)
@@ -229,6 +231,8 @@ class Arguments:
         Raises `Invalid` if the recorded arguments cannot be rebuilt, and today's are not the same.
         """
         of = self._codec
+        if recorded is None and self._is_flat:
+            return of.parameters.spread(self._named)
         is_revived_from_it = not self._fingerprint and recorded is not None and bytes(recorded) == self.stored
         if recorded is not None and of.kind == "workflow" and not is_revived_from_it:
             named = of.revive(bytes(recorded))

@@ -92,6 +92,12 @@ def write(value: object, what: str, limit: int, form: Form, codecs: Codecs = NO_
     return data, classes
 
 
+def canonical_if_flat(named: dict[str, Any], limit: int) -> bytes | None:
+    """The short way for the commonest arguments, which are immutable and have one form under all rules."""
+    data = _dump_sorted(named) if is_flat(named, limit) else None
+    return data if data and len(data) <= limit else None
+
+
 def is_flat(value: Any, limit: int) -> bool:
     """The commonest values need no walk: a short text or a small number, or a few of them under plain names."""
     if type(value) is not dict:
@@ -102,7 +108,10 @@ def is_flat(value: Any, limit: int) -> bool:
         if type(item) is str:
             if len(item) > 4096 or not item.isascii():
                 return False
-        elif type(item) is not int or item.bit_length() > 63:
+        elif type(item) is int:
+            if item.bit_length() > 63:
+                return False
+        elif not (item is None or type(item) is bool or (type(item) is float and math.isfinite(item))):
             return False
         if type(key) is not str or not key.isidentifier():
             return False
@@ -142,7 +151,9 @@ def without_notes(data: bytes | msgspec.Raw) -> bytes:
 
 def preview(data: bytes | msgspec.Raw, length: int = 200) -> str:
     """The start of a stored value, for people to read."""
-    start = data if type(data) is bytes and len(data) <= length else bytes(memoryview(data)[: length * 4])
+    if type(data) is bytes and len(data) <= length and ord("$") not in data:  # short, and has no notes
+        return data.decode()
+    start = bytes(memoryview(data)[: length * 4])
     if _WITH in start or b'{"$value":' in start:
         start = without_notes(data)[: length * 4]
     return shorten(start.decode("utf-8", "ignore"), length)
