@@ -93,7 +93,7 @@ def in_each(tenants, work):
         with app.using(tenant=tenant):
             try:
                 return work()
-            except surefoot.Error as error:
+            except (surefoot.Error, TimeoutError) as error:
                 return f"{type(error).__name__}: {error}"
 
     return {tenant: one(tenant) for tenant in tenants}
