@@ -1,6 +1,7 @@
 import asyncio
 import io
 import threading
+from typing import Literal
 
 import pytest
 
@@ -59,6 +60,18 @@ def test_a_signal_of_the_wrong_kind_is_refused_and_an_early_one_is_said_to_be_ke
     assert shop.carry(handle, "succeeded").result() == {"town": "Åre"}
 
 
+def test_a_wait_with_choices_names_them_and_cannot_be_approved(cli, shop, app):
+    handle = shop.carry(app.workflow(name="flow")(lambda: surefoot.wait("size", Literal["S", "L"])).start("r"))
+    shown = cli("show", "r").out
+    assert 'Answer with one of "L", "S"' in shown and "approve" not in shown
+    refused = cli("approve", "r")
+    assert refused.code == 2 and "surefoot signal r 'size#1' JSON" in refused.err
+    assert "will be set aside" in cli("signal", "r", "size", '"XL"').err
+    shop.carry(handle)
+    assert 'The answer "XL" from' in cli("show", "r").out
+    assert cli("signal", "r", "size", '"L"').err == "" and shop.carry(handle, "succeeded").result() == "L"
+
+
 def test_cancel_reports_the_request_and_the_stop_apart(cli, app):
     entered, release = threading.Event(), threading.Event()
 
@@ -76,8 +89,8 @@ def test_cancel_reports_the_request_and_the_stop_apart(cli, app):
         eventually(lambda: handle.describe()["cancel"]["stopped"])
     assert "Cancel requested" in said and "ship (call 1) may still be running" in said and "Stopped" not in said
     assert as_json["cancel"]["stopped"] is False
-    story = cli("show", "r").out
-    assert "Stopped" in story and "Applied, and not undone: ship (call 1)" in story
+    shown = cli("show", "r").out
+    assert "Stopped" in shown and "Applied, and not undone: ship (call 1)" in shown
 
 
 def test_cancel_waits_to_see_a_coroutine_stop(cli, app):

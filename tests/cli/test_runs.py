@@ -85,10 +85,10 @@ class TestOnSqlite:
         asking = shop.ask.start("asking", "ok?")
         with app.worker():
             eventually(lambda: (slow.status(), asking.status()) == ("stalled", "waiting"))
-            listed, story = ids(cli("runs", "--json", "--limit", 1)), cli("show", "slow").out
+            listed, shown = ids(cli("runs", "--json", "--limit", 1)), cli("show", "slow").out
             release.set()
         assert listed == ["slow"]
-        assert "slow is stalled" in story and "last progress" in story and "last heartbeat" in story
+        assert "slow is stalled" in shown and "last progress" in shown and "last heartbeat" in shown
 
     @pytest.mark.parametrize("options", [(), ("--json",)])
     def test_a_reader_that_goes_away_is_not_reported_as_a_finding(self, programs, shop, options):

@@ -18,7 +18,7 @@ def in_order(text, *pieces):
     return re.search(".*".join(map(re.escape, pieces)), text, re.DOTALL)
 
 
-def test_a_killed_run_reads_as_a_story_and_its_printed_command_settles_it(cli, paste, programs, provider):
+def test_a_killed_run_reads_in_order_and_its_printed_command_settles_it(cli, paste, programs, provider):
     agent = programs.write("""
         app = surefoot.App()
         @app.step
@@ -47,9 +47,9 @@ def test_a_killed_run_reads_as_a_story_and_its_printed_command_settles_it(cli, p
     assert paste(said.out, "--attempt 1 --applied").code == 0
     assert programs.run(agent).stdout == "['Sorry', None]\n"
     assert len(provider.effects) == 1
-    story = cli("show", "ticket").out
+    shown = cli("show", "ticket").out
     assert in_order(
-        story, "has succeeded", "owner died", "resolved as applied by", "Resumed", 'returned ["Sorry",null]'
+        shown, "has succeeded", "owner died", "resolved as applied by", "Resumed", 'returned ["Sorry",null]'
     )
 
 

@@ -41,7 +41,7 @@ class Selection:
     prefix: str | None = None
     text: str | None = None  # in the id or the workflow's name
     key: str | None = None  # of an effect that the run sent
-    cause: str | None = None  # as `cause_of` gives it
+    cause: str | None = None  # why it needs a person, as `cause_of` gives it
 
     def __post_init__(self) -> None:
         given = {"workflow": self.workflow, "prefix": self.prefix, "search text": self.text, "key": self.key}
@@ -56,7 +56,7 @@ class Selection:
             key = self.key.strip().lower()
             holders = reader.search(replace(query, event_bytes=f'"key":"{key}"'.encode(), limit=_MOST_HOLDERS))
             query = replace(query, serials=[head.serial for head in holders if _has_sent(reader, client, head, key)])
-        return replace(query, statuses=self.statuses, attention=self.attention)
+        return replace(query, statuses=self.statuses, attention=self.attention or self.cause is not None)
 
     def keeps(self, each: Listed) -> bool:
         return self.cause is None or self.cause == cause_of(stated_reason(each))

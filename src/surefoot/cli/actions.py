@@ -34,10 +34,10 @@ from surefoot.cli.common import (
 )
 from surefoot.cli.target import Target, open_target
 from surefoot.cli.transfer import DecimalOption, EncodingOption, MapOption, opened
-from surefoot.core import codec, commands
+from surefoot.core import codec, commands, json_schema
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import seconds, shorten
-from surefoot.core.run import wait_id
+from surefoot.core.run import Run, wait_id
 from surefoot.core.status import Status, has_stopped
 
 ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who to record. Default: user@host.")]
@@ -220,8 +220,9 @@ def reject(
 
 
 def _send(target: Target, name: str | None, value: object, verb: str, by: str | None, json: bool) -> None:
-    before = target.run().revision
-    name = _only_wait(target) if name is None else name
+    seen = target.run()
+    before, name = seen.revision, _only_wait(target) if name is None else name
+    _check_type(target, seen, name, value, is_refused=verb != "Answered")
     target.handle.signal(name, value, by=by)
     run = target.run()
     if any(each.revision > before and (each.event.name, each.event.to) == (name, None) for each in run.inbox.values()):
@@ -229,6 +230,18 @@ def _send(target: Target, name: str | None, value: object, verb: str, by: str | 
         _report(target, json, [])
     else:
         _report(target, json, [plain(f"{verb} {name!r}.")])
+
+
+def _check_type(target: Target, run: Run, name: str, value: object, *, is_refused: bool) -> None:
+    """A schema may be stricter than its type's own validators, so a value that was typed out is sent all the same."""
+    named = [call for call in commands.unanswered_waits(run) if name in (call.site.name, wait_id(call))]
+    if not named or (waiting := named[0].waiting) is None or waiting.expects:  # the store checks `expects` itself
+        return
+    if not json_schema.fits(value, schema := json_schema.recorded(waiting.schema, waiting.expects)):
+        takes = f"The wait {name!r} takes {json_schema.in_words(schema)}."
+        if is_refused:
+            raise Invalid(f"{takes} Answer it with: {target.command('signal', operands=[name, 'JSON'])}")
+        warn(f"{takes} This answer will be set aside unless its type accepts it.")
 
 
 def _only_wait(target: Target) -> str:
