@@ -18,7 +18,7 @@ ROWS = """
 import os, sqlite3
 print(*sqlite3.connect(os.environ["SUREFOOT_TRIAL_DIR"] + "/shop.db").execute("select * from credits"))
 """
-SERVICE = {"drive": "curl -sf -X POST http://127.0.0.1:$PORT/order-7", "timeout": 12, "points": ["provider"]}
+SERVICE = {"drive": "curl -sf -X POST http://127.0.0.1:$PORT/order-7", "timeout": 10, "points": ["provider"]}
 
 RIGHT = {
     "stable_key.py": {"faults": None},
@@ -49,7 +49,7 @@ WRONG = {
     "key_is_ignored.cjs": ({"faults": ["kill"]}, {"after apply #2": "duplicated"}),
     "key_from_delivery.cjs": ({}, {"clean run": "duplicated"}),
     "retry_on_gateway_error.cjs": ({}, {"error-after-apply 502 #1": "duplicated"}),
-    "forgets_when_done.cjs": ({"points": ["provider"]}, {"twice": "duplicated"}),
+    "forgets_when_done.cjs": ({"faults": ["kill", "twice"], "points": ["provider"]}, {"twice": "duplicated"}),
     "check_then_claim.cjs": ({"faults": ["kill", "two-copies"]}, {"two-copies #1": "duplicated"}),
     "key_from_a_counter.cjs": ({"faults": ["kill"]}, {"before apply #2": "lost"}),
     "service_remembers_in_memory.cjs": (

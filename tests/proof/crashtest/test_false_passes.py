@@ -106,3 +106,48 @@ def test_with_nothing_to_count_there_is_no_pass(victims):
     report = victims.sweep("append('ledger', 'paid', sync=True)", points=["sync"])
     assert (verdicts(report), report.passed) == ({"fsync #1": "once"}, False)
     assert report.summary.startswith("Nothing was counted") and "give --observe" in report.notes[0]
+
+
+@pytest.mark.skipif(bool(syscalls.why_unavailable()), reason=syscalls.why_unavailable())
+def test_an_observed_effect_that_is_recorded_first_is_lost(victims):
+    program = "os.path.exists('done') or (append('done'), append('ledger', 'paid'))"
+    report = victims.sweep(program, points=["sync"], observe="cat $SUREFOOT_TRIAL_DIR/ledger")
+    assert verdicts(report) == {"after write ledger #1": "once", "before write ledger #1": "lost"}
+
+
+def test_concurrent_effects_each_get_their_trial_in_whatever_order_they_come(victims, tmp_path):
+    """The order is turned round after the clean runs. A trial must follow its request, and not its turn."""
+    program = f"""
+        runs_so_far() == 1 and append({str(tmp_path / "starts")!r})
+        sends = [("/mail", "", None), ("/refund", "", "k")]
+        for path, body, key in sends[:: 1 if os.path.getsize({str(tmp_path / "starts")!r}) <= 4 else -1]:
+            post(path, body, key)
+    """
+    report = victims.sweep(program, provider="dedupe", faults=["lost-reply"], jobs=1)
+    assert [(trial.detail, trial.verdict) for trial in report.trials] == [
+        ("POST /mail", "duplicated"),
+        ("POST /refund", "once"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("doubt", "error", "at"),
+    [("os.remove('intent')", "sys.exit(75)", "after apply #1"), ("pass", "os.remove('intent')", "lost-reply #1")],
+)
+def test_an_intent_that_is_cleared_too_soon_shows_in_one_more_run(victims, doubt, error, at):
+    program = f"""
+        if os.path.exists("intent"):
+            {doubt}
+            sys.exit(75)
+        append("intent")
+        try:
+            post("/mail")
+        except AssertionError:
+            {error}
+    """
+    assert judged(victims, program, at, parked_exit=75, faults=["twice"])[0] == "duplicated"
+
+
+def test_a_child_that_is_left_to_send_in_the_background_is_waited_for(victims):
+    program = f"{KEYED}os.fork() and sys.exit()\ntime.sleep(0.1)\npost('/mail')"
+    assert judged(victims, program, "after apply #2") == ("duplicated", "repeated: /mail")

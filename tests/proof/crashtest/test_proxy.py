@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from surefoot.proof.crashtest.credentials import Credentials
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.proxy import Proxy
 from surefoot.proof.crashtest.routes import Route
@@ -23,7 +24,7 @@ def client():
 def proxy_of():
     with contextlib.ExitStack() as cleanup:
         yield lambda *routes, **options: cleanup.enter_context(
-            contextlib.closing(Proxy(routes, Options(["true"], **options), lambda: None, lambda: None))
+            contextlib.closing(Proxy(routes, Options(["true"], **options), Credentials(), lambda: None, lambda: None))
         )
 
 

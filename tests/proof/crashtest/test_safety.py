@@ -138,7 +138,7 @@ def pids_in(path):
 
 @only_linux
 def test_daemons_are_ended_too(victims, tmp_path):
-    one_trial(victims, DAEMON.format(pids=str(tmp_path / "pids")) + "    post('/refund', key='k')")
+    one_trial(victims, DAEMON.format(pids=str(tmp_path / "pids")) + "    post('/refund', key='k')", timeout=10)
     assert [is_running(pid) for pid in pids_in(tmp_path / "pids")] == [False] * 8
 
 

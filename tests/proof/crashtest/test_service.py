@@ -28,6 +28,17 @@ def test_only_the_unacknowledged_request_is_delivered_again(victims):
     assert (trial.verdict, trial.output.split()) == ("once", ["/1", "/2", "/2", "/3"])
 
 
+def test_a_repeat_that_comes_late_after_a_slow_restart_is_seen(victims):
+    program = """
+    import threading
+    if runs_so_far() > 1:
+        time.sleep(1.5)
+        threading.Timer(1.5, post, ("/refund", "/1")).start()
+    """
+    report = sweep(victims, program + SERVICE, at="after apply #1")
+    assert report.counts == {"duplicated": 1}
+
+
 def test_a_service_that_cannot_start_again_is_stuck(victims):
     [trial] = sweep(victims, "\n    runs_so_far() == 1 or sys.exit('stale lock')" + SERVICE, at="after ack #1").trials
     assert (trial.verdict, trial.reason) == ("stuck", "the service exited with status 1: stale lock")

@@ -1,7 +1,7 @@
 """What the clean runs agree on, and how a trial's evidence differs from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from surefoot.core.errors import Invalid
@@ -29,7 +29,6 @@ class Clean(NamedTuple):
     shared_files: set[str]
     shadowed_syncs: int
     other_ports: set[int] | None  # connected to without the proxy; None if the run was not traced
-    without_secrets: Callable[[str], str]
 
 
 class Comparison(NamedTuple):

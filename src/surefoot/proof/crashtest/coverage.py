@@ -51,7 +51,7 @@ def windows(points: list[Point], faults: Sequence[str]) -> list[Window]:
     found, running, in_body = [], 0, list[Point]()
     for index, point in enumerate(points):
         if point.place.startswith("before effect "):
-            running, in_body = running + 1, []
+            running, in_body = running + 1, in_body if running else []
         elif point.place == "after apply":
             own = [point, *(Point(fault, point.nth) for fault in _HIDES_THE_REPLY)]
             in_body += own
@@ -85,7 +85,11 @@ def gaps(run: Clean, baseline: Baseline, repeatable: set[Point]) -> Iterator[Gap
 
 
 def windows_in(gap: Gap, probe: Callable[[Point], State | None]) -> tuple[list[Window], list[Point]]:
-    """`probe` kills at a point and looks. Also returns points that follow a change whose own call was not found."""
+    """`probe` kills at a point and looks. Also returns the points next to the windows, where a kill is worth trying.
+
+    Just before its write, an effect is lost if it was recorded first. And if its own call was not found, the next
+    one may still come before the record.
+    """
     found, near = list[Window](), list[Point]()
 
     def search(low: int, before: State, high: int, after: State) -> None:
@@ -100,7 +104,7 @@ def windows_in(gap: Gap, probe: Callable[[Point], State | None]) -> tuple[list[W
         point = gap.writes[high : high + 1]
         is_the_cause = bool(point) and point[0].place.startswith("after ")
         found.append(Window(Gap([], before, after).describe(), point * is_the_cause))
-        near.extend(point * (not is_the_cause))
+        near.extend([gap.writes[low]] if is_the_cause and low >= 0 else point)
 
     search(-1, gap.before, len(gap.writes), gap.after)
     return found, near
@@ -152,7 +156,7 @@ def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean
     if not options.double:
         yield "a second kill, in the recovery (see --double)"
     if options.drive:
-        yield f"work that the service begins after {options.quiet:g} s without an effect (see --timeout)"
+        yield f"work that the service begins after {options.patience:g} s without an effect (see --timeout)"
     for route in routes:
         requests = [each for each in clean.exchanges if each.route is route]
         if not requests:
@@ -163,8 +167,8 @@ def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean
         yield f"whatever the program sent to port {listed(sorted(map(str, clean.other_ports)))}, which has no route"
     today = re.compile(f"{date.today():%Y.?%m.?%d}")
     if dated := [key for each in clean.exchanges if (key := each.key) and (today.search(key) or times.times_in(key))]:
-        yield f"a rerun much later, though the key {clean.without_secrets(dated[0])} holds the time"
-    yield "power loss"
+        yield f"a rerun much later, though the key {dated[0]} holds the time"
+    yield "power loss" if options.provider == "expiring" else "a long outage, or power loss"
 
 
 def _outside_identity(route: Route, requests: list[Exchange]) -> list[str]:

@@ -36,7 +36,7 @@ def write_routes(options: Options) -> Report:
         clean = pool.submit(runs.clean_run, harness, is_first=True).result()
     groups = defaultdict[tuple[str, str], list[Exchange]](list)
     for each in clean.exchanges:
-        method, _, target = clean.without_secrets(each.name).replace("<hidden>", "*").partition(" ")
+        method, _, target = harness.credentials.hidden_in(each.name).replace("<hidden>", "*").partition(" ")
         groups[
             each.env, f"{method} " + "/".join("*" if _ID.fullmatch(part) else part for part in target.split("/"))
         ].append(each)
@@ -49,7 +49,7 @@ def write_routes(options: Options) -> Report:
     ordered = sorted(groups, key=lambda group: (group[0], -group[1].count("/"), group[1].count("*")))
     path.write_text("\n".join([_HEADER, *(_table(match, groups[env, match]) for env, match in ordered)]), "utf-8")
     return Report(
-        command=clean.without_secrets(shlex.join(options.command)),
+        command=harness.credentials.hidden_in(shlex.join(options.command)),
         provider=options.provider,
         counted_by=[],
         effects=clean.evidence.traffic.applied,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from surefoot.engine.trial import NOT_YET_KNOWN
 from surefoot.proof.crashtest import guard, preload
+from surefoot.proof.crashtest.credentials import Credentials
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.processes import ForkServer, Processes
 from surefoot.proof.crashtest.routes import Route
@@ -21,6 +22,7 @@ class Harness:
         self.options = options
         self.routes = routes
         self.folder = folder
+        self.credentials = Credentials()
         self.cwd = Path(options.cwd or ".").resolve()
         self.environment = {**os.environ, **options.env}
         self.guard = "" if options.allow_network else self._install_guard()

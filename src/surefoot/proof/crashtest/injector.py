@@ -5,13 +5,14 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 
 from surefoot.engine.trial import Announcement
-from surefoot.proof.crashtest.points import REPLY_FAULTS, REQUEST_PLACES, SEND_CALLS, Point, kind_of
+from surefoot.proof.crashtest.points import SEND_CALLS, Point, kind_of, places_of
 from surefoot.proof.crashtest.processes import Process
 from surefoot.proof.crashtest.syscalls import SyscallLog
 
@@ -46,7 +47,7 @@ class Injector:
         self._look = look
         self._grace = grace
         self._paused_since = self._seconds_paused = 0.0
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[str | tuple[str, str]] = Counter()
         self._process: Process | None = None
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
@@ -70,8 +71,8 @@ class Injector:
             self._catch_up()
             if self.has_killed:
                 return "kill"
-            self._counts[place] += 1
-            self._pass(point := Point(place, self._counts[place], detail))
+            self._counts.update([place, (place, detail)])
+            self._pass(point := Point(place, self._counts[place], detail, self._counts[place, detail] * bool(detail)))
             if self.has_killed:
                 return "kill"
             if entry is not None:
@@ -111,21 +112,24 @@ class Injector:
 
     def _pass(self, point: Point) -> None:
         self.points.append(point)
-        if point == self._target and self.hit is None and self._process is not None:
+        if self._target and self._process and self._is_target(point, [self._target.place]):
             is_send = point.write is not None and point.write[1] in SEND_CALLS
             time.sleep(_DELIVERY_SECONDS if is_send else 0 if point.place == "after ack" else self._grace)
-            self.hit = point
+            self.hit = replace(self._target, detail=point.detail)
             self._process.kill()
 
     def _other_fault(self, point: Point) -> str | None:
-        if self._target is None or self.hit is not None:
+        if not (self._target and self._is_target(point, places_of(self._target.fault))):
             return None
-        fault = self._target.fault
-        places = ("after apply",) if fault in REPLY_FAULTS else REQUEST_PLACES if fault == "two-copies" else ()
-        if point.place not in places or sum(self._counts[place] for place in places) != self._target.nth:
-            return None
-        self.hit = Point(self._target.place, self._target.nth, point.detail)
+        self.hit = replace(self._target, detail=point.detail)
         return self.hit.place
+
+    def _is_target(self, point: Point, places: Sequence[str]) -> bool:
+        if self._target is None or self.hit is not None or point.place not in places:
+            return False
+        if self._target.nth_alike:
+            return (point.detail, point.nth_alike) == (self._target.detail, self._target.nth_alike)
+        return self._target.nth == (sum(self._counts[place] for place in places) if places[1:] else point.nth)
 
     def _listen(self) -> None:
         while not self._is_closed:

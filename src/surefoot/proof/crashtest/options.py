@@ -10,7 +10,7 @@ from pathlib import Path
 
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import seconds, whole_number
-from surefoot.proof.crashtest.points import FAULTS, KINDS, Plan, name_of, plan_named
+from surefoot.proof.crashtest.points import FAULTS, KINDS, REPLY_FAULTS, Plan, name_of, plan_named
 from surefoot.proof.crashtest.routes import Route, check_address, read_routes
 from surefoot.proof.provider import Mode, check_mode
 
@@ -82,7 +82,7 @@ class Options:
 
     @property
     def quiet(self) -> float:
-        """How long a service must make no effect for its work to be over."""
+        """The shortest wait for work in the background, of a service or of a command's children."""
         return self.timeout / 20
 
     @property
@@ -91,6 +91,10 @@ class Options:
 
     def read_routes(self) -> list[Route]:
         return [] if self.routes is None else read_routes(self.routes_file, allow_network=self.allow_network)
+
+    def runs_again_after(self, fault: str) -> bool:
+        """With `twice`, a program must also bear a repeat after a spoiled reply, which it may have taken for a "no"."""
+        return fault == "twice" or (fault in REPLY_FAULTS and "twice" in self.chosen_faults())
 
     def chosen_faults(self) -> list[str]:
         asked = self.faults or (FAULTS if self.routes is not None else ["kill"])
@@ -125,6 +129,7 @@ class Options:
         """The shell command that runs just this trial."""
         flags = {
             "--routes": self.routes,
+            "--faults": ",".join(self.chosen_faults()) if self.faults else None,
             "--drive": self.drive,
             "--ready": self.ready,
             "--reset": self.reset,

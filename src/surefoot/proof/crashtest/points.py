@@ -1,7 +1,7 @@
 """Faults, the points at which they are applied, and their names."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from surefoot.core.errors import Invalid
@@ -12,7 +12,6 @@ KINDS: tuple[Kind, ...] = ("commit", "effect", "provider", "sync")
 REPLY_FAULTS = ("lost-reply", "slow-reply", "error-after-apply")
 FAULTS = ("kill", *REPLY_FAULTS, "twice", "two-copies")
 GATEWAY_ERROR = "error-after-apply 502"  # tried besides the 500, since many clients retry only a gateway's errors
-REQUEST_PLACES = ("before apply", "during request")  # where a request has come and nothing is done about it yet
 SYNC_CALLS = ("fsync", "fdatasync")
 FILE_CALLS = ("write", "writev", "pwrite64", "pwritev", "rename", "renameat", "renameat2", "unlink", "unlinkat")
 CREATE_CALLS = ("open", "openat", "mkdir", "mkdirat")
@@ -40,6 +39,8 @@ class Point:
     place: str
     nth: int
     detail: str = field(default="", compare=False)
+    # Which request to that path it is. Concurrent requests come in any order, and each must still get its own trial.
+    nth_alike: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         return self.place if self.place == "twice" else f"{self.place} #{self.nth}"
@@ -87,15 +88,21 @@ def plan_named(name: str) -> Plan:
     return plan
 
 
+def places_of(fault: str) -> tuple[str, ...]:
+    """Where a fault that acts on a request applies."""
+    if fault == "two-copies":
+        return "before apply", "during request"
+    return ("after apply",) if fault in REPLY_FAULTS else ()
+
+
 def fault_points(fault: str, points: list[Point]) -> list[Point]:
     """Where a fault other than a kill applies, in a run that came to these points."""
     if fault == "twice":
         return [Point(fault, 1)]
-    places = ("after apply",) if fault in REPLY_FAULTS else REQUEST_PLACES
     worth_trying = set(without_repeats(points))
-    requests = enumerate((point for point in points if point.place in places), 1)
+    requests = enumerate((point for point in points if point.place in places_of(fault)), 1)
     names = [fault, GATEWAY_ERROR] if GATEWAY_ERROR.startswith(fault) else [fault]
-    return [Point(name, nth, point.detail) for nth, point in requests if point in worth_trying for name in names]
+    return [replace(point, place=name, nth=nth) for nth, point in requests if point in worth_trying for name in names]
 
 
 def without_repeats(points: list[Point]) -> list[Point]:

@@ -50,6 +50,19 @@ class Process:
                 break
         return self._status
 
+    def wait_for_the_rest(self, timeout: float) -> None:
+        """Wait for whatever the command left running."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with self._lock:
+                if self._lifeline.fileno() < 0:
+                    return
+                ended = select.poll()
+                ended.register(self._lifeline, select.POLLIN)
+                if ended.poll(0):
+                    return
+            time.sleep(_POLL_SECONDS / 5)
+
     def kill(self) -> None:
         """SIGKILL whatever is left, and return once it is gone."""
         with self._lock, contextlib.suppress(OSError), contextlib.closing(self._lifeline):

@@ -17,23 +17,27 @@ class Program:
         self._overlapping = threading.Lock()
 
     def play(self, plan: Plan) -> Played:
-        hits: list[Point] = []
+        options, hits = self._bed.options, list[Point]()
         for target in plan:
             ending, injector = self._run(target, "the program")
             hit = target if target.fault == "twice" and ending.status == 0 else injector.hit
             hits += [hit] if hit else []
-            is_over = target.fault not in ("kill", "twice") and ending.status in (0, None)
-            if not hit or is_over or not self._script.recovers:
+            is_over = ending.status is None or (ending.status == 0 and not options.runs_again_after(target.fault))
+            if not hit or not self._script.recovers or (is_over and hit.fault != "kill"):
                 return Played(ending, hits, injector)
             if hit.fault == "kill":
                 self._bed.outage()
         ending, injector = self._run(None, "the rerun")
+        if plan and options.parked_exit and ending.status == options.parked_exit and "twice" in options.chosen_faults():
+            self._run(None, "")  # what is parked must stay so until a person has looked
         return Played(ending, hits, injector)
 
     def _run(self, target: Point | None, who: str) -> tuple[Ending, Injector]:
         timeout = self._bed.options.timeout
         process, injector = launch = self._bed.launch(target, self._script, self._overlap)
         status = process.wait(timeout, injector.follow_log if target and injector.log else None, injector.clock)
+        if status is not None:
+            process.wait_for_the_rest(self._bed.options.quiet)  # a child in the background may yet make an effect
         with self._overlapping:
             if self._second_copy and self._second_copy.wait(timeout) is None:
                 who, status, process = "the second copy", None, self._second_copy

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import os
-import re
 import threading
 import time
 from collections import Counter, defaultdict
@@ -16,6 +15,7 @@ from urllib.parse import urlsplit
 
 from surefoot.proof import provider
 from surefoot.proof.crashtest import bodies
+from surefoot.proof.crashtest.credentials import Credentials
 from surefoot.proof.crashtest.injector import Injector
 from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.points import GATEWAY_ERROR
@@ -31,8 +31,6 @@ _SPOILED = {
     "error-after-apply": json_reply(500, _ERROR),
     GATEWAY_ERROR: json_reply(502, _ERROR),
 }
-_CREDENTIAL = re.compile("authorization|cookie|api-?key|(auth|access|security)-token", re.IGNORECASE)
-_SHORTEST_SECRET = 6  # a shorter one is a placeholder, and hiding it would garble the report
 _POLL_SECONDS = 0.02
 _DRAIN_SECONDS = 5.0
 
@@ -105,16 +103,17 @@ class Proxy:
         self,
         routes: Sequence[Route],
         options: Options,
+        credentials: Credentials,
         injector: Callable[[], Injector | None],
         overlap: Callable[[], object],
     ) -> None:
         self.exchanges: list[Exchange] = []
-        self._secrets: set[str] = set()
         self.upstream_problem = ""
         self.was_outwaited = False  # the program did not give up on a slow reply
         self._mock = mock_route(options.provider)
         self._routes = [*routes, *[self._mock] * all(route.env != MOCK for route in routes)]
         self._options = options
+        self._credentials = credentials
         self._injector = injector
         self._overlap = overlap
         self._mock_effects: list[provider.ProviderCall] = []
@@ -159,19 +158,6 @@ class Proxy:
                 elif counts[each.identity] > 1:
                     allowed.append(each)
         return excess, allowed
-
-    def note_secrets(self, request: Request) -> None:
-        for name, value in request.headers.items():
-            if _CREDENTIAL.search(name):
-                self._secrets.update(
-                    each for each in (value, value.rpartition(" ")[2]) if len(each) >= _SHORTEST_SECRET
-                )
-
-    def without_secrets(self, text: str) -> str:
-        """The program may print a credential, or repeat it in a body."""
-        for secret in sorted(self._secrets.copy(), key=len, reverse=True):
-            text = text.replace(secret, "<hidden>")
-        return text
 
     def _answer(self, env: str, request: Request) -> Reply | None:
         exchange = self._record(env, request)
@@ -220,9 +206,8 @@ class Proxy:
             fields,
             content,
         )
-        with self._lock:
-            self.exchanges.append(exchange)
-            self.note_secrets(request)
+        self._credentials.note(request)
+        self.exchanges.append(exchange)
         return exchange
 
     def _arrive(self, injector: Injector | None, place: str, exchange: Exchange) -> str | None:

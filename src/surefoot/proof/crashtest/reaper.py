@@ -69,11 +69,10 @@ class Reaper:
             signal.signal(number, lambda *_: None)
 
     def watch(self, lifeline: int) -> None:
-        self._reap()
-        while lifeline not in select.select([lifeline, self._wakeup], [], [])[0]:
+        """Returns once no process is left."""
+        while self._reap() and lifeline not in select.select([lifeline, self._wakeup], [], [])[0]:
             if set(os.read(self._wakeup, 4096)) != {signal.SIGCHLD}:
                 break
-            self._reap()
         if self._leader is not None:
             kill(-self._leader)
         while self._reap():

@@ -26,7 +26,6 @@ class Attempt(NamedTuple):
     hits: list[Point]
     last_points: list[Point]
     evidence: Evidence
-    repeat: str
     was_outwaited: bool
     seconds: float
 
@@ -39,9 +38,9 @@ def attempt(harness: Harness, plan: Plan, script: Script, *, may_fork: bool) -> 
     started = time.monotonic()
     with Testbed(harness, may_fork=may_fork) as bed:
         played = _play(bed, plan, script)
-        evidence, repeat = bed.evidence(played.ending), bed.proxy.without_secrets(harness.options.to_repeat(plan))
+        evidence = bed.evidence(played.ending)
     seconds = round(time.monotonic() - started, 3)
-    return Attempt(plan, played.hits, played.last.points, evidence, repeat, bed.proxy.was_outwaited, seconds)
+    return Attempt(plan, played.hits, played.last.points, evidence, bed.proxy.was_outwaited, seconds)
 
 
 def world_at(harness: Harness, point: Point) -> Observed | None:
@@ -75,8 +74,7 @@ def clean_run(harness: Harness, *, is_first: bool, lists_syscalls: bool = False,
     shared, shadowed = (log.outside, log.shadowed) if log else (set(), 0)
     ours = {played.last.port, *(urlsplit(address).port for address in bed.proxy.addresses.values())}
     ports = {port for port in log.ports if port not in (*ours, *_NO_PROVIDERS_PORT)} if log else None
-    exchanges = bed.proxy.exchanges
-    return Clean(played.last.points, evidence, looks, exchanges, shared, shadowed, ports, bed.proxy.without_secrets)
+    return Clean(played.last.points, evidence, looks, bed.proxy.exchanges, shared, shadowed, ports)
 
 
 def _check_identities(exchanges: list[Exchange]) -> None:

@@ -14,10 +14,9 @@ import urllib.request
 from collections.abc import Callable
 
 from surefoot.core.errors import Invalid
-from surefoot.proof.crashtest.evidence import Ending
+from surefoot.proof.crashtest.evidence import Ending, Evidence
 from surefoot.proof.crashtest.options import with_port
 from surefoot.proof.crashtest.points import Plan, Point
-from surefoot.proof.crashtest.processes import Process
 from surefoot.proof.crashtest.testbed import Launch, Played, Script, Testbed
 from surefoot.proof.loopback import Reply, Request, Server, forward
 
@@ -49,15 +48,17 @@ class Service:
     def play(self, plan: Plan) -> Played:
         self._targets = list(plan)
         self._start()
+        # A clean run must not miss late work, and a repeat is likeliest where the service is in doubt.
+        is_in_doubt = not plan or plan[0].place.startswith(("after apply", "after effect ", "lost-reply"))
         try:
             with contextlib.closing(Server(self._relay)) as relay:
                 ending = self._drive(relay.port)
                 if ending.status is not None:
-                    self._settle()
-                if ending.status == 0 and plan and plan[0].fault == "twice":
-                    self._hits.append(plan[0])
+                    self._settle(self._options.patience if is_in_doubt else self._options.quiet)
+                if ending.status == 0 and plan and self._options.runs_again_after(plan[0].fault):
+                    self._hits += [plan[0]] * (plan[0].fault == "twice")
                     self._deliver_all(self._port)
-                    self._settle()
+                    self._settle(self._options.quiet)
         finally:
             self._is_over = True
         if self._end is None:
@@ -65,8 +66,9 @@ class Service:
         return Played(self._end or ending, self._hits, self._launch.injector)
 
     def _drive(self, port: int) -> Ending:
-        if not self._supervise(self._is_up.is_set, self._options.timeout):
-            return Ending("the service never answered on $PORT, and", None, self._launch.process.tail())
+        self._supervise(lambda: True, 0)
+        if self._end:
+            return self._end
         driver = self._bed.start_shell(self._options.drive or "", {"PORT": str(port)})
         self._supervise(lambda: driver.wait(0) is not None, self._options.timeout)
         if driver.wait(0) == 0 and not self._requests:
@@ -76,23 +78,25 @@ class Service:
             )
         return Ending("the driver", driver.wait(0), self._launch.process.tail() + driver.tail())
 
-    def _settle(self) -> None:
+    def _settle(self, quiet: float) -> None:
         """Wait for the work that is known to be due, and then for a quiet spell, in which a repeat would show."""
-        nothing_yet = Ending("", 0, "")
 
-        def effects() -> object:
-            seen = self._bed.evidence(nothing_yet)
-            return seen.traffic.applied, seen.entries, seen.world
+        def look() -> Evidence:
+            return self._bed.evidence(Ending("", 0, ""))
 
-        def is_complete() -> bool:
-            seen, judge = self._bed.evidence(nothing_yet), self._script.is_complete
-            return judge(seen) if judge else bool(seen.traffic.applied or seen.entries or self._options.observe)
+        def progress() -> object:
+            seen = look()
+            return seen.traffic.applied, seen.entries, seen.world, len(self._hits)
 
-        self._supervise(lambda: self._is_up.is_set() and is_complete(), self._options.patience, _LOOK_SECONDS)
-        deadline, before = time.monotonic() + self._options.timeout, None
-        while time.monotonic() < deadline and (now := (effects(), len(self._hits))) != before:
-            before = now
+        deadline, is_complete = time.monotonic() + self._options.timeout, self._script.is_complete
+        while True:
+            self._supervise(lambda: not is_complete or is_complete(look()), self._options.patience, _LOOK_SECONDS)
+            before = progress()
             self._supervise(lambda: False, self._options.quiet)
+            if progress() == before:
+                self._supervise(lambda: False, quiet - self._options.quiet)
+            if progress() == before or time.monotonic() > deadline:
+                return
 
     # As its supervisor
 
@@ -106,19 +110,23 @@ class Service:
         self._bed.finish(self._launch)
         self._hits += filter(None, [self._launch.injector.hit])
 
-    def _supervise(self, is_done: Callable[[], bool], seconds: float, interval: float = _POLL_SECONDS) -> bool:
-        """Keep the service running until `is_done`. The time starts again whenever the service does."""
-        deadline = self._launch.injector.clock() + seconds
-        while self._end is None and not is_done():
+    def _supervise(self, is_done: Callable[[], bool], seconds: float, interval: float = _POLL_SECONDS) -> None:
+        """Keep the service running until it is up and `is_done`. The time counts from when it last came up."""
+        since = self._launch.injector.clock()
+        while self._end is None and not (self._is_up.is_set() and is_done()):
             process, injector = self._launch
             if (status := process.wait(interval, injector.follow_log)) is not None:
                 self._restart(status)
-                deadline = self._launch.injector.clock() + seconds
-            elif not self._is_up.is_set() and self._answers(self._port):
+                since = self._launch.injector.clock()
+            elif self._is_up.is_set():
+                if injector.clock() > since + seconds:
+                    return
+            elif self._answers(self._port):
                 self._is_up.set()
-            elif injector.clock() > deadline:
-                return False
-        return self._end is None
+                since = injector.clock()
+            elif injector.clock() > since + self._options.timeout:
+                self._finish()
+                self._end = Ending("the service never answered on $PORT, and", None, process.tail())
 
     def _restart(self, status: int) -> None:
         self._finish()
@@ -148,7 +156,7 @@ class Service:
     # As the sender of its requests
 
     def _relay(self, request: Request) -> Reply | None:
-        self._bed.proxy.note_secrets(request)
+        self._bed.credentials.note(request)
         self._requests.append(request)
         reply = None
         for pause in (0, *_PAUSES):
@@ -180,7 +188,7 @@ class Service:
     def _overlap(self) -> None:
         """A second copy gets the same requests. If the service refuses to run twice, the first copy gets them."""
         port = _free_port()
-        copy: Process = self._bed.start_program(port)
+        copy = self._bed.start_program(port)
         deadline = time.monotonic() + self._script.overlap_seconds
         while not (is_up := self._answers(port)) and copy.wait(_POLL_SECONDS) is None and time.monotonic() < deadline:
             pass

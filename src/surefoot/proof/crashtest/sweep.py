@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from surefoot.core.errors import Invalid
@@ -15,19 +16,15 @@ from surefoot.proof.crashtest.baseline import DATA, ENTRIES, OUTCOMES, PROXY, RE
 from surefoot.proof.crashtest.coverage import Window
 from surefoot.proof.crashtest.harness import Harness
 from surefoot.proof.crashtest.options import Options
-from surefoot.proof.crashtest.points import Plan, Point, fault_points, name_of, while_recovering, without_repeats
+from surefoot.proof.crashtest.points import Plan, Point, fault_points, while_recovering, without_repeats
 from surefoot.proof.crashtest.results import FAILING, Report, Trial
 from surefoot.proof.crashtest.routes import Route
 from surefoot.proof.crashtest.runs import Attempt
 from surefoot.proof.crashtest.trials import Progress, Trials
-from surefoot.proof.crashtest.verdicts import judge_clean_run
 from surefoot.proof.crashtest.wording import listed
 
-_JOURNAL_WRITES = (
-    "after write",
-    "after rename",
-    "after unlink",
-)  # a database uses pwrite, and its syncs stand for those
+# A database uses pwrite instead, and its syncs stand for those.
+_JOURNAL_WRITES = ("after write", "after rename", "after unlink")
 
 
 @contextlib.contextmanager
@@ -82,8 +79,12 @@ class Sweep:
 
     def run(self) -> Report:
         options, points = self._options, self._points()
-        if failure := self._failure_of_the_clean_run():
-            return self._report(points, [failure], ["any fault, since the clean run is wrong already"], [])
+        for clean in (self._first.evidence, self._second.evidence):
+            if self._has_failure(
+                [undisturbed := Attempt((), [], [], clean, False, round(clean.ended - clean.began, 3))]
+            ):
+                trials = [self._trials.as_reported(undisturbed)]
+                return self._report(points, trials, ["any fault, since the clean run is wrong already"], [])
         needed = coverage.windows(self._first.points, self._faults)
         plans = [options.chosen()] if options.at is not None else self._sampled(points, needed)
         # A Surefoot program's commits stand for the syncs of its recovery.
@@ -91,7 +92,7 @@ class Sweep:
         attempts = self._trials.run(plans, lists_syscalls=lists_syscalls)
         if options.at is None and not (options.sample and needed) and not self._has_failure(attempts):
             observed, near = self._observed_windows()
-            further = [*(point for window in observed for point in window.points), *near]
+            further = [*dict.fromkeys([*(point for window in observed for point in window.points), *near])]
             further = [point for point in further if (point,) not in plans][: options.sample]
             attempts += self._trials.run([(point,) for point in further], lists_syscalls=lists_syscalls)
             needed += observed
@@ -106,7 +107,8 @@ class Sweep:
 
     def _points(self) -> list[Point]:
         """Where the clean run is to meet a fault."""
-        clean = self._first.points
+        steady = {each.detail for each in self._second.points}  # a path with a fresh id can be found only by its turn
+        clean = [each if each.detail in steady else replace(each, nth_alike=0) for each in self._first.points]
         kills = self._kill_points(clean)
         if self._options.routes is not None and self._tries_syscalls:
             steps = [each for each in self._second.points if not each.write or self._is_journal_write(each)]
@@ -124,7 +126,7 @@ class Sweep:
             each for each in attempts if len(each.plan) == len(each.hits) == 1 and each.plan[0].fault == "kill"
         ]
         pairs = [
-            (*each.plan, second)
+            (*each.plan, replace(second, nth_alike=0))
             for each in (recovered if self._options.double else ())
             for second in self._kill_points(while_recovering(each.last_points))
         ]
@@ -160,23 +162,6 @@ class Sweep:
     def _has_failure(self, attempts: list[Attempt]) -> bool:
         return any(self._trials.verdict(each)[0] in FAILING for each in attempts)
 
-    def _failure_of_the_clean_run(self) -> Trial | None:
-        for clean in (self._first, self._second):
-            verdict, reason = judge_clean_run(clean.evidence.traffic)
-            if verdict in FAILING:
-                return Trial(
-                    point=name_of(()),
-                    verdict=verdict,
-                    reason=reason,
-                    detail="",
-                    effects=self._trials.baseline.effects(clean.evidence),
-                    repeat=clean.without_secrets(self._options.to_repeat(())),
-                    output=clean.evidence.ending.output,
-                    seconds=round(clean.evidence.ended - clean.evidence.began, 3),
-                    requests=clean.evidence.traffic.in_order,
-                )
-        return None
-
     def _not_tried(self, attempts: list[Attempt]) -> Iterator[str]:
         if any(each.was_outwaited for each in attempts):
             yield f"a reply slower than {self._options.patience:g} s, for which the program waited (see --timeout)"
@@ -187,7 +172,7 @@ class Sweep:
         options, baseline = self._options, self._trials.baseline
         has_routes = options.routes is not None
         return Report(
-            command=self._first.without_secrets(shlex.join(options.command)),
+            command=self._harness.credentials.hidden_in(shlex.join(options.command)),
             provider=options.provider,
             counted_by=[PROXY if each == REQUESTS and has_routes else each for each in baseline.counted_by],
             effects=baseline.effects(self._first.evidence),
@@ -195,7 +180,7 @@ class Sweep:
             notes=[*_caveats(options, baseline, self._first, points), *self._notes, *self._trials.notes],
             trials=trials,
             seconds=round(time.monotonic() - self._started, 3),
-            not_tried=not_tried,
+            not_tried=list(map(self._harness.credentials.hidden_in, not_tried)),
             unproven=unproven,
         )
 

@@ -56,6 +56,7 @@ class Testbed(contextlib.ExitStack):
     def __init__(self, harness: Harness, *, may_fork: bool = False) -> None:
         super().__init__()
         self.options = harness.options
+        self.credentials = harness.credentials
         self._harness = harness
         number = harness.next_number()
         self._folder = harness.folder / f"trial-{number}"
@@ -81,7 +82,9 @@ class Testbed(contextlib.ExitStack):
         for each in (self._folder, self._own):
             each.mkdir()
             self.callback(shutil.rmtree, each, ignore_errors=True)
-        self.proxy = Proxy(self._harness.routes, self.options, lambda: self._injector, lambda: self._overlap())
+        self.proxy = Proxy(
+            self._harness.routes, self.options, self.credentials, lambda: self._injector, lambda: self._overlap()
+        )
         self.callback(self.proxy.close)
         self._variables = {"SUREFOOT_TRIAL_DIR": str(self._folder), "SUREFOOT_STORE": self._default_store()}
         if self.options.copy_cwd:
@@ -162,7 +165,7 @@ class Testbed(contextlib.ExitStack):
         stores.outcomes, stores.data = (list(map(self._neutral, each)) for each in (stores.outcomes, stores.data))
         entered = [*self._entries, *(self._injector.entries if self._injector else ())]
         entries = [(name, self._neutral(text)) for name, text in evidence.counted_entries(entered, stores)]
-        last = last._replace(output=self.proxy.without_secrets(last.output))
+        last = last._replace(output=self.credentials.hidden_in(last.output))
         return Evidence(last, self._traffic(), world, entries, stores, self._began, time.time() + self._skip)
 
     def _traffic(self) -> Traffic:
@@ -184,7 +187,7 @@ class Testbed(contextlib.ExitStack):
         text = text.replace(str(self._cwd), str(self._harness.cwd)).replace(str(self._folder), "$SUREFOOT_TRIAL_DIR")
         for name, address in self.proxy.addresses.items():
             text = text.replace(address, f"${name}")
-        return self.proxy.without_secrets(text)
+        return self.credentials.hidden_in(text)
 
     def _file(self, purpose: str) -> Path:
         return self._own / f"{next(self._files)}-{purpose}.txt"

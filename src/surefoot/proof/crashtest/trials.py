@@ -13,7 +13,7 @@ from surefoot.proof.crashtest.points import Plan, name_of
 from surefoot.proof.crashtest.results import FAILING, Trial, Verdict
 from surefoot.proof.crashtest.runs import Attempt
 from surefoot.proof.crashtest.testbed import Script
-from surefoot.proof.crashtest.verdicts import judge
+from surefoot.proof.crashtest.verdicts import judge, judge_clean_run
 from surefoot.proof.crashtest.wording import listed
 
 Progress = Callable[[int, int], object]  # trials done, trials planned so far
@@ -72,6 +72,8 @@ class Trials:
         return attempts
 
     def verdict(self, attempt: Attempt) -> tuple[Verdict, str]:
+        if not attempt.plan:
+            return judge_clean_run(attempt.evidence.traffic)
         verdict, reason = judge(attempt.evidence, self.baseline, self._options)
         if missed := attempt.plan[len(attempt.hits) :]:
             if verdict not in FAILING:  # what went wrong on the way there is a finding all the same
@@ -133,7 +135,7 @@ class Trials:
             reason=reason,
             detail=", ".join(filter(None, (point.detail for point in attempt.hits))),
             effects=self.baseline.effects(attempt.evidence),
-            repeat=attempt.repeat,
+            repeat=self._harness.credentials.hidden_in(self._options.to_repeat(attempt.plan)),
             output=attempt.evidence.ending.output,
             seconds=attempt.seconds,
             requests=attempt.evidence.traffic.in_order,
