@@ -252,7 +252,7 @@ def test_an_effect_never_runs_unguarded(app):
 
     @app.workflow
     async def flow():
-        await asyncio.to_thread(attempt)  # which copies the context
+        await asyncio.get_running_loop().run_in_executor(None, attempt)  # which does not copy the context
         return await outer.aio()
 
     attempt()

@@ -84,8 +84,8 @@ def test_draining_lets_an_effect_finish_and_hands_the_lease_back(app):
     handle = app.workflow(name="flow")(lambda: [send(), after()]).start("id")
     with app.worker():
         entered.wait()
-        [execution] = app._place().engine.supervisor.executions()
-        execution.stopping.then(release.set)
+        [runner] = app._place().engine.runners()
+        runner.context.request.abandoned.then(release.set)
     seen = handle.describe()
     assert (seen["status"], seen["owner"], seen["owner_gone"], ran) == ("queued", None, False, [])
     assert [call["state"] for call in seen["calls"]] == ["done"]

@@ -5,23 +5,12 @@ import contextlib
 import msgspec
 import pytest
 
-from surefoot.core import chain, events
-from surefoot.core.errors import NewerRelease
+from surefoot.core import chain
 from surefoot.store import open_store
 from surefoot.store.contract import Append
 
 KEY = chain.Key("default", "run", "newer")
 UNKNOWN = "run.teleported"
-
-
-@pytest.fixture(autouse=True)
-def unknown_events_are_newer(monkeypatch):
-    def unwrap(envelope, known=events.unwrap):
-        if envelope.type == UNKNOWN:
-            raise NewerRelease("A newer release of Surefoot wrote this run.")
-        return known(envelope)
-
-    monkeypatch.setattr(events, "unwrap", unwrap)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import pytest
 from msgspec import Raw
 
 from surefoot import Conflict, Invalid, NotFound
-from surefoot.core import commands, events
+from surefoot.core import commands, events, scheduling
 from surefoot.core.events import RunRef
 from tests.support.histories import (
     CANCEL,
@@ -112,7 +112,7 @@ def test_an_id_is_bound_to_its_first_call(workflow, fingerprint):
 def test_a_run_that_keeps_dying_is_blocked(story, limit):
     def after(deaths):
         lives = [each for life in range(deaths) for each in (events.Claimed(owner="a", fence=life + 2), LOST)]
-        return commands.crash_limit(owned(*story, SUSPEND, *lives))
+        return scheduling.before_claim(owned(*story, SUSPEND, *lives), scheduling.Claimant(*[False] * 5))
 
     assert after(limit - 1) == [] and f"died {limit} times" in after(limit)[0].reason
 

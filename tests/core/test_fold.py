@@ -186,7 +186,7 @@ def test_a_nudge_wakes_a_parent_and_a_watcher_is_told_once():
     parent = owned(*awaiting("waiting"), SUSPEND, events.Nudged(child=CHILD))
     assert (parent.woken, parent.awaiting) == (True, {})
     watch = events.Watched(by=ME, saw="waiting")
-    assert (history(watch).watchers, history(watch, events.Told(watchers=[ME])).watchers) == ({ME: "waiting"}, {})
+    assert (history(watch).watchers, history(watch, events.Told(watchers=[ME])).watchers) == ({ME: watch}, {})
 
 
 QUIET = {

@@ -2,6 +2,7 @@ import pytest
 
 from surefoot.core import events, replay
 from surefoot.core.events import Site
+from surefoot.core.messages import Caller, CallSpec, Ticket
 from surefoot.core.replay import Replay
 from tests.support.histories import LOST, began, cases, intent, owned, raised, returned, waiting
 
@@ -11,14 +12,18 @@ def recorded(*sites):
 
 
 def call(player, kind="step", name="step", fingerprint="1"):
-    ticket = player.match(kind, name, fingerprint, "")
-    player.waiting[ticket.number] = ticket
+    spec = CallSpec()
+    spec.kind, spec.name, spec.fingerprint = kind, name, fingerprint
+    ticket = Ticket(spec, Caller.TASK)
+    player.match(ticket)
+    player.wait(ticket)
     return ticket
 
 
-def deliveries(player, run, synced=None):
+def deliveries(player, run):
     delivered = []
-    while ticket := player.due(run, len(run.turns) if synced is None else synced):
+    while (turn := player.next_turn(run)) and not (turn.is_cancel or player.overdue(turn)):
+        ticket = player.waiting[turn.call]
         player.take(ticket)
         delivered.append(ticket.number)
     return delivered
@@ -58,21 +63,21 @@ def test_which_recorded_calls_the_code_must_make_again(story, expected):
     assert bool(Replay(owned(*story)).unmatched) is expected
 
 
-def test_results_are_delivered_in_the_order_of_the_log_and_only_once_synced():
+def test_results_are_delivered_in_the_order_of_the_log():
     run = owned(returned(call=2), returned(call=3), returned(call=1))
     player = Replay(run)
     for number in "123":
         call(player, fingerprint=number)
-    assert [deliveries(player, run, synced) for synced in (0, 1, 3, 3)] == [[], [2], [3, 1], []]
+    assert [deliveries(player, run) for _ in range(2)] == [[2, 3, 1], []]
 
 
 def test_a_result_waits_for_the_calls_that_were_made_before_it():
     run = owned(waiting(call=2), returned())
     player = Replay(run)
     call(player)
-    assert (deliveries(player, run), player.expected(run, 1).name) == ([], "go")
+    assert (deliveries(player, run), player.expected(run).name) == ([], "go")
     call(player, "wait", "go", "2")
-    assert (deliveries(player, run), player.expected(run, 1)) == ([1], None)
+    assert (deliveries(player, run), player.expected(run)) == ([1], None)
 
 
 def test_a_recorded_cancel_must_happen_again_before_what_followed_it():

@@ -1,7 +1,7 @@
 import pytest
 
 from surefoot.core.moves import Policy
-from surefoot.core.supervision import Action, Vitals, decide
+from surefoot.core.supervision import Action, Progress, decide
 from tests.support.histories import cases
 
 WARNED = {"warned": True}
@@ -29,7 +29,7 @@ NO_ACTION = {
 
 def decision(policy, attempt, now):
     usual = {"began": 0, "progressed": 0, "announced": True, "has_entered": True}
-    return decide(Policy(**{"deadline": 10, "grace": 2} | policy), Vitals(**usual | attempt), now)
+    return decide(Policy(**{"deadline": 10, "grace": 2} | policy), Progress(**usual | attempt), now)
 
 
 @pytest.mark.parametrize(("policy", "attempt", "action", "time"), **cases(ACTIONS))
@@ -60,6 +60,6 @@ REPORTS = {
 
 @pytest.mark.parametrize(("reports", "is_new"), **cases(REPORTS))
 def test_only_something_new_is_progress(reports, is_new):
-    attempt = Vitals(began=0, progressed=0)
+    attempt = Progress(began=0, progressed=0)
     answers = [attempt.report(message, done, None, now) for now, (message, done) in enumerate(reports, 1)]
     assert (answers[-1], attempt.progressed == len(reports)) == (is_new, is_new)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import surefoot
-from surefoot.engine.engine import Engine
+from surefoot.engine.database import Database
 from tests.support.programs import PATIENCE, eventually, is_suspended
 from tests.support.raw import Raw
 
@@ -270,7 +270,7 @@ def declining(app):
 
 def test_a_retry_is_checked_against_the_run_as_it_is_when_the_retry_is_stored(app, desk, declining, monkeypatch):
     [shown] = get(desk, "api/run/resends", id="flow")["effects"]
-    commit = Engine.commit
+    commit = Database.commit
 
     async def commit_after_someone_elses_retry(*arguments, **options):
         def meddle():
@@ -283,7 +283,7 @@ def test_a_retry_is_checked_against_the_run_as_it_is_when_the_retry_is_stored(ap
             elsewhere.submit(meddle).result()
         return await commit(*arguments, **options)
 
-    monkeypatch.setattr(Engine, "commit", commit_after_someone_elses_retry)
+    monkeypatch.setattr(Database, "commit", commit_after_someone_elses_retry)
     reply = desk.post("api/run/retry", json={"id": "flow", "resend": [shown["key"]]})
     assert reply.status_code == 409 and "second" in reply.json()["message"]
     assert app.get("flow").status() == "failed"

@@ -469,20 +469,22 @@ def test_a_step_sends_no_further_effect_once_its_run_has_stopped(app, stop):
 def test_an_effect_that_a_step_stopped_awaiting_still_parks_the_run(app):
     @app.effect
     async def create_job():
+        entered.set()
         await timed_out.wait()
         raise ConnectionResetError
 
     @app.step
     async def tool():
-        try:
-            await asyncio.wait_for(create_job.once("job"), 0.01)
-        except TimeoutError:
-            timed_out.set()
+        sending = asyncio.create_task(create_job.once("job"))
+        await entered.wait()  # an await that is cancelled sooner sends nothing, and so parks nothing
+        sending.cancel()
+        await asyncio.wait([sending])
+        timed_out.set()
 
     @app.workflow
     async def flow():
         await tool()
 
-    timed_out = asyncio.Event()
+    entered, timed_out = asyncio.Event(), asyncio.Event()
     with pytest.raises(OutcomeUnknown, match="resolve job"):
         asyncio.run(flow.run("id"))

@@ -9,7 +9,7 @@ import pytest
 
 import surefoot
 from surefoot import Cancelled, OutcomeUnknown
-from surefoot.engine.owner import execution
+from surefoot.engine import executors
 from tests.support.programs import eventually
 
 NEEDS = {"normal": 10, "slow": 25, "stuck": 10_000}
@@ -314,7 +314,7 @@ def test_watch_resumes_from_any_cursor_blocking_or_awaited(app):
 
 
 def test_abandoned_threads_are_bounded_and_reported(app, monkeypatch, caplog):
-    monkeypatch.setattr(execution, "MAX_ABANDONED_THREADS", 3)
+    monkeypatch.setattr(executors, "MAX_ABANDONED_THREADS", 3)
     release = threading.Event()
     stuck = app.step(name="stuck", timeout=0.01, retries=99, backoff=0)(release.wait)
     flow = app.workflow(name="flow")(lambda: stuck())
@@ -322,7 +322,7 @@ def test_abandoned_threads_are_bounded_and_reported(app, monkeypatch, caplog):
         flow.run("id")
     assert "Abandoned the thread of stuck in run 'id'; 3 such" in caplog.text
     release.set()
-    eventually(lambda: not app._place().engine.supervisor.abandoned_threads)
+    eventually(lambda: not app._place().engine.threads.abandoned)
     assert flow.run("id") is True
 
 

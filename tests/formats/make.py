@@ -78,7 +78,7 @@ def make_streams(command):
 def main(stem, *rest):
     # Nothing about the machine that made the files goes into them.
     system.current.new_owner = lambda: "host"
-    system.current.is_dead = lambda owner: not app._place().engine.supervisor.executions()
+    system.current.is_dead = lambda owner: not app._place().engine.runners()
     traceback.format_exception = lambda error: ["(a traceback)"]
     # Its leases have lapsed and its runs are due on any machine, even one whose clock is slow.
     time.time = lambda now=time.time: now() - 3 * 365 * 86400

@@ -4,12 +4,12 @@ import sys
 from collections import Counter
 
 import pytest
-
-from surefoot.core import events, moves
-from surefoot.engine.flow import Promise
 from surefoot.engine.owner.attempt import Attempt
 from surefoot.engine.owner.execution import Execution
 from surefoot.engine.owner.handover import Handover
+
+from surefoot.core import events, moves
+from surefoot.engine.flow import Promise
 from surefoot.proof.simulator import Rule, simulate
 from surefoot.store import committer
 from surefoot.store.sql import SqlSession

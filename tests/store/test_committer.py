@@ -9,7 +9,7 @@ from msgspec import Raw
 import surefoot
 from surefoot import StoreError
 from surefoot.core import chain
-from surefoot.engine.engine import new_stamp
+from surefoot.engine.transaction import new_stamp
 from surefoot.store.contract import Append
 from tests.support.programs import eventually
 

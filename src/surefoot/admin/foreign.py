@@ -12,7 +12,7 @@ from surefoot.core import chain, streams
 from surefoot.core.chain import Envelope, Key, Link, Record, Validator
 from surefoot.core.errors import Blocked, Conflict
 from surefoot.core.limits import MAX_ID_LENGTH
-from surefoot.engine.engine import new_stamp
+from surefoot.engine.transaction import new_stamp
 from surefoot.store.contract import Append, Writer
 from surefoot.store.paging import PAGE, records
 from surefoot.store.sql import PAGE_BYTES

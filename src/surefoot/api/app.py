@@ -25,8 +25,9 @@ from surefoot.core.streams import Event
 from surefoot.core.updates import Update
 from surefoot.core.values import Values
 from surefoot.engine import system
-from surefoot.engine.definition import Definition, ExceptionOption, policy_from
-from surefoot.engine.engine import Engine, Settings
+from surefoot.engine.database import Settings
+from surefoot.engine.definition import Definition, ExceptionOption, RetryIf, policy_from
+from surefoot.engine.engine import Engine
 from surefoot.engine.flow import block, drive
 from surefoot.store import is_url
 from surefoot.store.contract import Query
@@ -37,6 +38,12 @@ F = TypeVar("F", bound=Callable[[Any], Any])
 Address = str | os.PathLike[str]
 Statuses = str | Iterable[str] | None
 
+_TRIAL_FOLDER = os.environ.get("SUREFOOT_TRIAL_DIR")  # set by `surefoot crashtest`
+if _TRIAL_FOLDER:
+    from surefoot.engine.trial import TrialSystem
+
+    system.install(TrialSystem(_TRIAL_FOLDER))
+
 
 def resolve_address(store: Address | None) -> str:
     if store is None:
@@ -46,10 +53,10 @@ def resolve_address(store: Address | None) -> str:
     address = os.fspath(store)
     is_path = address not in ("", ":memory:") and not is_url(address)
     address = os.path.abspath(os.path.expanduser(address)) if is_path else address
-    if system.TRIAL_FOLDER and address not in ("", ":memory:"):
+    if _TRIAL_FOLDER and address not in ("", ":memory:"):
         from surefoot.engine.trial import stand_in
 
-        return stand_in(address, system.TRIAL_FOLDER)
+        return stand_in(address, _TRIAL_FOLDER)
     return address
 
 
@@ -98,7 +105,7 @@ class App:
 
     def _engine(self, address: str) -> Engine:
         engine = self._engines.get(address)
-        if engine is not None and engine.is_inherited:
+        if engine is not None and engine.db.is_inherited:
             self._engines, engine = {}, None
         return engine or self._engines.setdefault(address, Engine(address, self._settings))
 
@@ -117,7 +124,7 @@ class App:
         """Close the app's connections. It is optional, and a later call opens them again."""
         engines, self._engines = self._engines, {}
         for engine in engines.values():
-            if not engine.is_inherited:
+            if not engine.db.is_inherited:
                 engine.close()
 
     # Decorators
@@ -159,6 +166,7 @@ class App:
         ignore: Collection[str] = (),
         raises: ExceptionOption = (),
         retries: int = 0,
+        retry_if: RetryIf | None = None,
         backoff: Duration = 0.25,
         deadline: Duration | None = 60,
         timeout: Duration | None = None,
@@ -167,7 +175,7 @@ class App:
     ) -> Any:
         """Work that is safe to do again: a model call, a search, a read."""
         policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall)
-        return self._decorator("step", fn, name=name, ignore=ignore, raises=raises, policy=policy)
+        return self._decorator("step", fn, name=name, ignore=ignore, raises=raises, policy=policy, retry_if=retry_if)
 
     @overload
     def effect(self, fn: Callable[P, T], /) -> typed.Effect[P, T]: ...
@@ -182,6 +190,7 @@ class App:
         ignore: Collection[str] = (),
         raises: ExceptionOption = (),
         retries: int = 0,
+        retry_if: RetryIf | None = None,
         backoff: Duration = 0.25,
         deadline: Duration | None = 60,
         timeout: Duration | None = None,
@@ -189,11 +198,18 @@ class App:
         on_stall: str = "wait",
         dedupe_window: Duration | None = None,
         not_applied: ExceptionOption = (),
+        declined: ExceptionOption = (),
         id: Callable[..., str] | None = None,
     ) -> Any:
         """Work that changes the world. It is never sent again unless the provider or a person allows it."""
         policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall, dedupe_window)
-        options = {"policy": policy, "not_applied": not_applied, "make_id": id}
+        options = {
+            "policy": policy,
+            "retry_if": retry_if,
+            "not_applied": not_applied,
+            "declined": declined,
+            "make_id": id,
+        }
         return self._decorator("effect", fn, name=name, ignore=ignore, raises=raises, **options)
 
     def codec(self, type: type[T], *, encode: Callable[[T], object], decode: Callable[[Any], T]) -> None:

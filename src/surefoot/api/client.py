@@ -3,6 +3,7 @@
 A method that takes a `Reader` is one part of a read: call it inside `read` or `aread`, which give one consistent view.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,7 +19,8 @@ from surefoot.core.listing import Head
 from surefoot.core.status import WorkerReport
 from surefoot.core.updates import FeedItem
 from surefoot.engine.flow import block, drive
-from surefoot.engine.history import History, Listener
+from surefoot.engine.history import Listener
+from surefoot.engine.transaction import Draft, Transaction
 from surefoot.store.contract import Query, Reader, Writer
 
 T = TypeVar("T")
@@ -119,26 +121,26 @@ class Client:
     # Actions that are refused if `check` raises. It sees the store in the action's own transaction.
 
     def retry_if(self, id: str, by: str, check: Check) -> None:
-        self._act_if(id, check, lambda writer, history: operator.retry(writer, history, by))
+        self._act_if(id, check, functools.partial(operator.retry, by=by))
 
     def cancel_if(self, id: str, by: str, check: Check) -> None:
-        self._act_if(id, check, lambda writer, history: operator.cancel(writer, history, by))
+        self._act_if(id, check, functools.partial(operator.cancel, by=by))
 
     def resolve_if(
         self, id: str, by: str, check: Check, outcome: str, call: int | None, attempt: int | None, value: Raw, note: str
     ) -> None:
-        def resolve(writer: Writer, history: History) -> None:
-            operator.resolve(writer, history, outcome, by, call=call, attempt=attempt, value=value, note=note)
+        def resolve(transaction: Transaction, draft: Draft) -> None:
+            operator.resolve(transaction, draft, outcome, by, call=call, attempt=attempt, value=value, note=note)
 
         self._act_if(id, check, resolve)
 
-    def _act_if(self, id: str, check: Check, act: Callable[[Writer, History], object]) -> None:
-        history = self.read(History(self.place.engine, self.key(id)).load)
+    def _act_if(self, id: str, check: Check, act: Callable[[Transaction, Draft], object]) -> None:
+        engine, key = self.place.engine, self.key(id)
+        known = self.read(lambda reader: engine.db.load(reader, key))
 
-        def job(writer: Writer) -> None:
-            writer.lock(history.key)
-            check(writer)
-            act(writer, history)
+        def job(transaction: Transaction) -> None:
+            draft = transaction.existing(key, known)
+            check(transaction.writer)
+            act(transaction, draft)
 
-        self.write(job)
-        history.committed()
+        block(engine.transact(job, key))

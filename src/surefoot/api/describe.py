@@ -10,12 +10,13 @@ import msgspec
 
 from surefoot.core import fold, report
 from surefoot.core.chain import Key
-from surefoot.core.errors import Blocked, Invalid
+from surefoot.core.errors import Blocked, Invalid, NewerRelease, NotFound
+from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
-from surefoot.core.status import Status, WorkerReport, as_seen, damaged, summarize
+from surefoot.core.status import Status, WorkerReport, as_seen, damaged, has_stopped, summarize
 from surefoot.engine.engine import Engine
-from surefoot.engine.history import History, Listener
+from surefoot.engine.history import History, Listener, run_key
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
@@ -33,16 +34,21 @@ class RunView(NamedTuple):
     run: Run | None
     now: float
     store_now: float
+    is_newer: bool = False  # `run` is None because a newer release wrote it
+    has_busy_child: bool = False
 
     def verified(self) -> Run:
         if self.run is None:
-            raise Blocked(self.summary.reason)
+            raise (NewerRelease if self.is_newer else Blocked)(self.summary.reason)
         return self.run
 
     def describe(self) -> dict[str, Any]:
         if self.run is None:
-            return report.listed(self.head, self.summary) | {"damaged": True, "pending": [], "calls": []}
-        return report.describe(self.run, self.head, self.summary, self.now, self.store_now) | {"damaged": False}
+            return report.listed(self.head, self.summary) | {"damaged": not self.is_newer, "pending": [], "calls": []}
+        described: dict[str, Any] = report.describe(self.run, self.head, self.summary, self.now, self.store_now) | {
+            "damaged": False
+        }
+        return described | {"cancel": described["cancel"] | {"stopped": False}} if self.has_busy_child else described
 
 
 def live_workers(reader: Reader, engine: Engine) -> dict[str, WorkerReport]:
@@ -60,12 +66,49 @@ def look(reader: Reader, engine: Engine, key: Key) -> RunView:
     return RunLoader(engine, key).look(reader)
 
 
+def glance(reader: Reader, engine: Engine, key: Key) -> RunView:
+    """As `look`, but of a long run only the events that this process has not yet verified are read."""
+    try:
+        history = engine.db.load(reader, key)
+    except (Blocked, NewerRelease):
+        return look(reader, engine, key)
+    return _view(reader, engine, history)
+
+
+def _view(reader: Reader, engine: Engine, history: History) -> RunView:
+    """If the owner is gone, the run is shown as the next owner will find it."""
+    assert history.head is not None
+    run, now, lost = history.run, engine.system.now(), engine.db.owner_lost(history, reader)
+    if lost is not None:
+        run = run.fork()
+        fold.apply(run, lost, lost.since)
+    summary = summarize(run)
+    if lost is not None:
+        summary = summary._replace(reason="; ".join(filter(None, (summary.reason, "its owner is gone"))))
+    workers = list(live_workers(reader, engine).values()) if summary.due is not None else []
+    return RunView(history.head, as_seen(summary, history.head, workers, now), run, now, reader.now())
+
+
+def _busy_descendant(reader: Reader, engine: Engine, run: Run) -> RunRef | None:
+    """One of the runs that a cancel reached whose work has not been seen to stop."""
+    parents = [run]
+    for parent in parents:
+        for ref in {call.child for call in parent.calls.values() if call.child}:
+            with contextlib.suppress(NotFound):
+                child = glance(reader, engine, run_key(ref)).run
+                if child is not None and child.start.parent == parent.ref:
+                    if child.cancelled_at is not None and not has_stopped(child):
+                        return ref
+                    parents.append(child)
+    return None
+
+
 class RunLoader:
     """Reads one run again and again, and folds only the events that are new. `listener` is told of each event."""
 
     def __init__(self, engine: Engine, key: Key, listener: Listener | None = None) -> None:
         self._engine = engine
-        self._history = History(engine, key, listener)
+        self._history = History(key, listener)
         self.is_reusable = True  # false once the run is damaged, or holds an event that the store does not
 
     @property
@@ -74,24 +117,21 @@ class RunLoader:
         return self._history.link.revision
 
     def look(self, reader: Reader) -> RunView:
-        """If the owner is gone, the run is shown as the next owner will find it."""
-        engine, history, now = self._engine, self._history, self._engine.system.now()
+        engine, history = self._engine, self._history
         try:
             history.load(reader)
-        except Blocked as damage:
+        except (Blocked, NewerRelease) as fault:
             assert history.head is not None
-            self.is_reusable = False
-            return RunView(history.head, damaged(history.head.summary, str(damage)), None, now, reader.now())
-        assert history.head is not None
-        lost = history.owner_lost(reader)
-        if lost is not None:
-            self.is_reusable = False
-            fold.apply(history.run, lost, lost.since)
-        summary = summarize(history.run)
-        if lost is not None:
-            summary = summary._replace(reason="; ".join(filter(None, (summary.reason, "its owner is gone"))))
-        workers = list(live_workers(reader, engine).values()) if summary.due is not None else []
-        return RunView(history.head, as_seen(summary, history.head, workers, now), history.run, now, reader.now())
+            self.is_reusable, listing = False, history.head.summary
+            is_newer = isinstance(fault, NewerRelease)
+            summary = listing._replace(reason=str(fault)) if listing and is_newer else damaged(listing, str(fault))
+            return RunView(history.head, summary, None, engine.system.now(), reader.now(), is_newer=is_newer)
+        view = _view(reader, engine, history)
+        self.is_reusable &= view.run is history.run
+        if view.summary.status == Status.CANCELLED and (busy := _busy_descendant(reader, engine, view.verified())):
+            reason = view.summary.reason or f"cancel requested; the work of run {busy.id!r} has not been seen to stop"
+            return view._replace(summary=view.summary._replace(reason=reason), has_busy_child=True)
+        return view
 
 
 class Lister:

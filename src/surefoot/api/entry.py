@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import signal
 from typing import Any
 
 from surefoot.api.handle import Handle
@@ -12,19 +11,20 @@ from surefoot.core import verdicts
 from surefoot.core.chain import Key
 from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, OutcomeUnknown
 from surefoot.core.events import RunRef
-from surefoot.core.run import Run
-from surefoot.core.status import STUCK, status_of
-from surefoot.engine.context import SCOPE, Scope, workflow_calls
+from surefoot.core.messages import Append, Flag, KeepOpen, StopRun
+from surefoot.core.phases import Stop
+from surefoot.core.status import STUCK, Status, status_of
+from surefoot.engine import children, claims, ctrl_c
+from surefoot.engine.context import SCOPE, Recorder, RunContext, Scope, workflow_calls
 from surefoot.engine.definition import Definition
+from surefoot.engine.engine import Engine
 from surefoot.engine.flow import Either, Promise, block, drive, first, launch
 from surefoot.engine.history import History
-from surefoot.engine.owner import children
-from surefoot.engine.owner.execution import Execution
-from surefoot.engine.owner.halts import Halt
-from surefoot.engine.owner.invocation import Transaction
-from surefoot.engine.owner.obtain import obtain
-from surefoot.engine.owner.request import Binding, Request
-from surefoot.store.contract import Writer
+from surefoot.engine.request import Binding, Request, Sentinel
+from surefoot.engine.store_call import StoreCall
+from surefoot.engine.system import log
+from surefoot.engine.transaction import Transaction
+from surefoot.engine.work import Work
 
 _CTRL_C_PATIENCE = 5.0  # for an effect in flight to return
 
@@ -32,151 +32,177 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
+def recorder(definition: Definition) -> Recorder | None:
+    """The workflow that records a plain call of this step or effect, if the call is made in one."""
+    if definition.kind == "step":
+        return workflow_calls()
+    scope = SCOPE.get()
+    workflow = scope.workflow if scope is not None else None
+    return workflow if workflow is not None and workflow.run.rules >= 2 else workflow_calls()
+
+
+def work(workflow: Recorder, definition: Definition, args: Args, kwargs: Kwargs) -> Work:
+    return Work(definition, _bind(definition, args, kwargs, workflow.run.max_value_bytes), workflow.run)
+
+
+def _bind(definition: Definition, args: Args, kwargs: Kwargs, limit: int) -> Any:
+    if definition.kind == "effect":
+        definition.check_storable()
+    return definition.arguments(args, kwargs, limit)
+
+
 async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: Kwargs) -> Any:
     """A plain call that no run records."""
-    name = definition.name
+    name, scope = definition.name, SCOPE.get()
     if definition.make_id is not None:
         return await run(place, definition, definition.id_for(args, kwargs), args, kwargs)
     if definition.kind == "effect":
-        raise NoRun(
-            f"The effect {name} was called outside a workflow's own code, where nothing would guard it. "
-            f"Call {name}.once(id, ...), or give the effect an id= function."
-        )
+        raise _refusal(place, name, scope)
     if definition.kind == "workflow" and workflow_calls() is None:
         raise NoRun(f"The workflow {name} needs an id. Call {name}.run(id, ...) or {name}.start(id, ...).")
+    if scope is None or (scope.workflow is not None and definition.kind == "step"):
+        scope = Scope(place.tenant, scope.run if scope else None)  # a step's body is never workflow code
     call = functools.partial(definition.fn, *args, **kwargs)
-    token = SCOPE.set(SCOPE.get() or Scope(place.tenant))
+    token = SCOPE.set(scope)
     try:
         return await Either(call, call if definition.is_async else lambda: asyncio.to_thread(call))
     finally:
         SCOPE.reset(token)
 
 
+def _refusal(place: Place, name: str, scope: Scope | None) -> NoRun:
+    """A framework may turn this error into text for its model, and carry on. So it also flags the run."""
+    message = (
+        f"The effect {name} was called outside a workflow's own code, where nothing would guard it, and was not sent. "
+        f"Call {name}.once(id, ...), or give the effect an id= function."
+    )
+    if scope is not None and scope.run is not None and not scope.run.is_over:
+        scope.run.post(Flag(f"refused: {message}"))
+    elif place.engine.runners():
+        log.warning("%s If a workflow started this thread, give it the context, as asyncio.to_thread does.", message)
+    return NoRun(message)
+
+
 async def run(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Any:
     engine, key = place.engine, place.key("run", id)
-    binding = Binding(definition, args, kwargs, engine.settings.max_value_bytes)
+    binding = Binding(definition, _bind(definition, args, kwargs, engine.settings.max_value_bytes))
     scope = SCOPE.get()
-    if scope is not None and scope.execution is not None:
-        if scope.attempt is not None and not scope.attempt.is_over:
-            await scope.execution.journal.write()  # catches up with a cancel, or with a new owner
-        _refuse_if_stopped(scope, scope.execution, key)
-    if calls := workflow_calls():
-        return await calls.make(children.ChildRun(engine, key, binding))
-    request = Request(engine, key, definition, binding, contextvars.copy_context())
-    request.has_caller = True
-    ended = await Either(lambda: _wait_blocking(request), lambda: _wait_awaited(request))
+    if scope is not None and scope.run is not None:
+        if scope.attempt is not None and not scope.is_over:
+            await _write(scope.run, None)  # catches up with a cancel, or with a new owner
+        _refuse_if_stopped(scope, scope.run, key)
+    if workflow := workflow_calls():
+        return await workflow.make(children.ChildRun(engine, key, workflow.run, binding))
+    ended = await Either(lambda: _wait_blocking(engine, key, binding), lambda: _wait_awaited(engine, key, binding))
     if ended is None:
         raise Error(f"Run {id!r} was interrupted. Call it again to resume it.")
-    if ended.end is None and status_of(ended) in STUCK:
-        await _park_caller(scope, request, ended)
-    if ended.end is not None and ended.end.failure is None:
-        return verdicts.result_of(ended, definition.returns, (), definition.values)
+    end = ended.run.end
+    if end is not None and end.failure is None:
+        return verdicts.result_of(ended.run, definition.returns, (), definition.values)
+    await _stop_caller(scope, engine, ended)
+    listed = definition.run_listed()
     try:
-        return verdicts.result_of(
-            ended, definition.returns, definition.run_listed(), definition.values, place.store_option
-        )
+        return verdicts.result_of(ended.run, definition.returns, listed, definition.values, place.store_option)
     except Exception as error:
         if scope is not None and scope.attempt is not None:
-            scope.attempt.inner_errors += (error,)
+            scope.passed_on(error)
         raise
 
 
-def _refuse_if_stopped(scope: Scope, execution: Execution, key: Key) -> None:
+def _write(run: RunContext, job: object) -> Promise[bool]:
+    written: Promise[bool] = Promise()
+    run.post(Append(job=job, reply=written))
+    return written
+
+
+def _refuse_if_stopped(scope: Scope, run: RunContext, key: Key) -> None:
     """A body cannot be stopped, but it can be kept from starting anything further."""
-    name, attempt = execution.key.name, scope.attempt
-    if key in (execution.key, *execution.request.callers) and not execution.done.done:
+    name = run.key.name
+    if (key == run.key or key in run.request.callers) and not run.is_over:
         raise Conflict(f"Run {key.name!r} calls itself, and would wait for ever. Give the inner call another id.")
-    if attempt is None:
+    if scope.attempt is None or scope.site is None:
         return
-    if attempt.is_void and execution.halted is Halt.PARKED:
+    if scope.is_void and run.stop is Stop.PARKED:
         message = f"Do not retry. Run {name!r} is parked on an unknown effect, so {key.name!r} was not started."
         raise OutcomeUnknown(message, run_id=name)
-    if attempt.body.is_abandoned or (execution.history.run.cancelled_at is not None and not attempt.is_effect):
+    if scope.is_abandoned or (run.run.cancelled_at is not None and scope.site.kind != "effect"):
         raise Cancelled(f"Run {name!r} was cancelled or has given up on this attempt, so {key.name!r} was not started.")
 
 
-def _wait_blocking(request: Request) -> Run | None:
-    system = request.engine.system
-    ended: Promise[Run | None] = Promise()
+def _wait_blocking(engine: Engine, key: Key, binding: Binding) -> History | None:
+    request = Request(key, binding.definition, binding, contextvars.copy_context(), None, has_caller=True)
+    ended: Promise[History | None] | None = None
     try:
-        ended = launch(obtain(request))
-        system.wait(ended)
+        ended = launch(claims.advance(engine, request))
+        engine.system.wait(ended)
     except BaseException:
-        request.abandon()
-        block(first(ended, timeout=_CTRL_C_PATIENCE, clock=system), system)
+        request.interrupt()
+        if ended is not None:
+            block(first(ended, timeout=_CTRL_C_PATIENCE, clock=engine.system), engine.system)
         raise
     return ended.result()
 
 
-async def _wait_awaited(request: Request) -> Run | None:
-    if request.definition.is_async:
-        request.loop = asyncio.get_running_loop()
-    is_effect = request.definition.kind == "effect"
-    if not is_effect:
-        request.watch_task(asyncio.current_task())
-    ended = launch(obtain(request))
-    try:
-        await drive(first(ended))
-    except asyncio.CancelledError:
-        is_ctrl_c = _is_ctrl_c()
-        if is_ctrl_c or not is_effect:  # cancelling an await does not cancel an effect
-            request.abandon()
-        elif (scope := SCOPE.get()) and scope.execution and not scope.execution.done.done:
-            scope.execution.flows[-id(request)] = None
-            launch(_see_out(scope, scope.execution, request, ended))
-        if is_ctrl_c:  # `asyncio.run` is about to cancel every task, effects among them
-            await drive(first(ended, timeout=_CTRL_C_PATIENCE, clock=request.engine.system))
-        raise
+async def _wait_awaited(engine: Engine, key: Key, binding: Binding) -> History | None:
+    definition, task = binding.definition, asyncio.current_task()
+    is_effect = definition.kind == "effect"
+    sentinel = None if is_effect or task is None else Sentinel(task)
+    context, loop = contextvars.copy_context(), asyncio.get_running_loop()
+    request = Request(key, definition, binding, context, loop, has_caller=True, sentinel=sentinel)
+    with ctrl_c.listening() as was_pressed:
+        ended = launch(claims.advance(engine, request))
+        try:
+            await drive(first(ended))
+        except asyncio.CancelledError:
+            is_ctrl_c, scope = was_pressed(), SCOPE.get()
+            if is_ctrl_c or not is_effect:  # cancelling an await does not cancel an effect
+                request.interrupt()
+            elif scope is not None and scope.run is not None and not scope.run.is_over:
+                launch(_see_out(scope, scope.run, engine, ended))
+            if is_ctrl_c:  # `asyncio.run` is about to cancel every task, effects among them
+                await drive(first(ended, timeout=_CTRL_C_PATIENCE, clock=engine.system))
+            raise
     return ended.result()
 
 
-def _is_ctrl_c() -> bool:
-    """`asyncio.run` turns Ctrl-C into a cancel like any other. Only its signal handler knows the difference."""
-    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
-    return bool(getattr(runner, "_interrupt_count", 0))
-
-
-async def _see_out(scope: Scope, execution: Execution, request: Request, ended: Promise[Run | None]) -> None:
+async def _see_out(scope: Scope, run: RunContext, engine: Engine, ended: Promise[History | None]) -> None:
     """A body has stopped awaiting an effect. Its run still cannot finish before that has an outcome."""
+    run.post(KeepOpen(1))
     try:
-        await first(ended, execution.interrupted)
-        other = ended.result() if ended.done else None
-        if other is not None and status_of(other) in STUCK:
-            await _park_caller(scope, request, other)
+        if other := await ended:
+            await _stop_caller(scope, engine, other)
     finally:
-        execution.end_flow(-id(request))
+        run.post(KeepOpen(-1))
 
 
-async def _park_caller(scope: Scope | None, request: Request, stuck: Run) -> None:
-    """A run that is called from a step's body holds up the step's own run, whatever the body makes of the error."""
-    if scope is None or scope.execution is None or scope.execution.done.done:
+async def _stop_caller(scope: Scope | None, engine: Engine, other: History) -> None:
+    """A stuck run that was called from a step's body holds up the step's own run, whatever the body makes of it."""
+    status = status_of(other.run)
+    if status not in STUCK or scope is None or (run := scope.run) is None or run.is_over:
         return
-    if scope.attempt is not None:
-        scope.attempt.is_void = True
-    await children.await_run(scope.execution, request.engine, stuck)
-    scope.execution.halt(children.halt_for(status_of(stuck)))
+    scope.void()
+    await _write(run, functools.partial(children.watch, child=other, is_local=engine.store.id == run.store_id))
+    run.post(StopRun(Stop.PARKED if status is Status.UNKNOWN else Stop.BLOCKED))
 
 
 async def start(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Handle[Any]:
     engine, key = place.engine, place.key("run", id)
-    binding = Binding(definition, args, kwargs, engine.settings.max_value_bytes)
-    if binding.unstored:
+    binding = Binding(definition, _bind(definition, args, kwargs, engine.settings.max_value_bytes))
+    if unstored := binding.arguments.unstored:
         raise Invalid(
-            f"{definition.name} cannot be started for a worker, which could not supply {min(binding.unstored)!r}. "
+            f"{definition.name} cannot be started for a worker, which could not supply {min(unstored)!r}. "
             "Call .run here, or make it a function that builds that argument itself."
         )
-    if calls := workflow_calls():
-        parent, child = calls.execution.history, RunRef(key.tenant, id)
-        work = functools.partial(_create_child, parent=parent, child=child, binding=binding)
-        identity = [id, binding.arguments.fingerprint(parent.run.start.rules)]
-        await calls.make(Transaction(engine, f"{definition.name}.start", identity, work, child=child))
+    workflow = workflow_calls()
+    parent = workflow.run.run.ref if workflow else None
+
+    def create(transaction: Transaction) -> None:
+        claims.create(transaction, key, binding, engine.store.id, parent)
+
+    if workflow:
+        name, identity = f"{definition.name}.start", [id, binding.arguments.fingerprint(workflow.run.rules)]
+        await workflow.make(StoreCall(engine, workflow.run, name, identity, create, starts=RunRef(key.tenant, id)))
     else:
-        history = History(engine, key)
         await engine.open(create=True)
-        await engine.commit(lambda writer: children.create(writer, history, binding), key)
-        history.committed()
+        await engine.transact(create, key)
     return Handle(place, id, definition.name)
-
-
-def _create_child(writer: Writer, parent: History, child: RunRef, binding: Binding) -> None:
-    children.create(writer, parent.other(child), binding, parent.ref)

@@ -6,41 +6,35 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from surefoot.api import entry, handle
+from surefoot.api.place import Home
 from surefoot.core import reloads
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import Duration, seconds
-from surefoot.engine.context import workflow_calls
 from surefoot.engine.definition import Definition
 from surefoot.engine.flow import awaitable, block, blocking, drive
-from surefoot.engine.owner.work import Work
-
-if TYPE_CHECKING:
-    from surefoot.api.app import App
 
 
-def decorate(app: "App", definition: Definition) -> Any:
+def decorate(app: Home, definition: Definition) -> Any:
     if definition.binding_kind is staticmethod:
         return staticmethod(_function(app, definition, ()))
     return _Method(app, definition) if definition.parameters.is_method else _function(app, definition, ())
 
 
-def _function(app: "App", definition: Definition, owner: tuple[Any, ...]) -> Any:
+def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
     """`owner` holds the instance of a bound method."""
     is_recorded = definition.kind != "workflow" and definition.make_id is None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_recorded and (calls := workflow_calls()):
-            return calls.blocking(Work(definition, definition.arguments(args, kwargs, calls.execution.max_value_bytes)))
+        if is_recorded and (workflow := entry.recorder(definition)):
+            return workflow.blocking(entry.work(workflow, definition, args, kwargs))
         return block(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def call_awaited(*args: Any, **kwargs: Any) -> Any:
-        if is_recorded and (calls := workflow_calls()):
-            return await calls.awaited(
-                Work(definition, definition.arguments(args, kwargs, calls.execution.max_value_bytes))
-            )
+        if is_recorded and (workflow := entry.recorder(definition)):
+            return await workflow.awaited(entry.work(workflow, definition, args, kwargs))
         return await drive(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def aio(*args: Any, **kwargs: Any) -> Any:
@@ -131,7 +125,7 @@ class _Method(staticmethod):  # type: ignore[type-arg]
     Its base class only keeps Pydantic from taking it for a field.
     """
 
-    def __init__(self, app: "App", definition: Definition) -> None:
+    def __init__(self, app: Home, definition: Definition) -> None:
         self._bind = functools.partial(_function, app, definition)
         self._unbound = self._bind(())
         self._binds_class = definition.binding_kind is classmethod

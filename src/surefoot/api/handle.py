@@ -3,7 +3,7 @@
 In workflow code `watch` is refused, the others are recorded, and one that writes commits together with its record.
 """
 
-import sys
+import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Generic, Literal, TypeVar
 
@@ -12,21 +12,23 @@ from msgspec import Raw
 from surefoot.api import describe, operator
 from surefoot.api.place import Place
 from surefoot.api.watch import Follower
-from surefoot.core import codec, report, verdicts
-from surefoot.core.errors import Blocked, Conflict, Invalid, NotFound
-from surefoot.core.events import ABSENT, RunRef
+from surefoot.core import report, verdicts
+from surefoot.core.errors import Conflict, Invalid, NotFound
+from surefoot.core.events import ABSENT
 from surefoot.core.limits import Duration, check_id, optional_seconds, storable_text, whole_number
 from surefoot.core.report import Pending
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, STUCK, Status, status_of
 from surefoot.core.updates import Update
 from surefoot.core.values import Values
+from surefoot.engine.children import Join
 from surefoot.engine.context import workflow_calls
+from surefoot.engine.engine import Engine
 from surefoot.engine.flow import awaitable, block, blocking, drive
 from surefoot.engine.history import History, run_key
-from surefoot.engine.owner.children import Join
-from surefoot.engine.owner.invocation import Transaction
-from surefoot.store.contract import Reader, Writer
+from surefoot.engine.store_call import StoreCall
+from surefoot.engine.transaction import Draft, Transaction
+from surefoot.store.contract import Reader
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -53,26 +55,24 @@ class _Run:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    async def _see(self, name: str, view: Callable[[Reader, describe.RunView], T], returns: Any) -> T:
+    async def _see(self, name: str, view: Callable[[Reader], T], returns: Any) -> T:
         engine = self._place.engine
+        if workflow := workflow_calls():
+            call = StoreCall(engine, workflow.run, f"surefoot.{name}", self.id, lambda each: view(each.writer), returns)
+            return await workflow.make(call)  # type: ignore[no-any-return]
+        return await engine.read(view)
 
-        def read(reader: Reader) -> T:
-            return view(reader, describe.look(reader, engine, self._key))
+    async def _act(self, name: str, arguments: object, job: Callable[[Transaction, Draft], object]) -> None:
+        engine, key = self._place.engine, self._key
 
-        if calls := workflow_calls():
-            return await calls.make(Transaction(engine, f"surefoot.{name}", self.id, read, returns))  # type: ignore[no-any-return]
-        return await engine.read(read)
+        def work(transaction: Transaction, known: History | None = None) -> None:
+            job(transaction, transaction.existing(key, known))
 
-    async def _act(self, name: str, arguments: object, job: Callable[[Writer, History], object]) -> None:
-        engine = self._place.engine
-        if calls := workflow_calls():
-            own, ref = calls.execution.history, RunRef(self.tenant, self.id)
-            work = lambda writer: job(writer, own.other(ref)) and None  # noqa: E731
-            await calls.make(Transaction(engine, f"surefoot.{name}", [self.id, arguments], work))
-            return
-        history = await engine.read(History(engine, self._key).load)  # the slow part, outside the write lock
-        await engine.commit(lambda writer: job(writer, history))
-        history.committed()
+        if workflow := workflow_calls():
+            await workflow.make(StoreCall(engine, workflow.run, f"surefoot.{name}", [self.id, arguments], work))
+        else:
+            known = await engine.read(lambda reader: engine.db.load(reader, key))  # the slow part, outside the lock
+            await engine.transact(lambda transaction: work(transaction, known), key)
 
     def _follow(self, after: int, updates: Updates) -> Follower:
         if workflow_calls():
@@ -86,38 +86,44 @@ class _Run:
 
 
 async def _status(self: _Run) -> Status:
-    """The status now. The run's whole history is verified, and damage shows as `blocked`."""
-    return await self._see("status", lambda reader, seen: Status(seen.summary.status), Status)
+    """The status now. The run's history is verified, and damage shows as `blocked`."""
+    engine = self._place.engine
+    return await self._see(
+        "status", lambda reader: Status(describe.glance(reader, engine, self._key).summary.status), Status
+    )
 
 
 async def _describe(self: _Run) -> dict[str, Any]:
     """Everything about the run as JSON-ready data: what `surefoot show --json` prints."""
-    return await self._see("describe", lambda reader, seen: seen.describe(), Any)
+    return await self._see(
+        "describe", lambda reader: describe.look(reader, self._place.engine, self._key).describe(), Any
+    )
 
 
 async def _pending(self: _Run) -> list[Pending]:
     """The waits that want a signal and the effects that want a person, with those of children it is stuck on."""
 
-    def gather(reader: Reader, seen: describe.RunView) -> list[Pending]:
-        if seen.run is None:
-            raise Blocked(seen.summary.reason)
-        children = [run_key(child) for child, saw in seen.run.awaiting.items() if saw in STUCK]
-        theirs = [each for key in children for each in gather(reader, describe.look(reader, self._place.engine, key))]
-        return report.pending(seen.run) + theirs
+    def gather(reader: Reader) -> list[Pending]:
+        found, keys = [], [self._key]
+        for key in keys:
+            run = describe.glance(reader, self._place.engine, key).verified()
+            found += report.pending(run)
+            keys += [child for child in map(run_key, run.stuck_on) if child not in keys]
+        return found
 
     return await self._see("pending", gather, list[Pending])
 
 
 async def _result(self: _Run, timeout: Duration | None) -> Any:
     engine, limit = self._place.engine, optional_seconds(timeout, "timeout", zero=True)
-    if calls := workflow_calls():
+    if workflow := workflow_calls():
         if limit is not None:
             raise Invalid("In workflow code, result() takes no timeout. Race it with surefoot.aio.sleep instead.")
-        return await calls.make(Join(engine, self._key, *self._types(self._workflow)))
+        return await workflow.make(Join(engine, self._key, workflow.run, self._place.app._registry, self._workflow))
     until = None if limit is None else engine.system.monotonic() + limit
-    history = History(engine, self._key)
+    history = History(self._key)
     while True:
-        run = await engine.read(lambda reader: _as_it_stands(reader, history))
+        run = await engine.read(lambda reader: _as_it_stands(reader, engine, history))
         left = _OWNER_CHECK_SECONDS if until is None else until - engine.system.monotonic()
         status = status_of(run)
         if status in ENDED or (status in STUCK and (left <= 0 or not _may_settle_itself(run))):
@@ -127,10 +133,10 @@ async def _result(self: _Run, timeout: Duration | None) -> Any:
         await engine.watcher.changed(self._key, history.link.revision, min(left, _OWNER_CHECK_SECONDS))
 
 
-def _as_it_stands(reader: Reader, history: History) -> Run:
+def _as_it_stands(reader: Reader, engine: Engine, history: History) -> Run:
     run = history.load(reader).run
-    if run.effects_in_flight() and history.owner_lost(reader):
-        return describe.look(reader, history.engine, history.key).run or run
+    if run.effects_in_flight() and engine.db.owner_lost(history, reader):
+        return describe.look(reader, engine, history.key).run or run
     return run
 
 
@@ -144,30 +150,35 @@ def _may_settle_itself(run: Run) -> bool:
 def _actor(by: str | None) -> str:
     if by is not None:
         return check_id(by, "name in by=")
-    calls = workflow_calls()
-    return f"run {calls.execution.key.name!r}" if calls else operator.whoami()
+    workflow = workflow_calls()
+    return f"run {workflow.run.key.name!r}" if workflow else operator.whoami()
 
 
-async def _signal(self: _Run, name: str, value: object = None, *, by: str | None = None) -> None:
-    """Answer a wait, given its name or its id. A signal that comes early is kept, and each is consumed once."""
+async def _signal(self: _Run, name: str, value: object = None, *, by: str | None = None, id: str | None = None) -> None:
+    """Answer a wait, given its name or its id, or an approval, given its id.
+
+    A signal that comes early is kept, and each is consumed once. One whose `id` the run has seen is dropped.
+    """
     check_id(name, "name of the signal")
-    values, calls, what = self._place.app._values, workflow_calls(), f"the signal {name!r}"
-    stored, who = Raw(values.encode(value, what, self._place.engine.settings.max_value_bytes)), _actor(by)
-    rules = calls and calls.execution.history.run.start.rules
-    identity = rules and [name, codec.Encoded(values.encode(value, what, sys.maxsize, canonical=True, rules=rules))]
-    await self._act("signal", identity, lambda writer, run: operator.signal(writer, run, name, stored, who))
+    known_as, who = None if id is None else check_id(id, "id of the signal"), _actor(by)
+    limit = self._place.engine.settings.max_value_bytes
+    stored = Raw(self._place.app._values.encode(value, f"the signal {name!r}", limit))
+    arguments = [name, value] if id is None else [name, value, id]
+    await self._act(
+        "signal", arguments, functools.partial(operator.signal, name=name, value=stored, by=who, id=known_as)
+    )
 
 
 async def _cancel(self: _Run, *, by: str | None = None) -> None:
     """Cancel the run and its children, for good. Effects in flight may still finish."""
     who = _actor(by)
-    await self._act("cancel", None, lambda writer, history: operator.cancel(writer, history, who))
+    await self._act("cancel", None, functools.partial(operator.cancel, by=who))
 
 
 async def _retry(self: _Run, *, by: str | None = None) -> None:
     """Queue a failed run to go on from its failed call, or a blocked one to be replayed again."""
     who = _actor(by)
-    await self._act("retry", None, lambda writer, history: operator.retry(writer, history, who))
+    await self._act("retry", None, functools.partial(operator.retry, by=who))
 
 
 async def _resolve(
@@ -194,9 +205,9 @@ async def _resolve(
         except Invalid as error:
             raise Invalid(f"That cannot be the result of {name}: {error}.") from None
 
-    def job(writer: Writer, history: History) -> object:
+    def job(transaction: Transaction, draft: Draft) -> object:
         return operator.resolve(
-            writer, history, word, who, call=call, attempt=attempt, value=value, note=text, check=check
+            transaction, draft, word, who, call=call, attempt=attempt, value=value, note=text, check=check
         )
 
     await self._act("resolve", [word, call, attempt], job)
@@ -252,7 +263,7 @@ async def get(place: Place, id: str, workflow: str | None = None) -> Handle[Any]
     def find(reader: Reader) -> str | None:
         head = reader.heads([key]).get(key)
         if head is None or head.deleted:
-            History(engine, key).load(reader)  # raises, saying why
+            History(key).load(reader)  # raises, saying why
         return head.summary.workflow if head and head.summary else None
 
     if not await engine.has_store():

@@ -6,15 +6,16 @@ import uuid as uuids
 from datetime import UTC, datetime
 from typing import Any, TypeVar, overload
 
-from surefoot.core import moves
+from surefoot.core.codec import Form
 from surefoot.core.errors import Invalid, NoRun
-from surefoot.core.events import Site
+from surefoot.core.feed import MAX_EMIT_BYTES
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
+from surefoot.core.messages import Emitted, Progressed
 from surefoot.core.replay import PATCHED
 from surefoot.engine import system
 from surefoot.engine.context import SCOPE, Scope, workflow_calls
 from surefoot.engine.flow import awaitable, block, blocking, drive, first
-from surefoot.engine.owner.waits import Wait
+from surefoot.engine.invocation import Sleep, Wait
 
 T = TypeVar("T")
 
@@ -26,75 +27,77 @@ class Current:
         self._scope = scope
         self.tenant = scope.tenant
         self.attempt = scope.number
-        self.in_effect = scope.attempt is not None and scope.attempt.is_effect  # false in its lookup
+        self.in_effect = scope.attempt is not None and scope.site is not None and scope.site.kind == "effect"
         self.in_workflow = workflow_calls() is not None  # in a workflow's own code, where calls are recorded
-        self.run_id = scope.execution.key.name if scope.execution else ""  # empty for a step outside any run
+        self.run_id = scope.run.key.name if scope.run else ""  # empty for a step outside any run
 
     @property
     def key(self) -> str:
         """The idempotency key: the same for every attempt of this call, and for no other call."""
-        scope = self._scope
-        if scope.execution is None:
-            scope.site = scope.site or Site("step", "", uuids.uuid4().hex, 1)
-            return moves.call_key("", scope.site)
-        return moves.call_key(scope.execution.history.run.start.seed, scope.site or Site("child", "", "", 0))
+        return self._scope.key
 
     @property
     def cancelled(self) -> bool:
         """Whether the run was cancelled, or has stopped waiting for this attempt. A long body should check it."""
         scope = self._scope
-        if scope.attempt is not None and scope.attempt.is_cancelled:
-            return True
-        return scope.execution is not None and scope.execution.history.run.cancelled_at is not None
+        is_abandoned = scope.attempt is not None and scope.is_abandoned
+        return is_abandoned or (scope.run is not None and scope.run.run.cancelled_at is not None)
 
 
 def current() -> Current:
     scope = SCOPE.get()
     if scope is None:
         raise NoRun("current() was called outside any run. Call the effect from a workflow, or with .once(id, ...).")
-    if scope.attempt is None:
-        return Current(scope)
-    scope.current = scope.current or Current(scope)  # one object for an attempt, so that it can key a weak mapping
-    return scope.current
+    return Current(scope) if scope.attempt is None else scope.current(Current)
 
 
 def now() -> datetime:
     """The time in UTC. A replay gets the same answer."""
-    calls = workflow_calls()
-    time = calls.note("surefoot.now", "", calls.execution.engine.system.now) if calls else system.current.now()
+    workflow = workflow_calls()
+    time = workflow.note("surefoot.now", "", workflow.system.now()) if workflow else system.current.now()
     return datetime.fromtimestamp(time, UTC)
 
 
 def uuid() -> uuids.UUID:
     """A random UUID. A replay gets the same one."""
-    calls = workflow_calls()
-    return uuids.UUID(calls.note("surefoot.uuid", "", lambda: uuids.uuid4().hex)) if calls else uuids.uuid4()
+    workflow = workflow_calls()
+    return uuids.UUID(workflow.note("surefoot.uuid", "", uuids.uuid4().hex)) if workflow else uuids.uuid4()
 
 
 def patched(name: str) -> bool:
     """True, except while replaying history that passed this point before the change called `name` was made."""
     check_id(name, "name of the patch")
-    calls = workflow_calls()
-    return bool(calls.note(PATCHED, name, lambda: True, replayed=False)) if calls else True
+    workflow = workflow_calls()
+    return bool(workflow.note(PATCHED, name, True, unnoted=False)) if workflow else True
 
 
 async def _sleep(duration: Duration, /) -> None:
     """Sleep durably: after a restart the run wakes at the original time."""
     length = seconds(duration, "The time to sleep", zero=True)
-    if calls := workflow_calls():
-        await calls.make(Wait(None, length, calls.execution))
+    if workflow := workflow_calls():
+        await workflow.make(Sleep(length))
     else:
         await first(timeout=length)
 
 
-async def _wait(name: str, type: Any, details: object, timeout: Duration | None) -> Any:
+async def _wait(name: str, type: Any, details: object, timeout: Duration | None, what: str = "wait") -> Any:
     limit = optional_seconds(timeout, "timeout", zero=True)
-    calls = workflow_calls()
-    if calls is None:
-        raise NoRun(f"wait({name!r}) was called outside a workflow's own code. Move it from the step to the workflow.")
-    return await calls.make(Wait(check_id(name, "name of the wait"), limit, calls.execution, type, details))
+    workflow = workflow_calls()
+    if workflow is None:
+        raise NoRun(f"{what}({name!r}) was called outside a workflow's own code. Move it to the workflow.")
+    check_id(name, f"name of the {what}")
+    return await workflow.make(Wait(workflow.run, name, type, details, limit, approval=what == "approval"))
 
 
+async def _approval(name: str, *, details: object = None, timeout: Duration | None = None) -> bool:
+    """Ask a person for a yes or a no, and wait durably. Raises `TimeoutError` when `timeout` runs out.
+
+    The answer must name this request by its id, so one answer can never approve two.
+    """
+    return bool(await _wait(name, bool, details, timeout, "approval"))
+
+
+approval = blocking(_approval)
 sleep = blocking(_sleep)
 
 
@@ -108,8 +111,9 @@ def wait(name: str, type: Any = Any, *, details: object = None, timeout: Duratio
 
 
 class _Aio(types.SimpleNamespace):
-    """The awaitable forms of `sleep` and `wait`."""
+    """The awaitable forms of `sleep`, `wait` and `approval`."""
 
+    approval = staticmethod(awaitable(_approval))
     sleep = staticmethod(awaitable(_sleep))
 
     @overload
@@ -129,8 +133,8 @@ def progress(message: str = "", done: float | None = None, total: float | None =
     """Report a milestone. It resets the deadline only if it is new: a higher `done`, or else another message."""
     counts = _count(done), _count(total)
     scope = SCOPE.get()
-    if scope is not None and scope.attempt is not None:
-        scope.attempt.execution.feed.progress(scope.attempt, storable_text(str(message), 500), *counts)
+    if scope is not None and scope.attempt is not None and scope.run is not None:
+        scope.run.post(Progressed(scope.attempt, storable_text(str(message), 500), *counts))
 
 
 def _count(number: float | None) -> float | None:
@@ -144,5 +148,10 @@ def _count(number: float | None) -> float | None:
 def emit(data: object) -> None:
     """Send a value, such as a token, to whoever watches the run. Best effort, never replayed; counts as progress."""
     scope = SCOPE.get()
-    if scope is not None and scope.attempt is not None:
-        scope.attempt.execution.feed.emit(scope.attempt, data)
+    if scope is None or scope.attempt is None or scope.run is None:
+        return
+    try:
+        stored = scope.run.request.definition.values.write(data, "the emitted value", MAX_EMIT_BYTES, Form.PLAIN)
+    except Invalid:  # raising it would make an effect's outcome unknown
+        stored = b""
+    scope.run.post(Emitted(scope.attempt, stored))

@@ -1,19 +1,34 @@
 """Where a call is aimed: an app, one of its stores, and a tenant."""
 
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol
 
 from surefoot.core.chain import Key, Space
 from surefoot.core.limits import check_id
+from surefoot.core.schemas import Schemas
+from surefoot.core.values import Values
+from surefoot.engine.database import Settings
+from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
 from surefoot.store import is_url
 
-if TYPE_CHECKING:
-    from surefoot.api.app import App
+
+class Home(Protocol):
+    """An app, as the objects that it hands out use it."""
+
+    _registry: dict[str, Definition]
+    _settings: Settings
+    _values: Values
+    _schemas: Schemas
+    _using: ContextVar["Place | None"]
+
+    def _place(self) -> "Place": ...
+    def _engine(self, address: str) -> Engine: ...
 
 
 class Place(NamedTuple):
-    app: "App"
+    app: Home
     address: str
     tenant: str
 

@@ -5,7 +5,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypedDi
 
 from surefoot.api.handle import Handle
 from surefoot.core.limits import Duration
-from surefoot.engine.definition import ExceptionOption
+from surefoot.engine.definition import ExceptionOption, RetryIf
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -20,6 +20,7 @@ class StepOptions(TypedDict, total=False):
     ignore: Collection[str]
     raises: ExceptionOption
     retries: int
+    retry_if: RetryIf | None
     backoff: Duration
     deadline: Duration | None
     timeout: Duration | None
@@ -30,6 +31,7 @@ class StepOptions(TypedDict, total=False):
 class EffectOptions(StepOptions, total=False):
     dedupe_window: Duration | None
     not_applied: ExceptionOption
+    declined: ExceptionOption
     id: Callable[..., str] | None
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
 
-from surefoot.core import updates
+from surefoot.core import feed, updates
 from surefoot.core.chain import Key
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Event
@@ -14,7 +14,6 @@ from surefoot.core.updates import PLACE_BITS, Update
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import block, drive
 from surefoot.engine.history import History
-from surefoot.engine.owner import feed
 from surefoot.store.contract import Reader
 
 POLICIES = ("milestones", "final", "all")
@@ -31,7 +30,7 @@ class Follower:
         if policy not in POLICIES:
             raise Invalid(f"updates must be one of {', '.join(map(repr, POLICIES))}, but it is {policy!r}.")
         self._engine = engine
-        self._history = History(engine, key, self._on_event)
+        self._history = History(key, self._on_event)
         self._cursor = min(whole_number(after, "after"), 2**62)
         self._policy = policy
         self._status: Status | None = None

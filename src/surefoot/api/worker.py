@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import math
 import threading
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -13,13 +15,13 @@ import msgspec
 from surefoot.api import describe
 from surefoot.api.place import Place
 from surefoot.core.chain import Key
-from surefoot.core.errors import Conflict, Error, StoreError, Unreachable
+from surefoot.core.errors import Conflict, Error, NewerRelease, StoreError, Unreachable
 from surefoot.core.status import WorkerReport
+from surefoot.engine import claims
 from surefoot.engine.definition import Definition
 from surefoot.engine.flow import Promise, block, drive, first, launch
-from surefoot.engine.owner.obtain import obtain
-from surefoot.engine.owner.request import Request
-from surefoot.engine.owner.supervisor import MAX_ABANDONED_THREADS
+from surefoot.engine.request import Request, Sentinel
+from surefoot.engine.slots import Slots
 from surefoot.engine.system import log
 from surefoot.store.contract import Reader, Writer
 
@@ -27,6 +29,7 @@ POLL_SECONDS = 0.1
 _RESERVE_SECONDS = 1.0
 _STEP_DRAIN_SECONDS = 2.0  # a step is safe to do again, so it gets less time to finish than an effect
 _CLOSING_SECONDS = 5.0
+_UNWIND_SECONDS = 2.0
 _OUTAGE_POLL_SECONDS = 1.0
 _REMINDER_SECONDS = 60.0
 
@@ -43,13 +46,15 @@ class Worker:
         self._engine = place.engine
         self._concurrency = concurrency
         self._drain = drain
-        self._active: dict[Key, Request] = {}
+        self._slots = Slots(self._engine, place.app._registry, self._call)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._sentinel: asyncio.Task[object] | None = None
+        self._newer: set[Key] = set()
+        self._sentinel_task: asyncio.Task[object] | None = None
+        self._sentinel: Sentinel | None = None
+        self._called: Promise[None] = Promise()
         self._has_started = False
         self._taking: Promise[None] = Promise()
         self._stopping: Promise[None] = Promise()
-        self._slot_freed: Promise[None] = Promise()
 
     def __enter__(self) -> Self:
         block(self._sign_on())
@@ -66,7 +71,8 @@ class Worker:
     async def __aenter__(self) -> Self:
         await drive(self._sign_on())
         self._loop = asyncio.get_running_loop()
-        self._sentinel = self._loop.create_task(asyncio.Event().wait(), name="surefoot worker")
+        self._sentinel_task = self._loop.create_task(asyncio.Event().wait(), name="surefoot worker")
+        self._sentinel = Sentinel(self._sentinel_task)
         self._start()
         return self
 
@@ -74,8 +80,8 @@ class Worker:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         await drive(first(launch(self._stop())))
-        if self._sentinel is not None:
-            self._sentinel.cancel()
+        if self._sentinel_task is not None:
+            self._sentinel_task.cancel()
 
     async def _sign_on(self) -> None:
         if self._has_started:
@@ -97,6 +103,7 @@ class Worker:
 
     def _start(self) -> None:
         self._has_started = True
+        self._engine.watcher.add_worker(self._call)
         self._taking = launch(self._take_runs())
         launch(self._beat())
 
@@ -104,11 +111,23 @@ class Worker:
         self._stopping.settle()
         await first(self._taking, timeout=_CLOSING_SECONDS, clock=self._engine.system)
         for_steps = min(_STEP_DRAIN_SECONDS, self._drain)
-        stages = {Request.drain: for_steps, Request.abandon: self._drain - for_steps, Request.give_up: _CLOSING_SECONDS}
+        stages: dict[Callable[[Request], None], float] = {
+            Request.drain: for_steps,
+            Request.interrupt: self._drain - for_steps,
+            functools.partial(Request.interrupt, gives_up=True): _CLOSING_SECONDS,
+        }
+        evicted = []
         for act, patience in stages.items():
-            for request in list(self._active.values()):
+            evicted += self._engine.evict_all(self._slots)
+            for request in list(self._slots.active.values()):
                 act(request)
             await self._until_idle(patience)
+        self._engine.watcher.remove_worker(self._call)
+        until = self._engine.system.monotonic() + _UNWIND_SECONDS
+        for runner in evicted + self._engine.evict_all(self._slots):  # their code needs the loop to unwind
+            await first(
+                runner.unwound, timeout=max(until - self._engine.system.monotonic(), 0), clock=self._engine.system
+            )
         signed_off = launch(self._engine.commit(lambda writer: writer.save_worker(self._id, None)))
         await first(signed_off, timeout=_CLOSING_SECONDS, clock=self._engine.system)
 
@@ -116,8 +135,8 @@ class Worker:
         system = self._engine.system
         until = system.monotonic() + patience
         while True:
-            freed = self._slot_freed
-            if not self._active or system.monotonic() >= until:
+            freed = self._slots.freed
+            if not self._slots.active or system.monotonic() >= until:
                 return
             await first(freed, timeout=max(until - system.monotonic(), 0.001), clock=system)
 
@@ -132,11 +151,12 @@ class Worker:
             if self._stopping.done:
                 return
             await first(launch(self._engine.commit(self._report)))  # the claim loop reports a store's faults
+            await first(launch(self._engine.evict_stale()))
 
     def _report(self, writer: Writer) -> None:
         engine = self._engine
         idle_for = engine.system.monotonic() - self._looked_at
-        load = (self._concurrency, len(self._active), idle_for, engine.supervisor.abandoned_threads)
+        load = (self._concurrency, self._slots.busy, idle_for, engine.threads.abandoned)
         live = describe.live_workers(writer, engine)
         for row in writer.workers():
             if row.id not in live:
@@ -147,24 +167,33 @@ class Worker:
 
     # Taking runs
 
+    def _call(self) -> None:
+        """Look for work now, and not at the next poll."""
+        if not self._called.done:
+            self._engine.system.later(0, self._called.settle)
+
     async def _take_runs(self) -> None:
         system = self._engine.system
         while not self._stopping.done:
-            freed, pause, has_more = self._slot_freed, POLL_SECONDS, False
+            self._called = Promise()
+            freed, pause, has_more = self._slots.freed, POLL_SECONDS, False
             try:
                 has_more = await self._take_some()
             except Exception as error:
                 log.warning("The worker cannot take runs: %s", error, exc_info=not isinstance(error, StoreError))
                 pause = 1.0
-            await first(self._stopping, *([freed] if has_more else []), timeout=pause, clock=system)
+            await first(self._stopping, self._called, *([freed] if has_more else []), timeout=pause, clock=system)
 
     async def _take_some(self) -> bool:
         """Returns whether more may be due than there was room for."""
         engine, known = self._engine, self._known()
-        if engine.supervisor.abandoned_threads >= MAX_ABANDONED_THREADS:
+        for key, definition in self._slots.to_serve():  # without waiting for a slot, since one may be blocking the loop
+            if found := definition or engine.cached_definition(key):
+                self._begin(key, found, is_woken=definition is None)
+        if engine.threads.are_exhausted:
             return False
         self._looked_at = engine.system.monotonic()
-        room = self._concurrency - len(self._active)
+        room = self._concurrency - self._slots.busy
         if room <= 0:
             return True
 
@@ -179,20 +208,30 @@ class Worker:
             lambda writer: writer.heads(writer.reserve(list(known), dead, room, _RESERVE_SECONDS))
         )
         for key, head in heads.items():
-            if key not in self._active and head.summary is not None and not self._stopping.done:
-                self._active[key] = self._request(key, known[head.summary.workflow])
-                launch(self._serve(self._active[key]))
+            if head.summary is not None and key in self._slots.active:
+                self._slots.serve_again(key, known[head.summary.workflow])
+            elif head.summary is not None and not self._stopping.done:
+                self._begin(key, known[head.summary.workflow])
         return len(heads) == room
 
-    def _request(self, key: Key, definition: Definition) -> Request:
+    def _begin(self, key: Key, definition: Definition, *, is_woken: bool = False) -> None:
         context = contextvars.Context()
         context.run(self._place.app._using.set, self._place._replace(tenant=key.tenant))
-        request = Request(self._engine, key, definition, None, context)
-        request.is_resident = False
-        request.watch_task(self._sentinel)
-        if definition.is_async:
-            request.loop = self._loop = self._loop or self._start_loop()
-        return request
+        if definition.is_async and self._loop is None:
+            self._loop = self._start_loop()
+        request = Request(
+            key,
+            definition,
+            None,
+            context,
+            self._loop,
+            is_resident=False,
+            is_woken=is_woken,
+            sentinel=self._sentinel,
+            pool=self._slots,
+        )
+        self._slots.take(request)
+        launch(self._serve(request))
 
     def _start_loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
@@ -208,13 +247,15 @@ class Worker:
         return loop
 
     async def _serve(self, request: Request) -> None:
+        key = request.key
         try:
-            await obtain(request)
+            await claims.advance(self._engine, request)
         except GeneratorExit:
             raise
         except BaseException as error:
-            log.warning("Run %r was left: %s", request.key.name, error, exc_info=not isinstance(error, Error))
+            if key not in self._newer:
+                log.warning("Run %r was left: %s", key.name, error, exc_info=not isinstance(error, Error))
+            if isinstance(error, NewerRelease):
+                self._newer.add(key)
         finally:
-            del self._active[request.key]
-            freed, self._slot_freed = self._slot_freed, Promise()
-            freed.settle()
+            self._slots.leave(key)

@@ -9,11 +9,9 @@ from surefoot.core import events, shapes
 from surefoot.core.codec import preview
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, Event, RunRef
-from surefoot.core.run import Call, Run, wait_id
+from surefoot.core.run import Call, Run, is_approval, wait_id
 from surefoot.core.status import ENDED, STUCK, Status, status_of
 
-MAX_CRASHES = 5
-MAX_CRASHES_WHILE_WAITING = 50  # a long wait sits through many deploys
 OUTCOMES = ("applied", "not_applied", "fail")
 
 
@@ -27,13 +25,6 @@ def check_same_call(run: Run, workflow: str, fingerprint: str, arguments: str) -
             expected=expected,
             found=found,
         )
-
-
-def crash_limit(run: Run) -> list[Event]:
-    """Block a run that keeps killing its process without advancing."""
-    if run.crashes < (MAX_CRASHES_WHILE_WAITING if run.waits else MAX_CRASHES) or run.blocked:
-        return []
-    return [events.Blocked(reason=f"its process died {run.crashes} times in a row without the run advancing")]
 
 
 def retry(run: Run, by: str) -> list[Event]:
@@ -60,16 +51,18 @@ def cancel(run: Run, by: str) -> list[Event]:
     return [] if run.cancelled_at is not None else [events.CancelRequested(by=by)]
 
 
-def signal(run: Run, name: str, value: Raw, by: str, now: float) -> list[Event]:
+def signal(run: Run, name: str, value: Raw, by: str, now: float, id: str | None = None) -> list[Event]:
     """`name` is a wait's name or its id. With no such wait open, the signal is kept for a later one."""
+    if id in run.signal_ids:
+        return []
     _refuse_if_ended(run, "signal")
     call = _addressed_wait(run, name)
     if call is None or call.waiting is None:
-        return [events.Signalled(name=name, value=value, by=by)]
+        return [events.Signalled(name=name, value=value, by=by, id=id)]
     if call.waiting.until is not None and now > call.waiting.until:
         raise Conflict(f"The wait {wait_id(call)!r} of run {run.ref.id!r} has timed out, so it takes no answer.")
     shapes.check_kind(value, call.waiting.expects, f"The signal {call.site.name!r}")
-    return [events.Signalled(name=call.site.name, value=value, by=by, to=call.number)]
+    return [events.Signalled(name=call.site.name, value=value, by=by, to=call.number, id=id)]
 
 
 def unanswered_waits(run: Run) -> list[Call]:
@@ -87,7 +80,13 @@ def _addressed_wait(run: Run, name: str) -> Call | None:
         if not any(call is each for each in unanswered):
             raise Conflict(f"The wait {name!r} of run {run.ref.id!r} is over: it was answered or it timed out.")
         return call
-    named = [call for call in unanswered if call.site.name == name]
+    named = [call for call in unanswered if call.site.name == name and not is_approval(call)]
+    if not named and (name in run.approvals or (mark and name.rpartition("#")[0] in run.approvals)):
+        ids = ", ".join(repr(wait_id(call)) for call in unanswered if is_approval(call))
+        raise Conflict(
+            f"An approval is answered only by the id of a request that is open, and {name!r} is not one. "
+            + (f"Run {run.ref.id!r} is asking: {ids}." if ids else f"Run {run.ref.id!r} is asking for none now.")
+        )
     if len({bytes(call.waiting.details) for call in named if call.waiting}) > 1:
         ids = ", ".join(repr(wait_id(call)) for call in named[:10])
         raise Conflict(f"Run {run.ref.id!r} has several waits named {name!r}. Signal one by its id: {ids}.")

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from surefoot.core import codec
 from surefoot.core.chain import Envelope, Inconsistent
+from surefoot.core.errors import NewerRelease
 from surefoot.core.failures import Failure
 
 CallKind = Literal["step", "effect", "child", "wait", "sleep", "note"]
@@ -30,6 +31,7 @@ class Site(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     fingerprint: str
     occurrence: int
     preview: str = ""
+    threaded: bool = False  # made in a thread that the workflow started, so in no fixed order
 
 
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
@@ -58,6 +60,7 @@ class Started(Event, kw_only=True):
 class Claimed(Event, kw_only=True):
     owner: str
     fence: int
+    keeps_awaiting: bool = False  # the children that it waits for need not be watched anew
 
 
 class OwnerLost(Event, kw_only=True):
@@ -69,6 +72,8 @@ class OwnerLost(Event, kw_only=True):
 
 class Released(Event, kw_only=True):
     why: str
+    until: float | None = None  # when a timer or a retry is due
+    played: int | None = None  # how many turns the workflow had been given, if not all
 
 
 class Parked(Event):
@@ -86,6 +91,20 @@ class Retried(Event, kw_only=True):
 
 class CancelRequested(Event, kw_only=True):
     by: str
+
+
+class Flagged(Event, kw_only=True):
+    """Something that a person should know of, though the run goes on."""
+
+    reason: str
+
+
+class Fired(Event, kw_only=True):
+    """One of the workflow's asyncio timers fired, or one of its thread jobs ended."""
+
+    timer: str
+    at: float
+    turn: int  # its place among the turns: it is delivered before it is written
 
 
 class Finished(Event, kw_only=True):
@@ -130,6 +149,9 @@ class Raised(CallEvent, kw_only=True):
     verdict: Literal["failed", "not_applied", "unknown", "void"]  # void: it says nothing, and uses up no retry
     failure: Failure
     began: float | None = None
+    final: bool = False  # no retry or resend may follow
+    pause: float | None = None  # before the next attempt, in place of the backoff
+    declined: bool = False  # the provider keeps this refusal under the key
 
 
 class Stalled(CallEvent, kw_only=True):
@@ -192,6 +214,7 @@ class Waiting(CallEvent, kw_only=True):
     details: Raw = ABSENT
     expects: list[str] = []
     schema: Raw = ABSENT  # of the answer, where `expects` does not say it all
+    approval: bool = False  # answered only by its id
 
 
 class Signalled(Event, kw_only=True):
@@ -199,6 +222,7 @@ class Signalled(Event, kw_only=True):
     value: Raw
     by: str
     to: int | None = None  # the wait that it answers, if one was open
+    id: str | None = None  # a later signal with the same id is dropped
 
 
 class Woke(CallEvent, kw_only=True):
@@ -215,6 +239,7 @@ class SetAside(Event, kw_only=True):
 
 class Called(CallEvent, kw_only=True):
     child: RunRef
+    workflow: str = ""  # the child's, if the call did not name it
 
 
 class Awaiting(Event, kw_only=True):
@@ -227,6 +252,7 @@ class Awaiting(Event, kw_only=True):
 class Watched(Event, kw_only=True):
     by: RunRef
     saw: str
+    portable: bool = False  # a worker can resume the watcher
 
 
 class Told(Event, kw_only=True):
@@ -237,14 +263,40 @@ class Nudged(Event, kw_only=True):
     child: RunRef
 
 
-def _snake_case(name: str) -> str:
-    return "".join(f"_{char.lower()}" if char.isupper() else char for char in name)[1:]
-
-
 TYPE_NAMES: dict[type[Event], str] = {
-    kind: "run." + _snake_case(name)
-    for name, kind in list(globals().items())
-    if isinstance(kind, type) and issubclass(kind, Event) and kind not in (Event, CallEvent)
+    Started: "run.started",
+    Claimed: "run.claimed",
+    OwnerLost: "run.owner_lost",
+    Released: "run.released",
+    Parked: "run.parked",
+    Blocked: "run.blocked",
+    Retried: "run.retried",
+    CancelRequested: "run.cancel_requested",
+    Flagged: "run.flagged",
+    Fired: "run.fired",
+    Finished: "run.finished",
+    Began: "run.began",
+    Intent: "run.intent",
+    Returned: "run.returned",
+    Raised: "run.raised",
+    Stalled: "run.stalled",
+    Resumed: "run.resumed",
+    GaveUp: "run.gave_up",
+    Asked: "run.asked",
+    Settled: "run.settled",
+    Failed: "run.failed",
+    Noted: "run.noted",
+    Detached: "run.detached",
+    Attached: "run.attached",
+    Waiting: "run.waiting",
+    Signalled: "run.signalled",
+    Woke: "run.woke",
+    SetAside: "run.set_aside",
+    Called: "run.called",
+    Awaiting: "run.awaiting",
+    Watched: "run.watched",
+    Told: "run.told",
+    Nudged: "run.nudged",
 }
 _DECODERS: dict[str, Any] = {name: msgspec.json.Decoder(kind).decode for kind, name in TYPE_NAMES.items()}
 _encode = msgspec.json.Encoder().encode
@@ -258,10 +310,20 @@ def wrap(event: Event, time: float, stamp: int) -> Envelope:
 
 
 def unwrap(envelope: Envelope) -> Event:
+    decode = _DECODERS.get(envelope.type)
+    if decode is None:
+        raise _newer(f"the event {envelope.type!r}")
     try:
-        event: Event = _DECODERS[envelope.type](envelope.data)
-    except KeyError:
-        raise Inconsistent(f"this Surefoot does not know the event {envelope.type!r}; upgrade it") from None
+        event: Event = decode(envelope.data)
     except msgspec.DecodeError as error:
         raise Inconsistent(f"it is not a valid {envelope.type} event: {error}") from None
+    if type(event) is Started and event.rules > RULES:
+        raise _newer(f"version {event.rules} of the rules")
     return event
+
+
+def _newer(what: str) -> NewerRelease:
+    return NewerRelease(
+        f"A newer release of Surefoot wrote this run: this one does not know {what}, and leaves the run alone. "
+        "Upgrade Surefoot here."
+    )

@@ -4,17 +4,18 @@ Writers append facts and may race: a result can arrive after its attempt was giv
 fold decides, from the order of the log, which result is accepted and which is only evidence.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from surefoot.core import codec, errors, events, failures
 from surefoot.core.chain import Inconsistent
 from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
-from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn
+from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn, is_approval
 
 _NULL = Raw(codec.NULL)
+_QUIET = frozenset((events.Intent, events.Noted, events.Began, events.Fired))
 
 
 def begin(ref: RunRef, event: Event, time: float) -> Run:
@@ -32,7 +33,7 @@ def apply(run: Run, event: Event, time: float) -> None:
     if not isinstance(event, CallEvent):
         _RUN_RULES[type(event)](run, event, time)
         return
-    call = run.calls.get(event.call)
+    call = run.edit(event.call)
     if call is None:
         if event.site is None:
             raise Inconsistent(f"call {event.call} was never made")
@@ -48,7 +49,7 @@ def is_quiet(run: Run, event: Event) -> bool:
         call = run.calls.get(event.call)  # type: ignore[attr-defined]
         if event.problem or (call is not None and call.outcome is not None):  # type: ignore[attr-defined]
             return False
-    elif kind is not events.Intent and kind is not events.Noted and kind is not events.Began:
+    elif kind not in _QUIET:
         return False
     return run.owner is not None and not (run.troubled or run.waits or run.start.once or run.cancelled_at is not None)
 
@@ -57,7 +58,7 @@ def _reindex(run: Run, call: Call) -> None:
     attempts = call.attempts
     last = attempts[-1] if attempts else None
     is_running = last is not None and last.state == "running"
-    if call.outcome is not None and not (is_running or run.in_flight or run.troubled or run.waits):
+    if call.outcome is not None and not (is_running or run.in_flight or run.troubled or run.waits or run.children):
         return
     is_open = call.outcome is None and (call.awaited or call.outlives_await)
     is_troubled = is_open and last is not None and (len(attempts) > 1 or not is_running or last.stalled_at is not None)
@@ -65,6 +66,7 @@ def _reindex(run: Run, call: Call) -> None:
         (run.in_flight, is_running),
         (run.troubled, is_troubled),
         (run.waits, is_open and call.waiting is not None),
+        (run.children, is_open and call.child is not None),
     ):
         if belongs:
             index[call.number] = call
@@ -75,8 +77,10 @@ def _reindex(run: Run, call: Call) -> None:
 def _conclude(run: Run, call: Call, outcome: Outcome, time: float) -> None:
     call.outcome, call.ended, call.problem = outcome, time, ""
     run.crashes = 0
+    if run.owner is None:
+        run.woken = True
     if call.awaited:
-        run.turns.append(Turn(call.number, call.detaches, False, run.revision))
+        run.turns.append(Turn(call.number, call.detaches, False, run.revision, time))
     if run.start.once and run.cancelled_at is None:
         run.causes = [call.number]
         _end(run, outcome)
@@ -106,7 +110,11 @@ def _began(run: Run, call: Call, event: events.Began, time: float) -> None:
 
 def _intent(run: Run, call: Call, event: events.Intent, time: float) -> None:
     _attempt(run, call, event.attempt, time).deadline = event.deadline
-    call.intent = call.intent or event
+    if call.intent is None:
+        call.intent = event
+    elif event.key != call.intent.key:
+        call.intent = structs.replace(event, arguments=call.intent.arguments, schema=call.intent.schema)
+        call.key_start = event.attempt - 1
 
 
 def _returned(run: Run, call: Call, event: events.Returned, time: float) -> None:
@@ -151,7 +159,8 @@ def _raised(run: Run, call: Call, event: events.Raised, time: float) -> None:
     attempt.ended, attempt.stopped = time, True
     if attempt.state == "running" or (attempt.state == "unknown" and event.verdict != "failed"):
         attempt.state = "dropped" if event.verdict == "void" else event.verdict
-        attempt.failure = event.failure
+        attempt.failure, attempt.is_declined = event.failure, event.declined
+        attempt.is_final, attempt.pause = event.final, event.pause
     said_applied = call.settlements and call.settlements[-1].outcome == "applied"
     if said_applied and not any(each.state in ("unknown", "returned") for each in call.attempts):
         run.findings.append(f"contradiction: {call.site.name} (call {call.number}) was declared applied, and was not")
@@ -181,6 +190,8 @@ def _asked(run: Run, call: Call, event: events.Asked, time: float) -> None:
 
 def _settled(run: Run, call: Call, event: events.Settled, time: float) -> None:
     call.settlements += (event,)
+    if run.owner is None:
+        run.woken, run.timers_from = True, None
     if event.outcome == "not_applied":
         for attempt in call.attempts:
             attempt.state = "cleared" if attempt.state == "unknown" else attempt.state
@@ -213,19 +224,17 @@ def _noted(run: Run, call: Call, event: events.Noted, time: float) -> None:
 
 def _detached(run: Run, call: Call, event: events.Detached, time: float) -> None:
     place = len(run.turns) if event.turn is None else event.turn
-    run.turns.insert(place, Turn(call.number, call.detaches, True, run.revision, max(time - call.began, 0.0)))
+    run.turns.insert(place, Turn(call.number, call.detaches, True, run.revision, time, max(time - call.began, 0.0)))
     call.detaches += 1
     call.awaited = False
     if call.answer:  # the workflow never saw it, so it is not consumed
         run.inbox = dict(sorted((run.inbox | {call.answer.revision: call.answer}).items()))
         call.answer = None
-    for revision, signal in run.inbox.items():
-        if signal.event.to == call.number:
-            run.inbox[revision] = signal._replace(event=_unaddressed(signal.event))
-
-
-def _unaddressed(event: events.Signalled) -> events.Signalled:
-    return events.Signalled(name=event.name, value=event.value, by=event.by)
+    for signal in [each for each in run.inbox.values() if each.event.to == call.number]:
+        if is_approval(call):  # its answer is for no other request
+            run.set_aside.append((run.inbox.pop(signal.revision), "its approval was withdrawn"))
+        else:
+            run.inbox[signal.revision] = signal._replace(event=structs.replace(signal.event, to=None))
 
 
 def _attached(run: Run, call: Call, event: events.Attached, time: float) -> None:
@@ -233,11 +242,13 @@ def _attached(run: Run, call: Call, event: events.Attached, time: float) -> None
     if not call.detaches:  # after a retry, this is where the workflow makes the call
         call.revision = run.revision
     if call.outcome is not None:
-        run.turns.append(Turn(call.number, call.detaches, False, run.revision))
+        run.turns.append(Turn(call.number, call.detaches, False, run.revision, time))
 
 
 def _waiting(run: Run, call: Call, event: events.Waiting, time: float) -> None:
     call.waiting = event
+    if event.approval:
+        run.approvals.add(call.site.name)
 
 
 def _woke(run: Run, call: Call, event: events.Woke, time: float) -> None:
@@ -257,7 +268,7 @@ def _take_signal(run: Run, revision: int) -> Signal:
 
 
 def _called(run: Run, call: Call, event: events.Called, time: float) -> None:
-    call.child = event.child
+    call.child, call.child_workflow = event.child, event.workflow
 
 
 # The run and its owner
@@ -267,21 +278,44 @@ def _claimed(run: Run, event: events.Claimed, time: float) -> None:
     if event.fence != run.fence + 1 or run.owner is not None:
         raise Inconsistent(f"fence {event.fence} does not follow the release of fence {run.fence}")
     run.owner, run.fence = event.owner, event.fence
-    run.released, run.parked, run.woken = "", False, False
-    run.awaiting.clear()
-    for call in run.troubled.values():
+    run.released, run.wakes_at, run.parked, run.woken = "", None, False, False
+    _stop_awaiting(run, run.stuck_on if event.keeps_awaiting else run.awaiting)
+    for call in _edit(run, run.troubled):
         call.asked = None
+    # To the workflow's clock, whatever came while nobody was running it comes now.
+    run.began = run.began or time
+    run.timers_from = run.timers_from or time
+    run.turns[run.played :] = [structs.replace(turn, time=time) for turn in run.turns[run.played :]]
+
+
+def _edit(run: Run, numbers: Iterable[int]) -> list[Call]:
+    return [call for number in list(numbers) if (call := run.edit(number))]
+
+
+def _stop_awaiting(run: Run, children: Iterable[RunRef]) -> None:
+    for child in list(children):
+        run.awaiting.pop(child, None)
+        run.stuck_on.pop(child, None)
+
+
+def _released(run: Run, event: events.Released, time: float) -> None:
+    _let_go(run, event.why, time)
+    run.wakes_at = event.until
+    if event.played is not None:
+        run.played = event.played
+    if event.why in ("parked", "blocked"):  # the time that a person takes is not the workflow's
+        run.timers_from = None
 
 
 def _let_go(run: Run, why: str, since: float, is_dead: bool = False) -> None:
-    for call in [*run.in_flight.values(), *run.troubled.values()]:
+    for call in _edit(run, run.in_flight | run.troubled):
         for attempt in call.attempts:
             _abandon(call, attempt, "lost", since)
             if attempt.fence == run.fence and not attempt.stopped:
                 attempt.ended = max(since, attempt.ended or since)  # it held the lease until now
                 attempt.stopped = is_dead
         _reindex(run, call)
-    run.owner, run.released = None, why
+    run.owner, run.released, run.played = None, why, len(run.turns)
     run.crashes += why in ("lost", "crashed")
 
 
@@ -304,14 +338,20 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
     """Go on from the failed call. Calls made since keep their outcomes, but need not be made again."""
     causes = [run.calls[number] for number in run.causes if run.end and number in run.calls]
     run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
-    run.awaiting.clear()
+    run.timers_from = None
+    _stop_awaiting(run, run.awaiting)
     numbers = {call.number for call in causes}
     awaits = {turn.call: turn.nth for turn in run.turns if turn.call in numbers}  # the last of each
     first = next((index for index, turn in enumerate(run.turns) if awaits.get(turn.call) == turn.nth), None)
     if first is None:
         return
-    undone, cut = run.turns[first:], run.turns[first].revision
+    cut = run.turns[first].revision
+    if run.turns[first].is_cancel:  # the timer that cancelled it has to run out again
+        while first and run.turns[first - 1].timer:
+            first -= 1
+    undone = [turn for turn in run.turns[first:] if not turn.timer]
     del run.turns[first:]
+    _edit(run, run.calls)
     for turn in undone:
         call = run.calls[turn.call]
         call.awaited, call.detaches = run.start.once, min(call.detaches, turn.nth)
@@ -333,6 +373,19 @@ def _reopen(run: Run, call: Call, time: float) -> None:
 
 def _signalled(run: Run, event: events.Signalled, time: float) -> None:
     run.inbox[run.revision] = Signal(run.revision, time, event)
+    if event.id is not None:
+        run.signal_ids.add(event.id)
+
+
+def _fired(run: Run, event: events.Fired, time: float) -> None:
+    run.turns.insert(event.turn, Turn(0, 0, False, run.revision, event.at, timer=event.timer))
+
+
+def _awaiting(run: Run, event: events.Awaiting, time: float) -> None:
+    _stop_awaiting(run, [event.child])
+    run.awaiting[event.child] = event.saw
+    if event.saw != "waiting":
+        run.stuck_on[event.child] = event.saw
 
 
 def _told(run: Run, event: events.Told, time: float) -> None:
@@ -342,7 +395,7 @@ def _told(run: Run, event: events.Told, time: float) -> None:
 
 def _nudged(run: Run, event: events.Nudged, time: float) -> None:
     run.woken = True
-    run.awaiting.pop(event.child, None)
+    _stop_awaiting(run, [event.child])
 
 
 def _started_again(run: Run, event: events.Started, time: float) -> None:
@@ -371,16 +424,18 @@ _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Started: _started_again,
     events.Claimed: _claimed,
     events.OwnerLost: lambda run, event, time: _let_go(run, "lost", event.since, event.is_dead),
-    events.Released: lambda run, event, time: _let_go(run, event.why, time),
+    events.Released: _released,
     events.Parked: lambda run, event, time: setattr(run, "parked", True),
     events.Blocked: _blocked,
     events.Retried: _retried,
     events.CancelRequested: _cancel_requested,
+    events.Flagged: lambda run, event, time: run.findings.append(event.reason),
+    events.Fired: _fired,
     events.Finished: _finished,
     events.Signalled: _signalled,
     events.SetAside: lambda run, event, time: run.set_aside.append((_take_signal(run, event.signal), event.reason)),
-    events.Awaiting: lambda run, event, time: run.awaiting.update({event.child: event.saw}),
-    events.Watched: lambda run, event, time: run.watchers.update({event.by: event.saw}),
+    events.Awaiting: _awaiting,
+    events.Watched: lambda run, event, time: run.watchers.update({event.by: event}),
     events.Told: _told,
     events.Nudged: _nudged,
 }

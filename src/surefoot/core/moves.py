@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from surefoot.core import events
 from surefoot.core.chain import checksum
 from surefoot.core.events import Event, Site
-from surefoot.core.run import Attempt, Call, Run
+from surefoot.core.run import Call, Run
 
 MAX_RESENDS = 3
 LONGEST_BACKOFF = 30.0
@@ -26,6 +26,7 @@ class Policy:
     on_stall: str = "wait"
     dedupe_window: float | None = None
     settle: float | None = None  # set when there is a lookup
+    jitters: bool = False
 
     @property
     def gives_up(self) -> bool:
@@ -54,6 +55,21 @@ def call_key(seed: str, site: Site) -> str:
     return "sf_" + checksum(text.encode()).hex()
 
 
+def next_key(run: Run, call: Call | None, site: Site) -> str:
+    """The key of an effect's next attempt.
+
+    A provider that has declined would give the same answer to the same key for ever. So the key changes then, but only
+    if every attempt under it was refused by the provider itself, or never sent.
+    """
+    if call is None or call.intent is None:
+        return call_key(run.start.seed, site)
+    under_key = call.attempts[call.key_start :]
+    is_refused = all(each.state in ("not_applied", "dropped") for each in under_key)
+    if is_refused and any(each.is_declined for each in under_key):
+        return call_key(f"{run.start.seed}\0{len(call.attempts)}", site)
+    return call.intent.key
+
+
 def next_move(run: Run, call: Call | None, policy: Policy, now: float) -> Move | float:
     """A move, or the time until which to pause before asking again."""
     if call is None:
@@ -64,24 +80,35 @@ def next_move(run: Run, call: Call | None, policy: Policy, now: float) -> Move |
         return Move.BLOCK
     if call.is_unknown:
         return _settle(run, call, policy, now)
-    failed = [each for each in call.attempts[call.round_start :] if each.state in ("failed", "not_applied")]
-    if not failed or failed[-1] is not call.attempts[-1]:
-        return Move.START
-    if len(failed) > policy.retries:
+    attempts = call.attempts[call.round_start :]
+    if any(each.is_final for each in attempts):
         return Move.FAIL
-    return _after_backoff(Move.START, failed[-1], len(failed), policy, now)
+    failed = sum(each.state in ("failed", "not_applied") for each in attempts)
+    if attempts and attempts[-1].state in ("failed", "not_applied"):
+        return Move.FAIL if failed > policy.retries else _after_pause(Move.START, run, call, failed, policy, now)
+    return _after_pause(Move.START, run, call, 0, policy, now) if attempts else Move.START
 
 
-def _after_backoff(move: Move, last: Attempt, failures: int, policy: Policy, now: float) -> Move | float:
+def _after_pause(move: Move, run: Run, call: Call, failures: int, policy: Policy, now: float) -> Move | float:
+    last = call.attempts[-1]
     ended = last.ended or now
-    until = ended + min(policy.backoff * 2.0 ** min(failures - 1, 32), max(LONGEST_BACKOFF, policy.backoff))
-    return until if ended <= now < until and not last.gave_up else move
+    if last.pause is not None:
+        return ended + last.pause if now < ended + last.pause else move
+    if last.gave_up or not failures:
+        return move
+    backoff = min(policy.backoff * 2.0 ** min(failures - 1, 32), max(LONGEST_BACKOFF, policy.backoff))
+    if policy.jitters:  # by a hash, so that every owner of the run finds the same time
+        backoff *= 0.75 + checksum(f"{run.start.seed}{call.number}.{last.number}".encode())[0] / 512
+    return ended + backoff if ended <= now < ended + backoff else move
 
 
 def _settle(run: Run, call: Call, policy: Policy, now: float) -> Move | float:
     attempts = call.attempts[call.round_start :]
-    if len(attempts) <= MAX_RESENDS and _provider_dedupes(run, call, policy, now):
-        return _after_backoff(Move.RESEND, call.attempts[-1], len(attempts) or 1, policy, now)
+    may_resend = len(attempts) <= MAX_RESENDS and not any(each.is_final for each in attempts)
+    if may_resend and _provider_dedupes(run, call, policy, now):
+        move = _after_pause(Move.RESEND, run, call, len(attempts) or 1, policy, now)
+        if isinstance(move, Move) or _provider_dedupes(run, call, policy, move):
+            return move
     if policy.settle is None:
         return Move.PARK
     if call.asked is None:
@@ -110,7 +137,7 @@ def _provider_dedupes(run: Run, call: Call, policy: Policy, now: float) -> bool:
         return False
     if run.cancelled_at is not None or now < run.latest:
         return False
-    return is_inside_window(now - call.attempts[0].began, min(policy.dedupe_window, call.intent.window))
+    return is_inside_window(now - call.attempts[call.key_start].began, min(policy.dedupe_window, call.intent.window))
 
 
 def is_inside_window(elapsed: float, window: float) -> bool:
@@ -121,7 +148,7 @@ def may_start(run: Run) -> bool:
     """While an effect is unknown, or after a cancel, no new call starts."""
     if run.cancelled_at is not None:
         return False
-    return not (run.troubled and run.unknown_calls()) and not (run.awaiting and run.awaited_children("unknown"))
+    return not (run.troubled and run.unknown_calls()) and not (run.stuck_on and run.awaited_children("unknown"))
 
 
 def holds(run: Run, fence: int) -> bool:

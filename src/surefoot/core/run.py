@@ -3,12 +3,24 @@
 What a run has one of for each call is a struct that the garbage collector does not track, so long runs stay cheap.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Literal, NamedTuple
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
-from surefoot.core.events import ABSENT, Asked, Blocked, Intent, RunRef, Settled, Signalled, Site, Started, Waiting
+from surefoot.core.events import (
+    ABSENT,
+    Asked,
+    Blocked,
+    Intent,
+    RunRef,
+    Settled,
+    Signalled,
+    Site,
+    Started,
+    Waiting,
+    Watched,
+)
 from surefoot.core.failures import Failure
 
 AttemptState = Literal[
@@ -28,13 +40,15 @@ class Outcome(Struct, frozen=True, gc=False):
 
 
 class Turn(Struct, frozen=True, gc=False):
-    """A place in the order of delivery: await number `nth` of a call gets the outcome, or was cancelled."""
+    """A place in the order of delivery: await `nth` of a call gets its outcome or is cancelled, or a timer fires."""
 
-    call: int
+    call: int  # 0 for a timer
     nth: int
     is_cancel: bool
     revision: int
+    time: float
     lasted: float = 0.0
+    timer: str = ""
 
 
 class Attempt(Struct, eq=False, gc=False):
@@ -50,6 +64,9 @@ class Attempt(Struct, eq=False, gc=False):
     failure: Failure | None = None
     value: Raw = ABSENT
     is_stale: bool = False  # it returned, but its result was not accepted
+    is_final: bool = False  # its error ruled out another attempt
+    pause: float | None = None  # its error named the time to wait before the next
+    is_declined: bool = False
 
 
 class Call(Struct, eq=False, gc=False):
@@ -64,7 +81,8 @@ class Call(Struct, eq=False, gc=False):
     detaches: int = 0
     round_start: int = 0  # attempts before this index came before the last retry by a person, and no longer count
     # An effect
-    intent: Intent | None = None  # the first
+    intent: Intent | None = None  # the first under the current key
+    key_start: int = 0  # attempts before this index were sent under earlier keys
     asked: Asked | None = None  # by this owner, since the last attempt
     settlements: tuple[Settled, ...] = ()
     problem: str = ""  # applied, but its result could not be stored
@@ -73,6 +91,7 @@ class Call(Struct, eq=False, gc=False):
     answer: "Signal | None" = None
     # A child run
     child: RunRef | None = None
+    child_workflow: str = ""
 
     @property
     def is_unknown(self) -> bool:
@@ -107,6 +126,10 @@ class Run:
     fence: int = 0
     crashes: int = 0  # since it last advanced
     released: str = ""  # why its last owner let go
+    wakes_at: float | None = None  # for a timer or a retry, if it was released to wait
+    played: int = 0  # the turns that its workflow had been given when its last owner let go
+    began: float = 0.0  # when it was first claimed
+    timers_from: float | None = None  # no asyncio timer counts time before this; None until the next claim
     parked: bool = False
     woken: bool = False
     blocked: Blocked | None = None
@@ -119,12 +142,35 @@ class Run:
     inbox: dict[int, Signal] = field(default_factory=dict)
     set_aside: list[tuple[Signal, str]] = field(default_factory=list)
     awaiting: dict[RunRef, str] = field(default_factory=dict)
-    watchers: dict[RunRef, str] = field(default_factory=dict)
+    stuck_on: dict[RunRef, str] = field(default_factory=dict)  # those of `awaiting` that are unknown or blocked
+    watchers: dict[RunRef, Watched] = field(default_factory=dict)
+    signal_ids: set[str] = field(default_factory=set)
+    approvals: set[str] = field(default_factory=set)  # the names of those asked for
     findings: list[str] = field(default_factory=list)  # duplicates and contradictions shown by late results
     # Calls by what they need, so that no question about the run has to scan them all.
     in_flight: dict[int, Call] = field(default_factory=dict)
     troubled: dict[int, Call] = field(default_factory=dict)  # unknown, stalled, retrying or lacking a result
     waits: dict[int, Call] = field(default_factory=dict)
+    children: dict[int, Call] = field(default_factory=dict)  # runs whose result it has yet to get
+    _copied: set[int] | None = None  # in a fork: the calls that are its own, and no longer shared
+
+    def fork(self) -> "Run":
+        """A copy to fold further events into. Calls are shared until `edit` is asked for them."""
+        fork = replace(self, _copied=set())
+        for name in _COLLECTIONS:
+            setattr(fork, name, getattr(self, name).copy())
+        return fork
+
+    def edit(self, number: int) -> Call | None:
+        """The call, in a form that may be changed."""
+        call = self.calls.get(number)
+        if call is not None and self._copied is not None and number not in self._copied:
+            self._copied.add(number)
+            call = self.calls[number] = structs.replace(call, attempts=tuple(map(structs.replace, call.attempts)))
+            for index in (self.in_flight, self.troubled, self.waits, self.children):
+                if number in index:
+                    index[number] = call
+        return call
 
     def unknown_calls(self) -> list[Call]:
         return [call for call in self.troubled.values() if call.is_unknown]
@@ -133,19 +179,30 @@ class Run:
         return [call for call in self.in_flight.values() if call.site.kind == "effect"]
 
     def awaited_children(self, status: str) -> list[RunRef]:
-        return [child for child, saw in self.awaiting.items() if saw == status]
+        """Those that were last seen as unknown, or as blocked."""
+        return [child for child, saw in self.stuck_on.items() if saw == status]
 
     def arguments_of(self, call: Call) -> Raw:
         """An effect's arguments, whole."""
         return self.start.arguments if self.start.once else call.intent.arguments if call.intent else ABSENT
 
     def signal_for(self, call: Call) -> Signal | None:
-        """The signal that an open wait would consume: the one sent to it, or else the earliest of its name."""
+        """The signal that an open wait would consume: the one sent to it, or else the earliest of its name.
+
+        An approval takes only the one sent to it.
+        """
         if call.site.kind != "wait":
             return None
         named = [signal for signal in self.inbox.values() if signal.event.name == call.site.name]
-        sent_to = (signal for to in (call.number, None) for signal in named if signal.event.to == to)
-        return next(sent_to, None)
+        addresses = (call.number,) if is_approval(call) else (call.number, None)
+        return next((signal for to in addresses for signal in named if signal.event.to == to), None)
+
+
+_COLLECTIONS = [each.name for each in fields(Run) if each.default_factory is not MISSING]
+
+
+def is_approval(call: Call) -> bool:
+    return call.waiting is not None and call.waiting.approval
 
 
 def wait_id(call: Call) -> str:

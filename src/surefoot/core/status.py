@@ -92,6 +92,16 @@ def summarize(run: Run) -> Summary:
     )
 
 
+def nudged(summary: Summary, is_portable: bool, now: float) -> Summary | None:
+    """The listing of a run once a child has nudged it, or None if only its history can tell."""
+    if summary.status in (Status.QUEUED, Status.RUNNING, Status.STALLED):
+        return summary._replace(changed=now)
+    has_findings = "; " in summary.reason
+    if summary.status == Status.WAITING and summary.owner is None and is_portable and not has_findings:
+        return summary._replace(status=Status.QUEUED.value, reason="", attention=False, due=0.0, changed=now)
+    return None
+
+
 def damaged(summary: Summary | None, reason: str) -> Summary:
     """The listing of a run whose history cannot be verified."""
     known = summary or Summary("", "", "", True, None, None, 0, 0.0, 0.0)
@@ -103,7 +113,7 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
     if run.end is not None:
         return (Status.FAILED, str(run.end.failure)[:200], False) if run.end.failure else (Status.SUCCEEDED, "", False)
     if unknown := run.unknown_calls():
-        if run.parked or run.owner is None:
+        if run.parked or (run.owner is None and not _is_pausing(run)):
             return Status.UNKNOWN, f"{named(unknown[0])} may or may not have happened", True
     elif children := run.awaited_children(Status.UNKNOWN):
         return Status.UNKNOWN, f"an effect in run {children[0].id!r} may or may not have happened", True
@@ -116,6 +126,11 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
     if reason := why_blocked(run):
         return Status.BLOCKED, reason, True
     return _judge_unowned(run) if run.owner is None else _judge_owned(run)
+
+
+def _is_pausing(run: Run) -> bool:
+    """Its owner released it until a resend or a lookup is due."""
+    return run.released == "waiting" and run.wakes_at is not None and run.cancelled_at is None
 
 
 def why_blocked(run: Run) -> str:
@@ -163,14 +178,15 @@ def _waiting(run: Run) -> tuple[Status, str, bool]:
     names = [repr(call.site.name) for call in run.waits.values() if call.site.kind == "wait"]
     if names:
         return Status.WAITING, f"for {', '.join(names[:3])}{'…' if names[3:] else ''}", True
+    for call in run.troubled.values():
+        return Status.WAITING, f"to {'settle' if call.is_unknown else 'retry'} {named(call)}", True
     return Status.WAITING, next((f"for run {child.id!r}" for child in run.awaiting), "asleep"), False
 
 
 def _due(run: Run, status: Status) -> float | None:
     if status is Status.WAITING:
-        return min(
-            (call.waiting.until for call in run.waits.values() if call.waiting and call.waiting.until), default=None
-        )
+        times = [run.wakes_at, *(call.waiting.until for call in run.waits.values() if call.waiting)]
+        return min(filter(None, times), default=None)
     is_unsettled = status is Status.UNKNOWN and not (run.parked or run.blocked) and run.unknown_calls()
     return 0.0 if status is Status.QUEUED or is_unsettled else None
 

@@ -25,8 +25,8 @@ class Action(enum.Enum):
     ABANDON = enum.auto()  # the run was cancelled
 
 
-class Vitals(msgspec.Struct, gc=False):
-    """One attempt, on a clock that never goes back."""
+class Progress(msgspec.Struct, gc=False):
+    """What one attempt has reported, on a clock that never goes back."""
 
     began: float
     progressed: float
@@ -50,26 +50,26 @@ class Vitals(msgspec.Struct, gc=False):
         return is_new
 
 
-def decide(policy: Policy, vitals: Vitals, now: float) -> Action | float | None:
+def decide(policy: Policy, progress: Progress, now: float) -> Action | float | None:
     """The action that is due, or else the time of the next one, or None if there will be none."""
-    stalls = None if policy.deadline is None else vitals.progressed + policy.deadline
+    stalls = None if policy.deadline is None else progress.progressed + policy.deadline
     planned: list[tuple[float, Action]] = []
-    if vitals.warned and stalls is not None and now < stalls:
+    if progress.warned and stalls is not None and now < stalls:
         return Action.RESUME
-    if not vitals.announced:
+    if not progress.announced:
         planned.append(
-            (vitals.began + (ANNOUNCE_AFTER if vitals.has_entered else ANNOUNCE_QUEUED_AFTER), Action.ANNOUNCE)
+            (progress.began + (ANNOUNCE_AFTER if progress.has_entered else ANNOUNCE_QUEUED_AFTER), Action.ANNOUNCE)
         )
-    if vitals.cancelled is not None:
-        patience = max(policy.grace, EFFECT_CANCEL_GRACE) if vitals.is_effect else 0.0
-        planned.append((vitals.cancelled + patience, Action.ABANDON))
+    if progress.cancelled is not None:
+        patience = max(policy.grace, EFFECT_CANCEL_GRACE) if progress.is_effect else 0.0
+        planned.append((progress.cancelled + patience, Action.ABANDON))
     if policy.timeout is not None:
-        planned.append((vitals.began + policy.timeout, Action.TIME_OUT))
-    if stalls is not None and not vitals.warned:
+        planned.append((progress.began + policy.timeout, Action.TIME_OUT))
+    if stalls is not None and not progress.warned:
         planned.append((stalls, Action.WARN))
     elif stalls is not None and policy.on_stall == "cancel":
         planned.append((stalls + policy.grace, Action.CANCEL_RUN))
-    elif stalls is not None and policy.on_stall == "retry" and vitals.may_retry:
+    elif stalls is not None and policy.on_stall == "retry" and progress.may_retry:
         planned.append((stalls + policy.grace, Action.RETRY))
     if not planned:
         return None

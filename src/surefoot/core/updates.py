@@ -7,7 +7,7 @@ import msgspec
 from surefoot.core import codec, events
 from surefoot.core.events import CallEvent, Event
 from surefoot.core.run import Run
-from surefoot.core.status import ENDED, STUCK, Status
+from surefoot.core.status import ENDED, STUCK, Status, summarize, why_blocked
 
 # A cursor is a revision followed by a place: the first few are the event's own, the rest are for the feed after it.
 PLACE_BITS = 26
@@ -67,9 +67,21 @@ def from_event(run: Run, event: Event, time: float, before: Status | None, statu
         found.append({"kind": "end", "began": run.created, "message": str(failure) if failure else ""})
     elif status != before and status in STUCK and not (isinstance(event, events.OwnerLost) and run.start.portable):
         # After a crash the next owner may yet settle it, and otherwise parks it, which is the moment to say so.
-        found.append({"kind": status.value, "message": run.blocked.reason if run.blocked else ""})
+        found.append({"kind": status.value} | _about_trouble(run, status))
     first = run.revision << PLACE_BITS
     return [_update(run, first + place, status, {"time": time} | each) for place, each in enumerate(found)]
+
+
+def _about_trouble(run: Run, status: Status) -> dict[str, Any]:
+    if status is Status.UNKNOWN:
+        call, reason = next(iter(run.unknown_calls()), None), summarize(run).reason
+    else:
+        lacking = next((each for each in run.troubled.values() if each.problem), None)
+        call, reason = run.calls.get(run.blocked.call or 0) if run.blocked else lacking, why_blocked(run)
+    if call is None:
+        return {"message": reason}
+    about = {"call": call.number, "call_kind": call.site.kind, "name": call.site.name, "began": call.began}
+    return about | {"attempt": len(call.attempts) or None, "message": reason}
 
 
 def from_feed(run: Run, cursor: int, item: FeedItem, status: Status) -> Update:
@@ -93,6 +105,7 @@ _RUN_KINDS: dict[type[Event], str] = {
     events.CancelRequested: "cancel_requested",
     events.Signalled: "signal",
     events.SetAside: "set_aside",
+    events.Flagged: "flagged",
 }
 _CALL_KINDS: dict[type[Event], str] = {
     events.Began: "started",

@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from itertools import islice, takewhile
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 
 from surefoot.admin import audit
+from surefoot.api.app import App
 from surefoot.api.streams import recovery
 from surefoot.core import checkpoint, differences, patch, report, streams, words
 from surefoot.core.chain import Key
@@ -247,5 +248,6 @@ def whole_history(reader: Reader, source: Source, ask: StreamRequest) -> Json:
 async def compensate(source: Source, ask: Compensate, by: str) -> None:
     """A state's changes have no author, so the person is named in the change's id."""
     place, id = source.client(ask).place, shorten(f"undo of revision {ask.expect} by {by}", MAX_ID_LENGTH)
-    with place.app.using(tenant=place.tenant, store=place.address):
-        await place.app.state(ask.name).aio.compensate(expect=ask.expect, id=id)
+    app = cast(App, place.app)
+    with app.using(tenant=place.tenant, store=place.address):
+        await app.state(ask.name).aio.compensate(expect=ask.expect, id=id)

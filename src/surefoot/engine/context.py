@@ -1,52 +1,155 @@
-"""Where the calling code is: in a workflow, in the body of a step or effect, or outside any run."""
+"""Where the calling code is: in a workflow, in the body of a step or an effect, or outside any run."""
 
+import asyncio
 import os
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, TypeVar, cast
 
+from surefoot.core import moves
 from surefoot.core.events import Site
+from surefoot.core.messages import AttemptRef, StopRun
+from surefoot.core.ownership import failing
+from surefoot.core.phases import Stop
+from surefoot.core.run import Run
+from surefoot.engine.request import Request
+from surefoot.engine.system import System
 
-if TYPE_CHECKING:
-    from surefoot.api.inside import Current
-    from surefoot.engine.owner.attempt import Attempt
-    from surefoot.engine.owner.calls import Calls
-    from surefoot.engine.owner.execution import Execution
+T = TypeVar("T")
+
+
+class Post(Protocol):
+    def __call__(self, input: object, may_block: bool = False, /) -> None:
+        """Send an input to a run's machine. If this thread `may_block`, it does any commit that follows itself."""
+
+
+class RunContext:
+    """What code inside a run may know of it, and its way to the run's machine."""
+
+    def __init__(self, request: Request, run: Run, post: Post, store_id: str, max_value_bytes: int) -> None:
+        self.request = request
+        self.key = request.key
+        self.run = run  # as last synced
+        self.rules = run.start.rules
+        self.post = post
+        self.store_id = store_id
+        self.max_value_bytes = max_value_bytes
+        self.stop: Stop | None = None
+        self.is_over = False
+
+    def update(self, run: Run, stop: Stop | None) -> None:
+        self.run, self.stop = run, stop
+
+    def resume(self, request: Request) -> None:
+        self.request = request
+
+    def end(self) -> None:
+        self.is_over = True
+
+    def interruption(self, error: BaseException) -> StopRun | None:
+        """The stop, if an exception from the program's code means "stop" rather than "this failed"."""
+        if isinstance(error, asyncio.CancelledError):
+            return StopRun(Stop.INTERRUPTED, error) if self.request.is_shutting_down() else None
+        if isinstance(error, Exception):
+            return None
+        is_ctrl_c = isinstance(error, KeyboardInterrupt) and self.request.has_caller
+        return StopRun(Stop.INTERRUPTED if is_ctrl_c else Stop.CRASHED, error)
+
+
+class Recorder(Protocol):
+    """A running workflow, as its own code sees it."""
+
+    run: RunContext
+    system: System
+    thread: int
+    memo: dict[object, Any]
+    host: Any  # its place on an event loop, if it has one
+
+    def make(self, invocation: Any) -> Any: ...
+    def blocking(self, invocation: Any) -> Any: ...
+    async def awaited(self, invocation: Any) -> Any: ...
+    def note(self, name: str, label: str, fresh: object, unnoted: object = None) -> Any: ...
 
 
 class Scope:
-    __slots__ = ("attempt", "calls", "current", "execution", "number", "site", "tenant", "thread")
+    __slots__ = (
+        "_current",
+        "_key",
+        "attempt",
+        "inner_errors",
+        "is_abandoned",
+        "is_over",
+        "is_void",
+        "number",
+        "run",
+        "site",
+        "tenant",
+        "workflow",
+    )
 
     def __init__(
-        self, tenant: str, site: Site | None = None, execution: "Execution | None" = None, number: int = 1
+        self,
+        tenant: str,
+        run: RunContext | None = None,
+        workflow: Recorder | None = None,
+        site: Site | None = None,
+        attempt: AttemptRef | None = None,
+        key: str = "",
+        number: int = 1,
     ) -> None:
         self.tenant = tenant
+        self.run = run
+        self.workflow = workflow  # in workflow code only
         self.site = site
-        self.execution = execution
+        self.attempt = attempt  # in a body only, and not in a lookup
         self.number = number  # of the attempt
-        self.attempt: Attempt | None = None
-        self.calls: Calls | None = None  # set in workflow code only
-        self.current: Current | None = None
-        self.thread = 0
+        self.is_over = False  # the run no longer waits for this body
+        self.is_abandoned = False
+        self.is_void = False  # it met an unknown effect or a store's fault: whatever a step returns must not be kept
+        self.inner_errors: tuple[BaseException, ...] = ()  # from runs that it called: they speak only for those
+        self._key = key
+        self._current: Any = None
+
+    @property
+    def key(self) -> str:
+        if not self._key:
+            site = self.site or (Site("child", "", "", 0) if self.run else Site("step", "", os.urandom(16).hex(), 1))
+            self._key = moves.call_key(self.run.run.start.seed if self.run else "", site)
+        return self._key
+
+    def current(self, make: Callable[["Scope"], T]) -> T:
+        """One object for an attempt, so that it can key a weak mapping."""
+        self._current = self._current or make(self)
+        return cast(T, self._current)
+
+    def end(self, *, is_abandoned: bool = False) -> None:
+        self.is_over, self.is_abandoned = True, self.is_abandoned or is_abandoned
+
+    def void(self) -> None:
+        self.is_void = True
+
+    def passed_on(self, error: BaseException) -> None:
+        self.inner_errors += (error,)
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("surefoot.scope", default=None)
 
 
-def workflow_calls() -> "Calls | None":
-    """The recorder of the calling workflow. A thread of the user's has none, even if it copied the context."""
+def workflow_calls() -> Recorder | None:
+    """The calling workflow. A thread that it started has none, even if it carries the context."""
     scope = SCOPE.get()
-    return scope.calls if scope is not None and scope.thread == threading.get_ident() else None
+    if scope is not None and (workflow := scope.workflow) is not None and workflow.thread == threading.get_ident():
+        return workflow
+    return None
 
 
 def note_store_fault(error: BaseException) -> None:
     """The program's code is about to get a store's fault. Whatever it makes of that must not become an outcome."""
     scope = SCOPE.get()
-    if scope is None or scope.execution is None or (scope.attempt is not None and scope.attempt.is_over):
-        return
-    if scope.attempt is not None:
-        scope.attempt.is_void = True
-    scope.execution.fail(error)
+    if scope is not None and scope.run is not None and not scope.is_over:
+        scope.void()
+        scope.run.post(failing(error))
 
 
 if hasattr(os, "register_at_fork"):

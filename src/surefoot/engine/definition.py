@@ -6,6 +6,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Raw
@@ -20,6 +21,8 @@ from surefoot.core.parameters import Parameters
 from surefoot.core.values import Values
 
 ExceptionOption = type[BaseException] | Collection[type[BaseException]]
+
+RetryIf = Callable[[Exception], bool | Duration | None]
 
 _MUTATION_CHECKS = 3
 _PREVIEW_LENGTH = 2000
@@ -61,6 +64,8 @@ class Definition:
         raises: ExceptionOption,
         policy: Policy = Policy(),  # noqa: B008
         not_applied: ExceptionOption = (),
+        declined: ExceptionOption = (),
+        retry_if: RetryIf | None = None,
         make_id: Callable[..., str] | None = None,
     ) -> None:
         self.binding_kind: object = type(fn) if isinstance(fn, staticmethod | classmethod) else None
@@ -75,8 +80,21 @@ class Definition:
         self.is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
         self.parameters = Parameters(self.name, fn, (ignore,) if isinstance(ignore, str) else ignore, values.codecs)
         self._arguments = ArgumentCodec(kind, self.parameters, self.hint, values)
-        self.policy = policy
-        self.not_applied: tuple[type[BaseException], ...] = (NotApplied, *_exception_types(not_applied, "not_applied"))
+        if retry_if is not None and (
+            isinstance(retry_if, type) or inspect.iscoroutinefunction(retry_if) or not callable(retry_if)
+        ):
+            raise Invalid(
+                f"retry_if= takes a plain function of the error, such as `lambda error: isinstance(error, OSError)`, "
+                f"but {self.name} has {retry_if!r}."
+            )
+        self.retry_if = retry_if
+        self.policy = replace(policy, jitters=retry_if is not None)
+        self.declined: tuple[type[BaseException], ...] = _exception_types(declined, "declined")
+        self.not_applied: tuple[type[BaseException], ...] = (
+            NotApplied,
+            *_exception_types(not_applied, "not_applied"),
+            *self.declined,
+        )
         self.listed: ExceptionTypes = (*_exception_types(raises, "raises"), *self.not_applied)
         self.lookup: Callable[..., Any] | None = None
         self.lookup_origin: reloads.Origin | None = None

@@ -1,200 +1,180 @@
-"""One app's use of one store in one process: reads, group commit, and the background work that they need."""
+"""One app's use of one store in one process: its database, the runs that it owns, their leases, and the idle ones."""
 
 import atexit
-import contextlib
-import contextvars
 import os
-import random
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections import OrderedDict
 
+from surefoot.core import messages as m
 from surefoot.core.chain import Key
-from surefoot.core.errors import NoStore, StoreError
-from surefoot.core.updates import Update
+from surefoot.core.phases import Stop
+from surefoot.core.status import Status
 from surefoot.engine import system
-from surefoot.engine.flow import Promise, first
-from surefoot.engine.owner.supervisor import Supervisor
-from surefoot.engine.watcher import Watcher
-from surefoot.store.committer import Committer, Write
-from surefoot.store.contract import Append, Reader, Store, Writer
+from surefoot.engine.database import Database, Settings, close_unused
+from surefoot.engine.definition import Definition
+from surefoot.engine.executors import Threads
+from surefoot.engine.flow import launch
+from surefoot.engine.request import Pool, Request
+from surefoot.engine.runner import Runner
+from surefoot.engine.system import Pacer
+from surefoot.engine.transaction import reseed_stamps
+from surefoot.store.committer import Committer
+from surefoot.store.contract import Store
 
-T = TypeVar("T")
-
-_stamps = random.Random()  # not the module's own generator, which programs seed
-
-
-def new_stamp() -> int:
-    return _stamps.getrandbits(48)
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    lease: float
-    replay_timeout: float
-    max_value_bytes: int
-    observers: Sequence[Callable[[Update], object]]
+TICK_SECONDS = 0.05
+MOST_CACHED_TASKS = 1000
+MOST_CACHED_THREADS = 32
+_EXIT_PATIENCE = 2.0
 
 
 class Engine:
-    """`store`, `committer` and `owner` exist once `open`, `read` or `commit` has been awaited."""
-
-    store: Store
-    committer: Committer
-    owner: str
-
     def __init__(self, address: str, settings: Settings) -> None:
         self.address = address
         self.settings = settings
         self.system = system.current
-        self.supervisor = Supervisor(self)
-        self.watcher = Watcher(self)
-        self.is_open = False
-        self.is_inherited = False  # across a fork
-        self._opening = threading.Lock()
-        self._reads: list[None] = []  # one for each in progress; unlike a counter, it needs no lock
+        self.db = db = Database(address, settings, self.system)
+        self.threads = Threads(self.system)
+        self.open, self.has_store, self.close = db.open, db.has_store, db.close
+        self.read, self.commit, self.submit, self.transact = db.read, db.commit, db.submit, db.transact
+        self.flush, self.offload, self.pause, self.watcher = db.flush, db.offload, db.pause, db.watcher
+        self._lock = threading.Lock()
+        self._owned: dict[Runner, None] = {}
+        self._cached: tuple[OrderedDict[Key, Runner], ...] = (OrderedDict(), OrderedDict())  # `def`, and `async def`
+        self._is_renewing = False
+        self._pacer = Pacer(self.system, TICK_SECONDS, self._tick)
         _engines.add(self)
 
-    async def open(self, *, create: bool = False) -> None:
-        """Only a call that starts something creates the store."""
-        if not self.is_open:
-            await self._patiently(lambda: self._open(create), lambda: _FIRST_OPEN_PATIENCE)
-
-    async def has_store(self) -> bool:
-        """A store that nothing has created yet reads as empty."""
-        with contextlib.suppress(NoStore):
-            await self.open()
-        return self.is_open
-
-    async def read(self, work: Callable[[Reader], T]) -> T:
-        await self.open()
-        self._reads.append(None)
-        try:
-            return await self._patiently(lambda: self.store.read(work), lambda: self.store.patience)
-        finally:
-            self._reads.pop()
+    @property
+    def store(self) -> Store:
+        return self.db.store
 
     @property
-    def is_reading(self) -> bool:
-        return bool(self._reads)
+    def committer(self) -> Committer:
+        return self.db.committer
 
-    async def commit(self, job: Callable[[Writer], T], key: Key | None = None) -> T:
-        """Run a job in the next commit. See `Write` for what it may do."""
-        await self.open()
-        return await self.submit(job, key)  # type: ignore[no-any-return]
+    @property
+    def is_open(self) -> bool:
+        return self.db.is_open
 
-    def submit(self, work: Append | Callable[[Writer], Any], key: Key | None = None) -> Promise[Any]:
-        promise: Promise[Any] = Promise(self.flush)
-        self.committer.submit(Write(work, promise.settle, key=key))
-        return promise
+    # Runs that this process owns
 
-    def flush(self, inline: bool = False) -> None:
-        if inline:
-            self.committer.flush()
-        else:
-            self.committer.flush_soon()
+    def runners(self) -> list[Runner]:
+        return list(self._owned)
 
-    def offload(self, work: Callable[[], T]) -> Promise[T]:
-        """Blocking work: a blocking caller does it itself, and any other has it done on a thread."""
-        promise: Promise[T] = Promise()
+    def add(self, runner: Runner) -> None:
+        """Look after a runner until it releases its run."""
+        self._owned[runner] = None
+        runner.released.then(lambda: self._remove(runner))
+        self.watcher.add(runner.key, runner)
+        if runner.released.done:
+            self.watcher.remove(runner)
+        self._pacer.wake()
 
-        def run() -> None:
-            try:
-                value = work()
-            except Exception as error:
-                promise.settle(None, error)
-            else:
-                promise.settle(value)
+    def _remove(self, runner: Runner) -> None:
+        del self._owned[runner]
+        self.watcher.remove(runner)
+        if runner.released.result():
+            self._cache(runner)
 
-        promise.start = lambda inline: run() if inline else self.system.offload(run)
-        return promise
+    def _tick(self) -> bool:
+        runners, now, lease = self.runners(), self.system.monotonic(), self.settings.lease
+        for runner in runners:
+            runner.tick()
+        if not self._is_renewing and any(each.machine.lease_until - now <= lease * 2 / 3 for each in runners):
+            self._is_renewing = True
+            launch(self._renew([each for each in runners if each.machine.lease_until - now <= lease * 5 / 6], now))
+        self.flush()  # in case a thread was interrupted between queueing a write and committing it
+        return bool(runners)
 
-    async def pause(self, seconds: float) -> None:
-        await first(timeout=seconds, clock=self.system)
+    async def _renew(self, runners: list[Runner], started: float) -> None:
+        try:
+            claims = [(runner.key, runner.machine.fence) for runner in runners]
+            renewal = self.submit(lambda writer: writer.renew(self.db.owner, claims, self.settings.lease))
+            for runner in runners:
+                runner.post(m.Heartbeat())
+            await renewal
+            for runner, (_, fence) in zip(runners, claims, strict=True):
+                runner.post(m.Renewed(fence, started))
+        finally:
+            self._is_renewing = False
 
-    def observe(self, updates: list[Update]) -> None:
-        for update in updates:
-            for observer in self.settings.observers:
-                try:
-                    contextvars.Context().run(observer, update)
-                except Exception:
-                    system.log.exception("The observer %r failed", observer)
+    # Runs that a worker released while they wait, and whose workflows are still in memory
 
-    def close(self) -> None:
-        if self.is_open:
-            self._finalizer.detach()
-            self.store.close()
+    def _cache(self, runner: Runner) -> None:
+        is_async = runner.context.request.loop is not None
+        cache, most = self._cached[is_async], MOST_CACHED_TASKS if is_async else MOST_CACHED_THREADS
+        with self._lock:
+            evicted = [cache.pop(runner.key)] if runner.key in cache else []
+            cache[runner.key] = runner
+            if len(cache) > most:
+                evicted.append(cache.popitem(last=False)[1])
+        for each in evicted:
+            evict(each)
 
-    async def _patiently(self, work: Callable[[], T], patience: Callable[[], float]) -> T:
-        started = self.system.monotonic()
-        while True:
-            try:
-                return await self.offload(work)
-            except StoreError as error:
-                waited = self.system.monotonic() - started
-                if not error.transient or waited >= patience():
-                    raise
-            await self.pause(min(0.01 + waited / 4, 0.5))
+    def take_cached(self, request: Request) -> Runner | None:
+        """The runner that can go on with this request, if any. The caller must resume it or evict it."""
+        with self._lock:
+            runner = self._cached[request.loop is not None].pop(request.key, None)
+        if runner is None:
+            return None
+        before = runner.context.request
+        is_alike = (before.definition, before.loop, before.pool) == (request.definition, request.loop, request.pool)
+        if is_alike and not request.is_resident:
+            return runner
+        evict(runner)
+        return None
 
-    def _open(self, create: bool) -> None:
-        with self._opening:
-            if self.is_open:
-                return
-            _close_unused()
-            self.store = self.system.open_store(self.address, create=create)
-            self.owner = self.system.new_owner()
-            self.committer = Committer(
-                self.store,
-                later=self._commit_later,
-                clock=self.system.monotonic,
-                point=self.system.point,
-                on_outage=self.supervisor.report_outage,
-            )
-            # Closing takes locks, which a finalizer must not: it runs wherever the collector happens to.
-            self._finalizer = weakref.finalize(self, _unused.append, self.store)
-            self._finalizer.atexit = False
-            self.is_open = True
+    def cached_definition(self, key: Key) -> Definition | None:
+        runner = self._cached[False].get(key) or self._cached[True].get(key)
+        return runner.context.request.definition if runner else None
 
-    def _commit_later(self, delay: float, task: Callable[[], None]) -> None:
-        if delay:
-            self.system.later(delay, lambda: self.system.spawn(task))
-        else:
-            self.system.spawn(task)
+    def evict_all(self, pool: Pool) -> list[Runner]:
+        with self._lock:
+            runners = [each for cache in self._cached for each in cache.values() if each.context.request.pool is pool]
+        return self._evict(runners)
+
+    async def evict_stale(self) -> None:
+        """Let go of the workflows whose runs were ended or stopped elsewhere."""
+        with self._lock:
+            runners = {key: runner for cache in self._cached for key, runner in cache.items()}
+        heads = await self.read(lambda reader: reader.heads(list(runners))) if runners else {}
+        live = (Status.WAITING, Status.QUEUED, Status.RUNNING)
+        kept = {key for key, head in heads.items() if head.summary is not None and head.summary.status in live}
+        self._evict([runner for key, runner in runners.items() if key not in kept])
+
+    def _evict(self, runners: list[Runner]) -> list[Runner]:
+        with self._lock:
+            taken = [cache.pop(each.key) for each in runners for cache in self._cached if cache.get(each.key) is each]
+        for runner in taken:
+            evict(runner)
+        return taken
 
 
-_FIRST_OPEN_PATIENCE = 5.0
-_EXIT_PATIENCE = 2.0
+def evict(runner: Runner) -> None:
+    runner.post(m.StopRun(Stop.WAITING))
+
+
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-_unused: list[Store] = []
-
-
-def _close_unused() -> None:
-    while _unused:
-        _unused.pop().close()
 
 
 @atexit.register
 def _close_all() -> None:
     """Let interrupted runs record that they stopped, then leave each SQLite store whole in its one file."""
-    engines = [engine for engine in _engines if not engine.is_inherited]
+    engines = [engine for engine in _engines if not engine.db.is_inherited]
     until = time.monotonic() + _EXIT_PATIENCE
-    while time.monotonic() < until and any(engine.supervisor.is_winding_down() for engine in engines):
+    while time.monotonic() < until and any(each.machine.stop for engine in engines for each in engine.runners()):
         time.sleep(0.01)
     for engine in engines:
         engine.close()
-    _close_unused()
+    close_unused()
 
 
 def _after_fork() -> None:
-    _stamps.seed()
-    _unused.clear()
+    reseed_stamps()
     for engine in _engines:
-        engine.is_inherited = True
-        if engine.is_open:
-            engine._finalizer.detach()
+        engine.db.disown()
 
 
 if hasattr(os, "register_at_fork"):

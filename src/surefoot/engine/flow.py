@@ -8,7 +8,6 @@ A flow is an `async def` that awaits only a `Promise`, an `Either` or another fl
 """
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -16,66 +15,14 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from surefoot.core.errors import StoreError
 from surefoot.engine import system
 from surefoot.engine.context import note_store_fault
-from surefoot.engine.courier import courier_for
+from surefoot.engine.loop_queue import queue_for
+from surefoot.engine.promise import Promise
 
 T = TypeVar("T")
 P = ParamSpec("P")
+__all__ = ["Either", "Flow", "Promise", "awaitable", "block", "blocking", "drive", "first", "launch", "offload"]
+
 Flow = Coroutine[Any, Any, T]
-
-
-class Promise(Generic[T]):
-    """A value to come. Once it is settled, it stays so. Never settle one while holding a lock: flows run at once.
-
-    `start`, if set, is called by whoever first waits. Its argument says that the waiter's thread may do the work.
-    """
-
-    __slots__ = ("_callbacks", "_outcome", "done", "start")
-
-    def __init__(self, start: Callable[[bool], object] | None = None) -> None:
-        self.start = start
-        self.done = False
-        self._callbacks: list[Callable[[], object]] = []
-
-    def settle(self, value: Any = None, error: BaseException | None = None) -> None:
-        if not self.done:
-            self._outcome: tuple[Any, BaseException | None] = (value, error)
-            self.done = True
-            if self._callbacks:
-                self._notify()
-
-    def then(self, callback: Callable[[], object]) -> None:
-        self._callbacks.append(callback)
-        if self.done:
-            self._notify()
-
-    def forget(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(ValueError):
-            self._callbacks.remove(callback)
-
-    def _notify(self) -> None:
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop(0)  # atomic, so two racing threads never both call it
-            except IndexError:
-                return
-            callback()
-
-    def result(self) -> T:
-        value, error = self._outcome
-        if error is not None:
-            raise error
-        return value  # type: ignore[no-any-return]
-
-    def begin(self, inline: bool = False) -> "Promise[T]":
-        start, self.start = self.start, None
-        if start is not None:
-            start(inline)
-        return self
-
-    def __await__(self) -> Generator[Any, Any, T]:
-        if not self.done:
-            yield self
-        return self.result()
 
 
 class Either(Generic[T]):
@@ -105,6 +52,21 @@ async def first(*promises: Promise[Any], timeout: float | None = None, clock: sy
             timer.cancel()
         for promise in promises:
             promise.forget(wake)
+
+
+def offload(work: Callable[[], T], clock: system.System) -> Promise[T]:
+    """Blocking work: a blocking caller does it itself, and any other has it done on a thread."""
+    promise: Promise[T] = Promise(lambda inline: run() if inline else clock.offload(run))
+
+    def run() -> None:
+        try:
+            value = work()
+        except Exception as error:
+            promise.settle(None, error)
+        else:
+            promise.settle(value)
+
+    return promise
 
 
 def block(flow: Flow[T], clock: system.System | None = None) -> T:
@@ -152,18 +114,18 @@ async def drive(flow: Flow[T]) -> T:
 def _settled(promise: Promise[Any]) -> asyncio.Future[None]:
     loop = asyncio.get_running_loop()
     future = loop.create_future()
-    post = courier_for(loop).post
+    post = queue_for(loop).post
     promise.then(lambda: post(lambda: None if future.done() else future.set_result(None)))
     return future
 
 
 def launch(flow: Flow[T]) -> Promise[T]:
-    runner = _Runner(flow)
-    runner.resume()
-    return runner
+    launched = _Launched(flow)
+    launched.resume()
+    return launched
 
 
-class _Runner(Promise[T]):
+class _Launched(Promise[T]):
     __slots__ = ("flow",)
 
     def __init__(self, flow: Flow[T]) -> None:

@@ -1,4 +1,4 @@
-"""The one place where the runtime meets the clock, threads, the process table and the store's address.
+"""The one place where the engine meets the clock, threads, the process table and the store's address.
 
 The virtual clock, the crash test and the simulator each replace some of it.
 An app takes `current` when it first uses a store.
@@ -26,6 +26,7 @@ Task = Callable[[], object]
 
 _IDLE_THREAD_SECONDS = 10.0
 _READING_THREADS = 8
+_SPAWN_RETRY_SECONDS = 0.05
 
 
 class Awaited(Protocol):
@@ -60,7 +61,8 @@ class System:
         self._reads: deque[Task] = deque()
         self._readers = 0
         self._timers: list[tuple[float, bool, int, Timer]] = []
-        self._timers_changed = threading.Condition(threading.Lock())
+        self._timers_lock = threading.Lock()  # taken directly, since a `Condition` can be interrupted holding it
+        self._timers_changed = threading.Condition(self._timers_lock)
         self._timer_order = itertools.count()
         self._sweep_at = 1024
         self._has_timer_thread = False
@@ -94,13 +96,20 @@ class System:
         settled.acquire()
 
     def spawn(self, task: Task) -> None:
-        """Run a task on a daemon thread at once. It may block for ever."""
+        """Run a task on a daemon thread at once. It may block for ever. Raises if no thread can be started."""
         with self._lock:
             inbox = self._idle.pop() if self._idle else None
         if inbox is None:
             inbox = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=(inbox,), name="surefoot", daemon=True).start()
         inbox.put(task)
+
+    def spawn_soon(self, task: Task) -> None:
+        """As `spawn`, for work that others wait for: if the process is out of threads, keep trying."""
+        try:
+            self.spawn(task)
+        except (RuntimeError, MemoryError):
+            self.later(_SPAWN_RETRY_SECONDS, lambda: self.spawn_soon(task))
 
     def _serve(self, inbox: queue.SimpleQueue[Task]) -> None:
         while True:
@@ -117,12 +126,17 @@ class System:
 
     def offload(self, task: Task) -> None:
         """Run a short blocking task, such as a read, on one of a few threads."""
-        with self._lock:
-            self._reads.append(task)
-            if self._readers == _READING_THREADS:
-                return
-            self._readers += 1
-        self.spawn(self._serve_reads)
+        readers = self._readers
+        try:
+            with self._lock:
+                self._reads.append(task)
+                if self._readers >= _READING_THREADS:
+                    return
+                self._readers += 1
+            self.spawn_soon(self._serve_reads)
+        except BaseException:  # counting one too few only allows one more
+            self._readers = min(readers, self._readers)
+            raise
 
     def _serve_reads(self) -> None:
         while True:
@@ -138,18 +152,23 @@ class System:
 
     def at(self, when: float, task: Task, *, last: bool = False) -> Timer:
         """Run a task that never blocks at a monotonic time. `last` lets all else at that instant go first."""
+        if not self._has_timer_thread:
+            self.start_timers()
         timer = Timer(task)
-        with self._timers_changed:
+        with self._timers_lock:
             if len(self._timers) > self._sweep_at:
                 self._timers = sorted(entry for entry in self._timers if entry[3].task)
                 self._sweep_at = 1024 + 2 * len(self._timers)
             heapq.heappush(self._timers, (when, last, next(self._timer_order), timer))
             if self._timers[0][3] is timer:
                 self._timers_changed.notify()
-            is_first, self._has_timer_thread = not self._has_timer_thread, True
-        if is_first:
-            self.spawn(self._serve_timers)
         return timer
+
+    def start_timers(self) -> None:
+        """Their thread is also what tries again when no other can be started, so it is worth having early."""
+        if not self._has_timer_thread:
+            threading.Thread(target=self._serve_timers, name="surefoot timers", daemon=True).start()
+            self._has_timer_thread = True  # after a race there are two, which does no harm
 
     def _serve_timers(self) -> None:
         while True:
@@ -170,7 +189,7 @@ class System:
                 if not task():
                     return
 
-        self.spawn(poll)
+        self.spawn_soon(poll)
 
 
 class Pacer:
@@ -185,10 +204,15 @@ class Pacer:
         self._is_wanted = False
 
     def wake(self) -> None:
-        with self._lock:
-            was_polling, self._is_polling, self._is_wanted = self._is_polling, True, True
-        if not was_polling:
-            self._system.every(self._interval, self._poll)
+        was_polling = False
+        try:
+            with self._lock:
+                was_polling, self._is_polling, self._is_wanted = self._is_polling, True, True
+            if not was_polling:
+                self._system.every(self._interval, self._poll)
+        except BaseException:  # two pollers are better than none
+            self._is_polling = self._is_polling and was_polling
+            raise
 
     def _poll(self) -> bool:
         was_wanted, self._is_wanted = self._is_wanted, False
@@ -202,22 +226,22 @@ class Pacer:
             return self._is_polling
 
 
-TRIAL_FOLDER = os.environ.get("SUREFOOT_TRIAL_DIR")  # set by `surefoot crashtest`
 current = System()
-if TRIAL_FOLDER:
-    from surefoot.engine.trial import TrialSystem
 
-    current = TrialSystem(TRIAL_FOLDER)
+
+def install(system: System) -> None:
+    global current
+    current = system
 
 
 @contextlib.contextmanager
 def installed(system: System) -> Iterator[None]:
-    global current
-    previous, current = current, system
+    previous = current
+    install(system)
     try:
         yield
     finally:
-        current = previous
+        install(previous)
 
 
 if hasattr(os, "register_at_fork"):

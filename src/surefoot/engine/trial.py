@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from surefoot.engine.context import SCOPE
 from surefoot.engine.system import System
 
 NOT_YET_KNOWN = "-"  # the trial's folder, in an interpreter that imports Surefoot once and then forks for each trial
@@ -70,15 +71,12 @@ class TrialSystem(System):
     def now(self) -> float:
         return time.time() + self._orders.skip
 
-    def point(self, name: str, key: str = "", attempt: int = 0) -> None:
+    def point(self, name: str) -> None:
         """Wait for the harness, which either kills this process or hangs up."""
         if not self._orders.port:
             return
-        announcement = Announcement(name, key, attempt)
-        if name.startswith("before effect ") and not key:
-            from surefoot.api.inside import current
-
-            announcement.key, announcement.attempt = current().key, current().attempt
+        scope = SCOPE.get() if name.startswith("before effect ") else None
+        announcement = Announcement(name, scope.key, scope.number) if scope else Announcement(name)
         with socket.socket() as line:
             line.settimeout(None)
             line.connect(("127.0.0.1", self._orders.port))

@@ -1,6 +1,7 @@
 """A clock that moves only when a test moves it, under the production runtime with its real threads and store."""
 
 import asyncio
+import contextvars
 import heapq
 import itertools
 import threading
@@ -9,14 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.core.limits import Duration, seconds
-from surefoot.engine import loops
 from surefoot.engine.flow import block, drive, first
+from surefoot.engine.loop_hooks import Hooks
 from surefoot.engine.system import Awaited, System, Task, Timer, run_guarded
 from surefoot.store import open_store
 from surefoot.store.contract import Store
 
 _EXACT_SPAN = 120.0  # a longer advance takes `_COARSE_STEPS` steps, so that a day does not cost a day's polls
 _COARSE_STEPS = 200
+_TURNS_WHEN_UNHOOKED = 24
 _STUCK_SECONDS = 5.0  # real time after which a thread is taken to be blocked on something of its own
 
 
@@ -78,6 +80,9 @@ class VirtualClock(System):
 
     def uses_loop(self, loop: Any) -> None:
         self._loops.add(loop)
+
+    def start_timers(self) -> None:
+        """They run in `advance`."""
 
     def at(self, when: float, task: Task, *, last: bool = False) -> Timer:
         timer = Timer(task)
@@ -141,19 +146,29 @@ class VirtualClock(System):
 
 
 def _is_idle(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether nobody scheduled anything on the loop in a whole turn. One that cannot be hooked just gets many."""
     answered, had_work = threading.Event(), []
 
     def look() -> None:
-        had_work.append(bool(loops.ready(loop)))
+        hooks = Hooks.acquire(loop)
+        loop.call_soon(look_again, hooks, hooks.scheduled + 1 if hooks else _TURNS_WHEN_UNHOOKED)
+
+    def look_again(hooks: Hooks | None, count: int) -> None:
+        if hooks is None and count:
+            loop.call_soon(look_again, None, count - 1)
+            return
+        if hooks is not None:
+            had_work.extend([True] * (hooks.scheduled != count))
+            hooks.release()
         answered.set()
 
     if not loop.is_running():
         return True
     try:
-        loop.call_soon_threadsafe(look)
+        loop.call_soon_threadsafe(look, context=contextvars.Context())
     except RuntimeError:  # it has just closed
         return True
-    return not (answered.wait(_STUCK_SECONDS) and had_work[0])
+    return not (answered.wait(_STUCK_SECONDS) and had_work)
 
 
 class _Awaitable:

@@ -4,6 +4,8 @@ A store fault is retried here and nowhere else. A commit that failed may still h
 a write the committer looks for the last record that the write appended.
 """
 
+import logging
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -22,8 +24,8 @@ _READS = {*vars(Reader), "expect", "lock"}
 class Write:
     """An append, which gives whether it was stored, or a job, which runs inside the transaction.
 
-    A job may run more than once. If it raises, nothing that it wrote is kept. `done` gets the
-    result and the error, after the sync, on the committing thread. A `stubborn` write outlasts any outage.
+    A job may run more than once. If it raises, nothing that it wrote is kept. `done` gets the result and the error,
+    after the sync, on the committing thread, and again if it is interrupted. A `stubborn` write outlasts any outage.
     """
 
     __slots__ = ("done", "error", "key", "result", "stubborn", "witness", "work")
@@ -45,7 +47,11 @@ class Write:
 
 
 class Committer:
-    """Has no thread of its own: whoever calls `flush` first commits for everyone who is waiting."""
+    """Has no thread of its own: whoever calls `flush` first commits for everyone who is waiting.
+
+    That thread is the leader. It holds a token, which it may hand to another thread. Whatever interrupts a leader, the
+    batch stays in `_batch` until it is reported, and the token is handed on.
+    """
 
     def __init__(
         self,
@@ -55,7 +61,9 @@ class Committer:
         clock: Callable[[], float],
         point: Callable[[str], None],
         on_outage: Callable[[StoreError], None],
+        stall: float,
     ) -> None:
+        """A commit that takes `stall` seconds, retries included, counts as a sign that the store was down."""
         self.commits = 0
         self._store = store
         self._later = later
@@ -64,7 +72,12 @@ class Committer:
         self._on_outage = on_outage
         self._lock = threading.Lock()
         self._queue: list[Write] = []
-        self._has_leader = False
+        self._batch: list[Write] = []
+        self._is_synced = False
+        self._leader: object = None
+        self._stall = stall
+        self._trying_since: float | None = None
+        self._stalled_at = -math.inf
         self._failing_since: float | None = None
 
     def submit(self, write: Write) -> None:
@@ -73,79 +86,90 @@ class Committer:
             self._queue.append(write)
 
     def flush(self) -> None:
-        """Commit one batch on this thread, unless another thread is committing and so will get to it."""
-        if self._lead() and self._commit_batch():
-            self._later(0, self._drain)
+        """Commit one batch on this thread, unless another thread is committing and so will get to it.
 
-    def append_alone(self, append: Append) -> bool | None:
-        """Commit on this thread, skipping the queue, if nobody else is writing.
-
-        Unless it returns True, submit the append as a `Write`. After None it may be stored already, so set the witness.
+        Ctrl-C lands on the main thread, so that one commits only its own write.
         """
-        with self._lock:
-            if self._has_leader or self._queue:
-                return False
-            self._has_leader = True
+        token = object()
         try:
-            self._point("before commit")
-            [is_stored] = self._store.append((append,))
-            self._point("after commit")
-            self.commits += 1
-            return is_stored
-        except Exception:
-            return None
-        finally:
-            if self._keep_leading():
-                self._later(0, self._drain)
+            if self._lead(token):
+                is_shared = len(self._queue) > 1 and threading.current_thread() is threading.main_thread()
+                if is_shared or self._commit_batch(token):
+                    self._hand_over(token, 0)
+        except BaseException:
+            self._recover(token)
+            raise
 
     def flush_soon(self) -> None:
-        if self._lead():
-            self._later(0, self._drain)
-
-    def _lead(self) -> bool:
-        with self._lock:
-            if self._has_leader or not self._queue:
-                return False
-            self._has_leader = True
-            return True
-
-    def _drain(self) -> None:
-        while self._commit_batch():
-            pass
-
-    def _commit_batch(self) -> bool:
-        """Returns whether this thread is still the leader, with more to commit."""
-        with self._lock:
-            batch, self._queue = self._queue[:_BATCH], self._queue[_BATCH:]
-        started = self._clock()
+        token = object()
         try:
-            self._point("before commit")
-            self._commit_or_isolate(batch)
-            self._point("after commit")
-        except StoreError as error:
-            self._pause(batch, error, started)
-            return False
-        except BaseException:  # Ctrl-C on the leading thread: the others still need their commit
-            self._retry(batch, 0)
-            raise
-        self._failing_since = None
-        self.commits += 1
-        return self._report(batch)
-
-    def _report(self, batch: list[Write]) -> bool:
-        waiting = iter(batch)
-        try:
-            for write in waiting:
-                write.done(write.result, write.error)
+            if self._lead(token):
+                self._hand_over(token, 0)
         except BaseException:
-            self._later(0, lambda: self._drain() if self._report(list(waiting)) else None)
+            self._recover(token)
             raise
-        return self._keep_leading()
 
-    def _keep_leading(self) -> bool:
+    def seconds_since_stall(self) -> float:
+        now, since = self._clock(), self._trying_since
+        return 0.0 if since is not None and now - since >= self._stall else now - self._stalled_at
+
+    def _lead(self, token: object) -> bool:
         with self._lock:
-            self._has_leader = bool(self._queue)
-            return self._has_leader
+            if self._leader is None and (self._queue or self._batch):
+                self._leader = token
+            return self._leader is token
+
+    def _hand_over(self, token: object, delay: float) -> None:
+        self._later(delay, lambda: self._take_over(token))
+
+    def _take_over(self, token: object) -> None:
+        mine = object()
+        with self._lock:
+            if self._leader is not token:  # it was handed over twice
+                return
+            self._leader = mine
+        try:
+            while self._commit_batch(mine):
+                pass
+        except BaseException:
+            self._recover(mine)
+            raise
+
+    def _recover(self, token: object) -> None:
+        try:
+            if self._leader is token:
+                self._hand_over(token, 0.001)
+        except BaseException:
+            if self._leader is token:
+                self._leader = None  # the next flush goes on with the batch
+            raise
+
+    def _commit_batch(self, token: object) -> bool:
+        """Returns whether this thread is still the leader, with more to commit."""
+        if not self._batch:
+            with self._lock:
+                self._batch, self._queue, self._is_synced = self._queue[:_BATCH], self._queue[_BATCH:], False
+        if self._batch and not self._is_synced:
+            started = self._clock()
+            if self._trying_since is None:
+                self._trying_since = started
+            try:
+                self._point("before commit")
+                self._commit_or_isolate(self._batch)
+                self._point("after commit")
+            except StoreError as error:
+                self._pause(token, error, started)
+                return False
+            if (now := self._clock()) - self._trying_since >= self._stall:
+                self._stalled_at = now
+            self._is_synced, self._trying_since, self._failing_since = True, None, None
+            self.commits += 1
+        _report(self._batch)
+        with self._lock:
+            self._batch = []
+            if not self._queue:
+                self._leader = None
+            return self._leader is token
 
     def _commit_or_isolate(self, batch: list[Write]) -> None:
         """A lasting error may be one write's fault, and then must not fail those that share its commit."""
@@ -170,27 +194,31 @@ class Committer:
             for write, is_stored in zip(batch, self._store.append(appends), strict=True):
                 write.result = is_stored
 
-    def _pause(self, batch: list[Write], error: StoreError, started: float) -> None:
+    def _pause(self, token: object, error: StoreError, started: float) -> None:
         if self._failing_since is None:
             self._failing_since = started
         failing_for = self._clock() - self._failing_since
-        refused: list[Write] = []
-        if failing_for >= self._store.patience:
+        is_outage = failing_for >= self._store.patience
+        with self._lock:
+            waiting = self._batch + self._queue
+            refused = [write for write in waiting if not write.stubborn] if is_outage else []
+            self._batch, self._queue = [], [write for write in waiting if write.stubborn or not is_outage]
+        if is_outage:
             self._failing_since = None
-            with self._lock:
-                batch, self._queue = batch + self._queue, []
-            refused = [write for write in batch if not write.stubborn]
-            batch = [write for write in batch if write.stubborn]
-        self._retry(batch, min(0.01 + failing_for / 4, _LONGEST_PAUSE))
+        self._hand_over(token, min(0.01 + failing_for / 4, _LONGEST_PAUSE))
         for write in refused:
-            write.done(None, error)
-        if failing_for >= self._store.patience:
+            write.result, write.error = None, error
+        _report(refused)
+        if is_outage:
             self._on_outage(error)
 
-    def _retry(self, batch: list[Write], delay: float) -> None:
-        with self._lock:
-            self._queue[:0] = batch
-        self._later(delay, self._drain)
+
+def _report(batch: list[Write]) -> None:
+    for write in batch:
+        try:
+            write.done(write.result, write.error)
+        except Exception:
+            logging.getLogger("surefoot").exception("Reporting a commit failed")
 
 
 def _run(writer: Writer, batch: list[Write]) -> None:

@@ -1,10 +1,10 @@
 """What the handles of states and streams share: where they point, reading events, deleting and listing."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from surefoot.api.place import Place
+from surefoot.api.place import Home, Place
 from surefoot.api.streams import recorded, recovery
 from surefoot.api.streams.recorded import Job
 from surefoot.core import streams
@@ -15,16 +15,13 @@ from surefoot.engine.context import workflow_calls
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader, Writer
 
-if TYPE_CHECKING:
-    from surefoot.api.app import App
-
 
 class Target:
     """Made inside `app.using`, it keeps that scope. Made outside, as in a module, it follows the caller's."""
 
     __slots__ = ("app", "is_contended", "kind", "latest", "name", "pinned")
 
-    def __init__(self, app: "App", kind: str, name: str) -> None:
+    def __init__(self, app: Home, kind: str, name: str) -> None:
         self.app = app
         self.kind = kind
         self.name = check_id(name, f"name of the {kind}")

@@ -5,26 +5,25 @@ In workflow code a read is recorded, and a write commits together with the run's
 
 import contextvars
 import sys
-import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Raw
 
 from surefoot.core import codec, events, failures, patch
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Invalid, StoreError
-from surefoot.core.replay import Ticket
+from surefoot.core.messages import Append, Perform, Performed, Ticket
+from surefoot.core.ownership import blocking
+from surefoot.core.run import Call
 from surefoot.core.streams import Snapshot
-from surefoot.engine.context import SCOPE, workflow_calls
+from surefoot.engine.context import SCOPE, Recorder, RunContext, workflow_calls
 from surefoot.engine.engine import Engine
+from surefoot.engine.executors import Threads
 from surefoot.engine.flow import Flow
-from surefoot.engine.owner.calls import Calls
-from surefoot.engine.owner.invocation import Transaction
+from surefoot.engine.store_call import StoreCall
+from surefoot.engine.transaction import Draft, Transaction
 from surefoot.store.contract import Writer
-
-if TYPE_CHECKING:
-    from surefoot.engine.owner.execution import Execution
 
 T = TypeVar("T")
 Job = Callable[[Writer], T]
@@ -50,8 +49,8 @@ def detached(fn: Callable[..., T]) -> Callable[..., T]:
 
 async def write(engine: Engine, name: str, arguments: object, prepare: Prepare[T], key: Key | None = None) -> T:
     """`prepare` does the slow part outside the write lock, and gives the job to commit, which locks `key` first."""
-    if calls := workflow_calls():
-        return await calls.make(_Prepared(engine, name, arguments, prepare))  # type: ignore[no-any-return]
+    if workflow := workflow_calls():
+        return await workflow.make(_Prepared(engine, workflow.run, name, arguments, prepare))  # type: ignore[no-any-return]
     await engine.open(create=True)
     while True:
         job = await prepare()
@@ -71,63 +70,64 @@ async def read(
     engine: Engine, name: str, arguments: object, look: Callable[[], Flow[Any]], present: Callable[[Any], T]
 ) -> T:
     """`look` gives plain data, which is what a run records. `present` shapes it for the caller, also on replay."""
-    if calls := workflow_calls():
-        return await calls.make(_Read(engine, name, arguments, look, present))  # type: ignore[no-any-return]
+    if workflow := workflow_calls():
+        return await workflow.make(_Read(engine, workflow.run, name, arguments, look, present))  # type: ignore[no-any-return]
     return present(await look())
 
 
-class _Prepared(Transaction):
+class _Prepared(StoreCall):
     """Damage is no outcome to record: it blocks the run, and a retry makes the call again."""
 
-    def __init__(self, engine: Engine, name: str, arguments: object, prepare: Prepare[Any]) -> None:
-        super().__init__(engine, f"surefoot.{name}", arguments, self._do)
+    def __init__(self, engine: Engine, run: RunContext, name: str, arguments: object, prepare: Prepare[Any]) -> None:
+        # Each value in the arguments has been held to the limit already.
+        super().__init__(engine, run, f"surefoot.{name}", arguments, self._do, limit=sys.maxsize)
         self.number = 0
         self._prepare = prepare
         self._job: Job[object]
         self._damage: Blocked | None = None
 
-    def identify(self, arguments: object, limit: int) -> None:
-        super().identify(arguments, sys.maxsize)  # each value in them has been held to the limit already
-
-    async def perform(self, execution: "Execution", ticket: Ticket) -> None:
-        self.number = ticket.number
+    async def perform(self, task: Perform, run: RunContext, threads: Threads) -> Performed:
+        ticket, self.number = task.ticket, task.ticket.number
         await self._engine.open(create=True)
-        while await execution.clear_to_start(ticket):
-            try:
+        try:
+            if self._damage is None:
                 self._job = await self._prepare()
-            except StoreError:
-                raise
-            except Blocked as damage:
-                self._damage = damage
-            except Exception as error:
-                await execution.journal.write(
-                    events.Failed(ticket.number, ticket.site, failure=failures.capture(error))
-                )
-            else:
-                await execution.journal.write(joint=lambda writer: self._try(writer, execution, ticket))
-            if self._damage is not None:
-                execution.block(str(self._damage))
+                return await super().perform(task, run, threads)
+        except StoreError:
+            raise
+        except Blocked as damage:
+            self._damage = damage
+        except Exception as error:
+            failed = events.Failed(ticket.number, ticket.site, failure=failures.capture(error))
+            return Performed(ticket, Append([failed]))
+        return Performed(ticket, stop=blocking(str(self._damage)))
 
-    def _do(self, writer: Writer) -> object:
+    def _do(self, transaction: Transaction) -> object:
         self._damage = None
         try:
-            return self._job(writer)
+            return self._job(transaction.writer)
         except Blocked as damage:
             self._damage = damage
             raise Stale from None
 
-    def _try(self, writer: Writer, execution: "Execution", ticket: Ticket) -> list[events.Event]:
+    def commit(self, transaction: Transaction, own: Draft, ticket: Ticket) -> Sequence[events.Event]:
         try:
-            return self._commit(writer, execution, ticket)
+            return super().commit(transaction, own, ticket)
         except Stale:
             return []
 
 
 class _Read(_Prepared):
     def __init__(
-        self, engine: Engine, name: str, arguments: object, look: Callable[[], Flow[Any]], present: Callable[[Any], Any]
+        self,
+        engine: Engine,
+        run: RunContext,
+        name: str,
+        arguments: object,
+        look: Callable[[], Flow[Any]],
+        present: Callable[[Any], Any],
     ) -> None:
-        super().__init__(engine, name, arguments, self._record)
+        super().__init__(engine, run, name, arguments, self._record)
         self._look = look
         self._present = present
 
@@ -135,9 +135,9 @@ class _Read(_Prepared):
         found = await self._look()
         return lambda writer: found
 
-    def decode(self, value: Raw) -> Any:
+    def decode(self, value: Raw, call: Call) -> Any:
         try:
-            return self._present(super().decode(value))
+            return self._present(super().decode(value, call))
         except Blocked as misfit:
             raise Invalid(str(misfit)) from None  # a result that cannot be read blocks its run
 
@@ -145,9 +145,6 @@ class _Read(_Prepared):
 class _Seen(NamedTuple):
     call: int
     boxed: patch.Value  # the value under one key, so that any value can be patched
-
-
-_last_seen: "weakref.WeakKeyDictionary[Calls, dict[object, _Seen]]" = weakref.WeakKeyDictionary()
 
 
 class ValueRead(_Prepared):
@@ -158,7 +155,7 @@ class ValueRead(_Prepared):
 
     def __init__(
         self,
-        calls: Calls,
+        workflow: Recorder,
         engine: Engine,
         name: str,
         subject: tuple[str, ...],
@@ -166,10 +163,10 @@ class ValueRead(_Prepared):
         look: Callable[[], Flow[Snapshot[Any]]],
         shape: Callable[[Any], Any] = lambda plain: plain,
     ) -> None:
-        super().__init__(engine, name, [*subject, at], self._record)
+        super().__init__(engine, workflow.run, name, [*subject, at], self._record)
         self._shape = shape
-        self._history = calls.execution.history
-        self._seen = _last_seen.setdefault(calls, {})
+        self._run = workflow.run
+        self._seen: dict[object, _Seen] = workflow.memo
         self._subject = subject
         self._look = look
 
@@ -180,11 +177,11 @@ class ValueRead(_Prepared):
         record = {"call": self.number, "revision": found.revision, "since": base.call, "patch": changes}
         return lambda writer: record
 
-    def decode(self, value: Raw) -> Snapshot[Any]:
+    def decode(self, value: Raw, call: Call) -> Snapshot[Any]:
         records = [codec.decode(value)]
         base = self._seen.get(self._subject, _Seen(0, {}))
         while (since := records[-1]["since"]) not in (0, base.call):
-            outcome = self._history.run.calls[since].outcome
+            outcome = self._run.run.calls[since].outcome
             assert outcome is not None
             records.append(codec.decode(outcome.value))
         draft = patch.Draft(base.boxed if since else {})

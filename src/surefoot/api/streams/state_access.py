@@ -15,7 +15,7 @@ from surefoot.core.listing import Head
 from surefoot.core.patch import Value
 from surefoot.core.state import Change, Position
 from surefoot.engine.context import workflow_calls
-from surefoot.engine.engine import new_stamp
+from surefoot.engine.transaction import new_stamp
 from surefoot.store.contract import Append, Reader, Writer
 
 Outcome = tuple[int, Any]  # the revision, and the total if it was an `add`

@@ -13,7 +13,7 @@ from surefoot.core import patch, state
 from surefoot.core.errors import Conflict
 from surefoot.core.listing import Head
 from surefoot.core.state import Change, Position
-from surefoot.engine.engine import new_stamp
+from surefoot.engine.transaction import new_stamp
 
 _FREE_TRIES = 2
 _MOST_HOLDS = 3

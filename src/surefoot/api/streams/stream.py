@@ -17,8 +17,9 @@ from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid
 from surefoot.core.streams import ANY, Expect, Snapshot
 from surefoot.engine.context import workflow_calls
-from surefoot.engine.engine import Engine, new_stamp
+from surefoot.engine.engine import Engine
 from surefoot.engine.flow import awaitable, block, blocking, drive
+from surefoot.engine.transaction import new_stamp
 from surefoot.store.contract import Append, Reader, Writer
 
 T = TypeVar("T")

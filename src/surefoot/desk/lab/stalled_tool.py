@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from surefoot.core import commands, events, moves, supervision
 from surefoot.core.events import Event, Site
 from surefoot.core.moves import Move, Policy
-from surefoot.core.supervision import Action, Vitals
+from surefoot.core.supervision import Action, Progress
 from surefoot.core.updates import PLACE_BITS, FeedItem
 from surefoot.desk.lab.experiment import ON_OFF, Chosen, Experiment, Outcome, Setting
 from surefoot.desk.lab.model import ModelRun, stored
@@ -26,7 +26,7 @@ class _Body:
     call: int
     attempt: int
     returns_at: int | None
-    vitals: Vitals
+    progress: Progress
 
 
 class _Worker:
@@ -70,9 +70,9 @@ class _Worker:
 
     def _supervise(self) -> None:
         for body in self._awaited():
-            action = supervision.decide(self._policy, body.vitals, self._now)
+            action = supervision.decide(self._policy, body.progress, self._now)
             if action is Action.WARN:
-                body.vitals.warned = True
+                body.progress.warned = True
                 self._write(events.Stalled(body.call, attempt=body.attempt))
             elif action is Action.RETRY:
                 self._write(events.GaveUp(body.call, attempt=body.attempt, why="stall"))
@@ -98,8 +98,8 @@ class _Worker:
         earlier = call.attempts if call else []
         tool_needs = _LATER_ATTEMPT_NEEDS if earlier else _FIRST_ATTEMPT_NEEDS[self._chosen["tool"]]
         needs = tool_needs if _CALLS[number] == "tool" else _REPORT_NEEDS
-        vitals = Vitals(now, now, may_retry=all(each.gave_up != "stall" for each in earlier), announced=True)
-        self._bodies.append(_Body(number, len(earlier) + 1, needs and now + needs, vitals))
+        progress = Progress(now, now, may_retry=all(each.gave_up != "stall" for each in earlier), announced=True)
+        self._bodies.append(_Body(number, len(earlier) + 1, needs and now + needs, progress))
         site = None if call else Site("step", _CALLS[number], "", 1)
         self._write(events.Began(number, site, attempt=len(earlier) + 1, at=now, deadline=self._policy.deadline))
 

@@ -1,13 +1,13 @@
 """Replays stored runs against today's code, and says which of them a deploy would block.
 
-Each history is copied to a scratch store and given to the production replay, under an owner that starts nothing.
+Each history is given to the production machine, whose commands to write or to start anything are not carried out.
 """
 
 import asyncio
 import contextlib
 import contextvars
-import dataclasses
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,29 +15,30 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from surefoot.api.app import App
 from surefoot.api.place import Place
-from surefoot.core import chain, events
-from surefoot.core.chain import Record
-from surefoot.core.errors import Blocked, NotFound
+from surefoot.core import chain, events, scheduling
+from surefoot.core import messages as m
+from surefoot.core.errors import Blocked, NewerRelease, NotFound
 from surefoot.core.listing import Head
-from surefoot.core.moves import Move
-from surefoot.core.replay import Ticket
+from surefoot.core.machine import RunMachine
+from surefoot.core.ownership import Options, failing
+from surefoot.core.phases import Stop
+from surefoot.core.run import Run
 from surefoot.core.status import ENDED, Status
 from surefoot.engine import system
-from surefoot.engine.courier import courier_for
-from surefoot.engine.engine import Engine
-from surefoot.engine.flow import Promise, drive, first, launch
+from surefoot.engine.context import RunContext
+from surefoot.engine.executors import Threads
+from surefoot.engine.flow import Promise, drive, first
 from surefoot.engine.history import History
-from surefoot.engine.owner.conductor import Conductor
-from surefoot.engine.owner.execution import Execution
-from surefoot.engine.owner.halts import Halt, Unwind
-from surefoot.engine.owner.request import Request
+from surefoot.engine.mailbox import Mailbox
+from surefoot.engine.request import Request
+from surefoot.engine.workflow import Unwind, Workflow
 from surefoot.store import open_store, paging
-from surefoot.store.contract import Append, Query, Reader, Store, Writer
+from surefoot.store.contract import Query, Reader, Store
 
 Verdict = Literal["fits", "blocked", "not checked"]
 
 _AT_ONCE = 64  # a mismatch in an async workflow shows only as silence, so those waits are made to overlap
-_LOOK_SECONDS = 0.01
+_LOOK_SECONDS = 0.02
 _SPARE_SECONDS = 5.0
 _refused: contextvars.ContextVar[list[str]] = contextvars.ContextVar("surefoot.refused")
 
@@ -63,20 +64,18 @@ def check_runs(
         query = Query(tenant, "run", statuses=[status.value for status in wanted])
         heads = source.read(lambda reader: list(paging.all_heads(reader.search, query)))[::-1]
         with tempfile.TemporaryDirectory(prefix="surefoot-") as folder, _disarmed(app, folder) as scratch:
-            patience = timeout or app._settings.replay_timeout
-            settings = dataclasses.replace(app._settings, observers=(), replay_timeout=patience)
-            with contextlib.closing(Engine(scratch, settings)) as engine:
-                return asyncio.run(_Rehearsal(app, source, engine).replay_all(heads))
+            options = Options(math.inf, timeout or app._settings.replay_timeout, True, False, False)
+            return asyncio.run(_Rehearsal(app, source, scratch, options).replay_all(heads))
 
 
 class _Rehearsal:
-    def __init__(self, app: App, source: Store, engine: Engine) -> None:
+    def __init__(self, app: App, source: Store, scratch: str, options: Options) -> None:
         self._app = app
         self._source = source
-        self._engine = engine
+        self._scratch = scratch
+        self._options = options
 
     async def replay_all(self, heads: list[Head]) -> list[Replayed]:
-        await drive(self._engine.open(create=True))
         found: dict[int, Replayed] = {}
         waiting = enumerate(heads)
 
@@ -91,94 +90,92 @@ class _Rehearsal:
         return [found[index] for index in sorted(found)]
 
     async def _replay(self, head: Head) -> tuple[Verdict, str]:
-        engine, history = self._engine, History(self._engine, head.key)
         try:
-            records = self._source.read(lambda reader: _until_its_end(reader, History(engine, head.key)))
+            run = self._source.read(lambda reader: _before_its_end(reader, head))
         except Blocked as damage:
             return "blocked", str(damage)
-        await drive(engine.commit(lambda writer: _copy_and_claim(writer, history, records)))
-        history.committed()
-        start = history.run.start
+        except NewerRelease as newer:
+            return "not checked", str(newer)
+        start = run.start
         definition, kind = self._app._registry.get(start.workflow), "effect" if start.once else "workflow"
         if definition is None or definition.kind != kind:
             return "blocked", f"the app has no {kind} named {start.workflow!r}. After a rename, keep the old name="
         if not start.portable:
             return "not checked", "it takes an argument, such as self, that only its caller can supply"
         context, refused = contextvars.Context(), list[str]()
-        context.run(self._app._using.set, Place(self._app, engine.address, head.key.tenant))
+        context.run(self._app._using.set, Place(self._app, self._scratch, head.key.tenant))
         context.run(_refused.set, refused)
-        request = Request(engine, head.key, definition, None, context)
-        request.loop = asyncio.get_running_loop() if definition.is_async else None
-        verdict = await _play(_DryExecution(request, history, engine.system.monotonic()))
+        request = Request(head.key, definition, None, context, asyncio.get_running_loop())
+        options = self._options._replace(is_async=definition.is_async)
+        verdict = await _DryRunner(request, run, options, self._app._settings.max_value_bytes).play()
         if refused:
             return "not checked", f"it calls {refused[0]} from a thread of its own, where no history answers"
         return verdict
 
 
-def _until_its_end(reader: Reader, history: History) -> list[Record]:
-    """The verified history, less the events from the one that ended the run."""
-    run = history.load(reader).run
-    records = list(paging.records(reader, history.key, 0, history.link.revision))
-    if run.end is None:
-        return records
-    ending = events.TYPE_NAMES[events.Claimed if run.start.once else events.Finished]
-    return records[: max(at for at, body, _ in records if chain.decode_envelope(body).type == ending) - 1]
+def _before_its_end(reader: Reader, head: Head) -> Run:
+    """The verified run, less the events from the one that ended it, as a new owner would have it."""
+    history, now = History(head.key).load(reader), system.current.now()
+    if history.run.end is not None:
+        envelopes = [chain.decode_envelope(body) for _, body, _ in paging.records(reader, head.key)]
+        ending = events.TYPE_NAMES[events.Claimed if history.run.start.once else events.Finished]
+        history = History(head.key)
+        for envelope in envelopes[: max(at for at, each in enumerate(envelopes) if each.type == ending)]:
+            history.fold(events.unwrap(envelope), envelope.time)
+    if history.run.owner is not None:
+        history.fold(events.OwnerLost(since=now), now)
+    history.fold(scheduling.claim(history.run, "a check"), now)
+    return history.run
 
 
-def _copy_and_claim(writer: Writer, history: History, records: list[Record]) -> None:
-    engine = history.engine
-    writer.append([Append(history.key, "run", chain.origin(history.key), records)])
-    if history.lock(writer).run.owner is not None:
-        history.record(events.OwnerLost(since=engine.system.now()))
-    history.record(events.Claimed(owner=engine.owner, fence=history.run.fence + 1))
-    history.save(writer, engine.settings.lease)
+class _DryRunner:
+    """Carries out only the commands that are addressed to the workflow."""
 
+    def __init__(self, request: Request, run: Run, options: Options, max_value_bytes: int) -> None:
+        self._system = system.current
+        self._longest = 3 * options.replay_timeout + _SPARE_SECONDS
+        self._machine = RunMachine(run, options, self._system.monotonic())
+        self._mailbox = Mailbox(self._handle, lambda _: None, lambda error: self._mailbox.post(failing(error)))
+        self._context = RunContext(request, run, self._mailbox.post, "", max_value_bytes)
+        self._workflow = Workflow(self._context, Threads(self._system))
+        self._verdict: Promise[m.StopRun | None] = Promise()
+        self._unwound: Promise[None] = Promise()
 
-class _DryExecution(Execution):
-    """Hands over recorded results, and wants no call that has none."""
+    async def play(self) -> tuple[Verdict, str]:
+        clock, until = self._system, self._system.monotonic() + self._longest
+        self._mailbox.post(m.Begin())
+        self._workflow.start()
+        while not self._verdict.done and clock.monotonic() < until:
+            await drive(first(self._verdict, timeout=_LOOK_SECONDS, clock=clock))
+            self._mailbox.post(m.Tick())
+        is_judged = self._verdict.done
+        self._mailbox.post(m.Abort(m.StopRun(Stop.DRAINED)))
+        await drive(first(self._unwound, timeout=_SPARE_SECONDS, clock=clock))
+        if not is_judged:
+            return "not checked", f"its replay was still going after {self._longest:g} s. Raise --timeout"
+        stop = self._verdict.result()
+        if stop and stop.blocked:
+            return "blocked", stop.blocked.reason
+        if stop and stop.error is not None and not isinstance(stop.error, Unwind):
+            return "blocked", f"its replay ended with {type(stop.error).__name__}: {stop.error}"
+        return "fits", ""
 
-    def wants(self, ticket: Ticket, move: Move | float = Move.START) -> bool:
-        if ticket.waiter is None:  # a blocking call, which is where this history ends
-            self.halt(Halt.DRAINED)
-        return False
-
-    def is_played(self) -> bool:
-        """Whether every recorded call is matched, and every recorded result has been handed to an await."""
-        calls = self.calls
-        if calls is None or (calls.handover.courier or self.request.loop) is None:
-            return False  # a plain `def` shows it by returning, or by making a call that has no result
-        with self.mutex:
-            turn = calls.replay.next_turn(self.history.run, calls.handover.timer.recorded_turns)
-            return not (calls.replay.unmatched or turn)
-
-    def turn_taken(self) -> Promise[None]:
-        """Settled once the workflow's loop has run the await that got the last result, which reads it."""
-        assert self.calls is not None
-        taken: Promise[None] = Promise()
-        courier = self.calls.handover.courier or courier_for(asyncio.get_running_loop())
-        courier.post(lambda: courier.post(taken.settle))
-        return taken
-
-
-async def _play(execution: _DryExecution) -> tuple[Verdict, str]:
-    clock, longest = execution.engine.system, 2 * execution.engine.settings.replay_timeout + _SPARE_SECONDS
-    until, was_played = clock.monotonic() + longest, False
-    launch(Conductor(execution).conduct())
-    while not execution.stopping.done and clock.monotonic() < until:
-        await drive(first(execution.stopping, timeout=_LOOK_SECONDS, clock=clock))
-        if was_played := execution.is_played():
-            await drive(first(execution.stopping, execution.turn_taken(), timeout=_SPARE_SECONDS, clock=clock))
-            break
-    has_stopped, error = execution.stopping.done, execution.error
-    execution.halt(Halt.DRAINED)
-    await drive(first(execution.done, timeout=_SPARE_SECONDS, clock=clock))
-    if execution.blocked is not None:
-        return "blocked", execution.blocked.reason
-    if error is not None and not isinstance(error, Unwind):
-        return "blocked", f"its replay ended with {type(error).__name__}: {error}"
-    if not (has_stopped or was_played):
-        return "not checked", f"its replay was still going after {longest:g} s. Raise --timeout"
-    return "fits", ""
+    def _handle(self, input: object) -> None:
+        machine, workflow = self._machine, self._workflow
+        was_replayed = type(input) is m.Idle and not machine.is_replaying
+        commands = machine.handle(input, self._system.now(), self._system.monotonic())
+        self._context.update(machine.run, machine.stop_reason)
+        # The last result counts as played only once the code has read it: it is idle, blocked in a new call, or done.
+        is_blocked = type(input) is m.Ticket and input.caller is m.Caller.OWN_THREAD and not machine.is_replaying
+        is_answered = any(type(command) is m.Deliver for command in commands)
+        if machine.stop or was_replayed or (is_blocked and not is_answered) or type(input) is m.WorkflowEnded:
+            self._verdict.settle(machine.stop)
+        if type(input) is m.WorkflowEnded:
+            self._unwound.settle()
+        for command in commands:
+            workflow.carry_out(command)
+        if type(input) is m.Tick and workflow.host is not None:
+            workflow.host.idle_soon()
 
 
 # Workflow code can also reach a body from a thread, where no replay stands in the way.

@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from surefoot.engine import courier, system
+from surefoot.engine import loop_queue, system
 from surefoot.engine.system import Awaited, System, Task, Timer
 from surefoot.proof.simulator.threads import Ended, Thread, Threads
 from surefoot.store.contract import Store
@@ -90,7 +90,7 @@ class World:
                     with contextlib.suppress(Exception):  # its `finally` blocks have no loop to wait on
                         task.get_coro().close()
             process.loop.close()
-            courier._couriers.pop(process.loop, None)  # what it never delivered would keep the loop for ever
+            loop_queue.forget(process.loop)  # what it never delivered would keep the loop for ever
 
 
 class Process(System):
@@ -170,6 +170,9 @@ class Process(System):
             due = max(when, self.world.time) + self.world.latency()
             self.world.schedule(due, lambda: timer.task and timer.task(), self)
         return timer
+
+    def start_timers(self) -> None:
+        """They run from the world's queue."""
 
     def every(self, interval: float, task: Callable[[], bool]) -> None:
         self.later(interval, lambda: task() and self.every(interval, task))  # type: ignore[func-returns-value]

@@ -1,0 +1,345 @@
+"""The workflow's side of a run's machine: matches its calls, and gives it results and timers in the order of the log.
+
+A task gets the next turn only once the workflow is idle. Otherwise two results that were far apart live would arrive
+together on replay, and a race could come out differently.
+"""
+
+import math
+from collections.abc import Sequence
+
+from surefoot.core import events, replay
+from surefoot.core.events import CallEvent, Event, Site
+from surefoot.core.messages import Append, AskIdle, Caller, Deliver, FireTimer, Refuse, Ticket
+from surefoot.core.outbox import Outbox
+from surefoot.core.ownership import Options, Ownership, blocking
+from surefoot.core.replay import Replay
+from surefoot.core.run import Call, Outcome, Turn
+from surefoot.core.timers import Timer, Timers
+
+_RIDE_SECONDS = 1.0  # how long a firing waits for another write before it gets one of its own
+_LONGEST_UNSEEN_TIMER = 3600.0
+_MOST_HURRIED = 1000
+
+
+class Delivery:
+    def __init__(self, own: Ownership, outbox: Outbox, options: Options) -> None:
+        self._own = own
+        self._outbox = outbox
+        self._options = options
+        self._replay = Replay(own.run)
+        self._records_timers = own.run.start.rules >= 2
+        self._held_back: list[Event] = []  # nothing is written until the history is matched
+        self._last_new: Site | None = None
+        self._jobs = 0
+        self._is_asked = False
+        self._flush_at = math.inf
+        self._hurried: int | None = None  # how many timers were fired early to get a stuck replay going
+        self._mismatch = ""  # as it stood before they were
+        self.unmatched = self._replay.unmatched
+        self.blocked_in: Ticket | None = None  # the call that the workflow's own thread is waiting in
+        self.is_idle = False  # as of the input in hand
+        self.has_loop = False
+        self.sees_timers = True
+
+    def begin(self) -> None:
+        own = self._own
+        self._timers = Timers(own.now - own.run.began, own.run.timers_from or own.now)
+        self.resume(())
+
+    def resume(self, news: Sequence[Event], known: int = 0) -> None:
+        """The run was claimed. Other owners may have made calls since revision `known`."""
+        own = self._own
+        touched = {event.call: own.run.calls[event.call] for event in news if isinstance(event, CallEvent)}
+        self._replay.expect(call for call in touched.values() if call.revision > known)
+        self._epoch = own.now - own.monotonic
+        self._was_replaying = bool(own.run.calls or own.run.turns)
+        self._advanced()
+
+    @property
+    def is_replaying(self) -> bool:
+        turn = self._replay.next_turn(self._own.run)
+        return bool(self.unmatched) or (turn is not None and turn.revision <= self._own.claim_revision)
+
+    def played(self) -> int | None:
+        """How many turns the workflow has been given, unless that is all of them or it is still replaying."""
+        is_behind = self._replay.next_turn(self._own.run) is not None and not self.is_replaying
+        return self._replay.played(self._own.run) if is_behind else None
+
+    def synced(self, placed: int) -> None:
+        self._replay.synced(placed)
+
+    # Calls
+
+    def match(self, ticket: Ticket) -> Call | None:
+        """Returns the call, if it is on record."""
+        self._replay.match(ticket)
+        call = self._own.run.calls.get(ticket.number)
+        if ticket.spec.kind == "note":
+            self._note(ticket, call)
+            return call
+        self._replay.wait(ticket)
+        if call is None:
+            self._last_new = ticket.site
+        else:
+            self._advanced()
+        detaches = call.detaches if call else 0
+        if ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited):
+            self._held_back.append(events.Attached(ticket.number))
+        if ticket.caller is Caller.OWN_THREAD:
+            self.blocked_in = ticket
+            if (call is not None or self.unmatched) and not self._fits_here(ticket, call):
+                self._block(ticket.site)
+        if self._held_back:
+            self._write_held()
+        return call
+
+    def _fits_here(self, ticket: Ticket, call: Call | None) -> bool:
+        """A blocking call cannot wait for the workflow to make other calls, or for its turn."""
+        if call is not None and ticket.nth < call.detaches:
+            return False
+        if call is None or call.outcome is None or not call.awaited:
+            return self._awaits_only_threads()
+        return self.has_loop or self._replay.is_next(self._own.run, ticket)
+
+    def _awaits_only_threads(self) -> bool:
+        return all(site.threaded for site in self.unmatched.values())
+
+    def _note(self, ticket: Ticket, call: Call | None) -> None:
+        spec, is_early = ticket.spec, call is None and not self._awaits_only_threads()
+        if call is not None and call.outcome is not None:
+            self._advanced()
+            self._outbox.send(Deliver(ticket, call.outcome))
+        elif is_early and len(spec.unnoted):
+            self._outbox.send(Deliver(ticket, Outcome(spec.unnoted)))
+        elif is_early and not self.has_loop:
+            self._block(ticket.site)
+            self._outbox.send(Refuse(ticket))
+        else:
+            self._held_back.append(events.Noted(ticket.number, ticket.site, value=spec.note))
+            self._outbox.send(Deliver(ticket, Outcome(spec.note)))
+        self._write_held()
+
+    def _write_held(self) -> None:
+        """A step may act on a noted value, and a wait on a signal that a cancel gave back, so they are synced first."""
+        if self._held_back and not self.unmatched and self._own.stop is None:
+            held, self._held_back = self._held_back, []
+            placed = sum(type(event) is events.Detached and event.turn is not None for event in held)
+            self._outbox.write(Append(held, placed=placed, is_barrier=True))
+
+    def answer(self, number: int) -> None:
+        """Nothing more will be done about the call. If a thread is blocked in it, give it the outcome or refuse it."""
+        ticket = self._replay.waiting.get(number)
+        if ticket is None or ticket.caller is Caller.TASK:
+            return
+        own = self._own
+        call = own.run.calls.get(number)
+        self._replay.take(ticket)
+        is_own = ticket is self.blocked_in
+        if is_own:
+            self.blocked_in = None
+        if own.stop is not None or call is None or call.outcome is None:
+            self._outbox.send(Refuse(ticket))
+        elif is_own and self.has_loop and call.ended is not None:
+            self._timers.delivered(own.now - call.ended, is_result=True)
+            self._outbox.send(Deliver(ticket, call.outcome, call, call.ended))
+        else:
+            self._outbox.send(Deliver(ticket, call.outcome, call))
+
+    def cancel(self, ticket: Ticket) -> None:
+        """The workflow cancelled an await. That is part of its history."""
+        run = self._own.run
+        call = run.calls.get(ticket.number)
+        if call is None or ticket.nth >= call.detaches:
+            turn = None if self.unmatched else self._replay.place(run)
+            self._held_back.append(events.Detached(ticket.number, ticket.site, turn))
+        self._replay.cancel(ticket)
+        self._write_held()
+        self._advanced()
+
+    def refuse_all(self) -> None:
+        for ticket in list(self._replay.waiting.values()):
+            self._replay.take(ticket)
+            self._outbox.send(Refuse(ticket))
+        self.blocked_in = None
+
+    def check_complete(self, ending: events.Finished) -> None:
+        if self.unmatched:
+            how = f"the workflow raising {ending.failure}" if ending.failure else "the workflow's end"
+            self._block(self._last_new or how)
+
+    def _block(self, found: Site | str) -> None:
+        reason = self._mismatch or replay.mismatch(self._replay.expected(self._own.run), found)
+        self._own.begin_stop(blocking(reason))
+
+    # Timers
+
+    def use_loop(self, is_hooked: bool) -> None:
+        self.has_loop, self.sees_timers, self._is_asked = True, is_hooked, False
+        self._advanced()
+
+    def set_timer(self, handle: object, label: str, length: float | None) -> None:
+        self._jobs += length is None
+        self._timers.set(handle, label, length, self._steady())
+
+    def cancel_timer(self, handle: object) -> None:
+        self._timers.remove(handle)
+
+    def end_job(self, handle: object) -> None:
+        self._jobs -= 1
+        self._timers.end_job(handle, self._steady())
+
+    def _steady(self) -> float:
+        return self._epoch + self._own.monotonic
+
+    def _next_timer(self, turn: Turn | None) -> tuple[float, Timer] | None:
+        """The next timer to fire without the history's word, and in how many seconds.
+
+        In a replay that is one which the history lacks, as when a loop polls more often this time. It fires only if
+        the replay cannot go on without it, and after its full length.
+        """
+        if not self._timers.pending:
+            return None
+        if self._records_timers and turn is None and not self.unmatched:
+            found = self._timers.earliest()
+        elif self._records_timers and self._is_busy_in_a_thread() and self._own.monotonic < self._gives_up_at(turn):
+            found = None
+        else:
+            found = self._timers.earliest_here()
+        return found and (0.0 if self._hurried is not None else found[0] - self._steady(), found[1])
+
+    def _is_busy_in_a_thread(self) -> bool:
+        return self._jobs > 0 and self._jobs > sum(
+            each.caller is Caller.OTHER_THREAD for each in self._replay.waiting.values()
+        )
+
+    # Turns
+
+    def review(self, is_idle: bool) -> bool:
+        """Give the workflow its next turn if it `is_idle`, or ask to be told when it is. True if it may rest."""
+        self.is_idle = is_idle
+        turn = self._replay.next_turn(self._own.run)
+        if not self.has_loop or self.blocked_in is not None:
+            return turn is None and not self.unmatched
+        if turn is not None and not is_idle:
+            self.ask_idle()
+            return False
+        if turn is not None:
+            if self._play():
+                return self.review(False)
+            turn = self._replay.next_turn(self._own.run)
+        delay, timer = self._next_timer(turn) or (math.inf, None)
+        if timer is None:
+            if is_idle and self._hurried is not None:
+                self._block("")
+        elif delay > 1e-6:
+            self._outbox.wake_by(self._own.monotonic + delay)
+        elif is_idle:
+            self._fire_unrecorded(timer, is_live=turn is None and not self.unmatched)
+            return self.review(False)
+        else:
+            self.ask_idle()
+            return False
+        return turn is None and not self.unmatched
+
+    def ask_idle(self) -> None:
+        if not self._is_asked:
+            self._is_asked = True
+            self._outbox.send(AskIdle())
+
+    def went_idle(self) -> None:
+        self._is_asked = False
+
+    def _play(self) -> bool:
+        """Play the next turn on record, if the workflow is ready for it."""
+        run, timers = self._own.run, self._timers
+        while (turn := self._replay.next_turn(run)) and not (self.unmatched and self._replay.overdue(turn)):
+            is_old = turn.revision <= self._own.claim_revision
+            lateness = self._own.now - turn.time if is_old else 0.0
+            if not turn.timer:
+                ticket = self._replay.waiting.get(turn.call)
+                call = run.calls[turn.call]
+                if turn.is_cancel or not ticket or ticket.nth != turn.nth or ticket.caller is not Caller.TASK:
+                    return False
+                assert call.outcome is not None
+                self._replay.take(ticket)
+                timers.delivered(lateness, is_result=True)
+                self._outbox.send(Deliver(ticket, call.outcome, call, turn.time))
+            elif (timer := timers.pending.get(turn.timer)) is None:
+                timers.miss(turn.timer)
+                self._replay.pass_timer()
+                continue
+            elif timer.length < math.inf:
+                self._replay.pass_timer()
+                self._fire(timer, turn.time, lateness)
+            else:
+                return False
+            if is_old:
+                self._advanced()
+            return True
+        return False
+
+    def _fire_unrecorded(self, timer: Timer, is_live: bool) -> None:
+        own = self._own
+        if self._hurried is not None:
+            self._hurried += 1
+            if self._hurried > _MOST_HURRIED:
+                self._block("")
+        elif is_live and self._records_timers:
+            if not self._outbox.has_riders:
+                self._flush_at = own.monotonic + _RIDE_SECONDS
+            self._outbox.ride(events.Fired(timer=timer.id, at=own.now, turn=self._replay.place(own.run)))
+        self._fire(timer, own.now, 0.0)
+
+    def _fire(self, timer: Timer, time: float, lateness: float) -> None:
+        self._timers.remove(timer.handle)
+        self._timers.delivered(lateness, is_result=False)
+        self._outbox.send(FireTimer(timer.handle, time))
+
+    # Resting
+
+    @property
+    def has_timers(self) -> bool:
+        return bool(self._timers.pending)
+
+    def next_due(self) -> float:
+        """When the next timer is due, by the wall clock."""
+        delay, _ = self._next_timer(None) or (math.inf, None)
+        return self._own.now + delay
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether a replay would bring back all that the idle workflow is waiting for."""
+        return self.sees_timers and not self._jobs and (self._records_timers or not self._timers.pending)
+
+    # A replay that is stuck. A `def` workflow is judged call by call, but tasks and threads can only be waited for.
+
+    def _advanced(self) -> None:
+        self._advanced_at, self._hurried, self._mismatch = self._own.monotonic, None, ""
+
+    def _gives_up_at(self, turn: Turn | None) -> float:
+        patience = self._options.replay_timeout * (1 if self._hurried is None else 2)
+        return self._advanced_at + patience + (turn.lasted if turn else 0.0)
+
+    def tick(self) -> None:
+        own = self._own
+        if self._outbox.has_riders and own.monotonic >= self._flush_at:
+            self._outbox.flush_riders()
+        self._was_replaying = self.is_replaying
+        if own.stop is not None or not (self._options.is_async or self._replay.waiting) or not self._was_replaying:
+            return
+        if own.monotonic < self._gives_up_at(self._replay.next_turn(own.run)) or self._is_busy_in_a_thread():
+            return
+        is_on_a_timer = not self.sees_timers or bool(self._timers.pending)
+        is_recorded = self._records_timers and self.sees_timers
+        history_took = min(own.run.latest - own.run.created + 1, _LONGEST_UNSEEN_TIMER)
+        if is_on_a_timer and not is_recorded and own.monotonic - self._advanced_at < history_took:
+            return  # an unrecorded timer takes its full time again
+        found = self._last_new or "no further call"
+        if is_on_a_timer and is_recorded and self._hurried is None:  # a long sleep may have been added to the code
+            self._mismatch, self._hurried = replay.mismatch(self._replay.expected(own.run), found), 0
+        else:
+            self._block(found)
+
+    @property
+    def wants_ticks(self) -> bool:
+        return self._outbox.has_riders or self._was_replaying

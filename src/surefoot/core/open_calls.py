@@ -1,0 +1,238 @@
+"""The calls of one run that have no outcome yet, and the next thing to do about each.
+
+An open call is always in one of three states. It is busy: a write, a body or a `Perform` will come back to it. It is
+held: something about the whole run keeps calls from starting. Or it is resting: until a time, a signal or a child.
+"""
+
+import math
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from surefoot.core import events, failures, moves
+from surefoot.core.attempts import Attempts
+from surefoot.core.delivery import Delivery
+from surefoot.core.errors import NotApplied
+from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
+from surefoot.core.messages import Append, Perform, Performed, StopRun, Ticket
+from surefoot.core.moves import Move, Policy
+from surefoot.core.outbox import Outbox
+from surefoot.core.ownership import Ownership
+from surefoot.core.phases import STOPS, Stop
+from surefoot.core.run import Call, outlives_await
+
+_CLOCK_CHECK_SECONDS = 60.0
+
+
+class _Open(Struct, eq=False):
+    ticket: Ticket
+    intended: int = 0  # the attempt whose intent was written, and whose body is yet to start
+    has_looked: bool = False  # at its child, in this ownership
+
+
+class OpenCalls:
+    def __init__(self, own: Ownership, outbox: Outbox, delivery: Delivery, attempts: Attempts) -> None:
+        self._own = own
+        self._outbox = outbox
+        self._delivery = delivery
+        self._attempts = attempts
+        self._on_child: dict[RunRef, set[int]] = {}
+        self.open: dict[int, _Open] = {}
+        self.held: dict[int, None] = {}
+        self.resting: dict[int, float] = {}  # until when, by the wall clock
+
+    def add(self, ticket: Ticket) -> None:
+        call = self.open[ticket.number] = _Open(ticket)
+        self._advance(call)
+
+    def written(self, append: Append, is_permitted: bool) -> None:
+        if (call := self.open.get(append.call)) is not None:
+            if not is_permitted and append.renews_from is None:
+                call.intended = 0
+            self._advance(call)
+
+    def performed(self, done: Performed) -> None:
+        call = self.open.get(done.ticket.number)
+        if call is None:  # the run was aborted
+            return
+        call.has_looked = done.ticket.number in self._own.run.children
+        if done.stop is not None:
+            self._own.begin_stop(done.stop)
+        if done.write is None:
+            self._advance(call)
+        else:
+            self._outbox.write(structs.replace(done.write, call=done.ticket.number))
+
+    def hear(self, news: Iterable[Event]) -> None:
+        """Look again at the calls that these events concern."""
+        for event in news:
+            if isinstance(event, CallEvent):
+                self.revisit([event.call])
+            elif type(event) is events.Nudged:
+                self.revisit(self._on_child.pop(event.child, ()))
+            if type(event) is events.Signalled or type(event) is events.Detached:
+                waits = self._own.run.waits
+                self.revisit(number for number in self.resting if number in waits and self._own.run.inbox)
+
+    def revisit(self, numbers: Iterable[int]) -> None:
+        for number in list(numbers):
+            if number in self.held or number in self.resting:
+                self.held.pop(number, None)
+                self.resting.pop(number, None)
+                self._advance(self.open[number])
+
+    def revisit_all(self) -> None:
+        self.revisit([*self.held, *self.resting])
+
+    def tick(self) -> None:
+        self.revisit(number for number, until in self.resting.items() if until <= self._own.now)
+        if self.resting:
+            self._wake_at(min(self.resting.values()))
+
+    def release_held(self) -> None:
+        """Calls that are settling an unknown effect wait only for the replay, and the others for that effect too."""
+        if not self._delivery.unmatched and not self._outbox.barriers:
+            run = self._own.run
+            self.revisit(self.held if moves.may_start(run) else self.held.keys() & run.troubled.keys())
+
+    # The next thing to do
+
+    def _advance(self, open: _Open) -> None:
+        ticket, own = open.ticket, self._own
+        call, policy = own.run.calls.get(ticket.number), ticket.spec.policy
+        if open.intended:
+            assert policy is not None and call is not None
+            self._send(open, call, policy)
+        elif (call is not None and call.outcome is not None) or not self._is_wanted(ticket, call):
+            self._close(ticket)
+        elif self._delivery.unmatched or self._outbox.barriers:
+            self.held[ticket.number] = None
+        elif policy is not None:
+            self._advance_work(open, call, policy)
+        elif (saw := own.run.stuck_on.get(ticket.spec.child)) is not None:  # type: ignore[arg-type]
+            own.begin_stop(StopRun(Stop.PARKED if saw == "unknown" else Stop.BLOCKED))
+            self._close(ticket)
+        elif not moves.may_start(own.run):
+            self._hold(ticket)
+        elif ticket.spec.kind in ("wait", "sleep"):
+            self._advance_wait(ticket, call)
+        else:
+            child = ticket.spec.child
+            is_awaited = child in own.run.awaiting
+            if child is not None and is_awaited and open.has_looked:
+                self._on_child.setdefault(child, set()).add(ticket.number)
+                self._rest(ticket, math.inf)
+            else:
+                self._outbox.send(Perform(ticket, call, is_awaited=is_awaited))
+
+    def _is_wanted(self, ticket: Ticket, call: Call | None) -> bool:
+        own = self._own
+        if own.stop is None:
+            return not (ticket.cancelled or own.has_returned) or outlives_await(ticket.site.kind)
+        may_settle = STOPS[own.stop.reason].unknown_effects != "leave" and not own.is_interrupted
+        return may_settle and call is not None and call.is_unknown and not self._delivery.unmatched
+
+    def _close(self, ticket: Ticket) -> None:
+        del self.open[ticket.number]
+        self._delivery.answer(ticket.number)
+
+    def _hold(self, ticket: Ticket) -> None:
+        """Wait for an unknown effect. If a blocking call has the loop that settling needs, stop and replay instead."""
+        self.held[ticket.number] = None
+        if self._delivery.blocked_in is not None and self._delivery.has_loop:
+            self._own.begin_stop(StopRun(Stop.PARKED if self._own.run.cancelled_at is None else Stop.CANCELLED))
+
+    def _rest(self, ticket: Ticket, until: float) -> None:
+        self.resting[ticket.number] = until
+        self._wake_at(until)
+
+    def _wake_at(self, until: float) -> None:
+        """An alarm ignores the wall clock, which may be set or may run on while the machine sleeps."""
+        delay = max(until - self._own.now, 0.001)
+        self._outbox.wake_by(self._own.monotonic + min(delay, max(_CLOCK_CHECK_SECONDS, delay / 4)))
+
+    def _write(self, event: CallEvent) -> None:
+        self._outbox.write(Append((event,), event.call))
+
+    # Steps and effects
+
+    def _advance_work(self, open: _Open, call: Call | None, policy: Policy) -> None:
+        own, ticket = self._own, open.ticket
+        move = moves.next_move(own.run, call, policy, own.now)
+        if move is Move.START and not moves.may_start(own.run):
+            self._hold(ticket)
+        elif move is Move.START or move is Move.RESEND:
+            self._start(open, call, policy)
+        elif not isinstance(move, Move):
+            if own.stop is not None and STOPS[own.stop.reason].unknown_effects != "settle":
+                self._close(ticket)
+            else:
+                self._rest(ticket, move)
+        elif move is Move.ASK:
+            self._outbox.send(Perform(ticket, call))
+        elif move is Move.CLEAR:
+            assert call is not None
+            self._write(events.Settled(call.number, attempt=len(call.attempts), outcome="not_applied"))
+        elif move is Move.FAIL:
+            assert call is not None
+            failure = next(each.failure for each in reversed(call.attempts) if each.failure)
+            self._write(events.Failed(call.number, failure=failure))
+        else:
+            own.begin_stop(StopRun(Stop.PARKED if move is Move.PARK else Stop.BLOCKED))
+            self._close(ticket)
+
+    def _start(self, open: _Open, call: Call | None, policy: Policy) -> None:
+        own, ticket = self._own, open.ticket
+        number = len(call.attempts) + 1 if call else 1
+        if ticket.site.kind == "effect":
+            intent, is_first = ticket.spec.intent, number == 1
+            open.intended = number
+            self._write(
+                structs.replace(
+                    intent,
+                    call=ticket.number,
+                    site=None if call else ticket.site,
+                    attempt=number,
+                    key=moves.next_key(own.run, call, ticket.site),
+                    arguments=intent.arguments if is_first else ABSENT,
+                    schema=intent.schema if is_first else ABSENT,
+                )
+            )
+        elif own.monotonic >= own.lease_until:
+            self._outbox.write(Append(call=ticket.number, renews_from=own.monotonic))
+        else:
+            self._attempts.start(ticket, policy, number, _may_retry_stall(call), "", ABSENT)
+
+    def _send(self, open: _Open, call: Call, policy: Policy) -> None:
+        """The intent is synced, but its commit may have been held up. So every condition is checked again."""
+        own, ticket, number = self._own, open.ticket, open.intended
+        is_wanted = own.stop is None or (own.stop.reason is Stop.PARKED and not own.is_interrupted)
+        if is_wanted and own.monotonic >= own.lease_until:
+            self._outbox.write(Append(call=ticket.number, renews_from=own.monotonic))
+            return
+        open.intended = 0
+        if is_wanted and own.run.cancelled_at is None and moves.may_send(own.run, call, policy, own.now):
+            assert call.intent is not None
+            may_retry = _may_retry_stall(call)
+            self._attempts.start(ticket, policy, number, may_retry, call.intent.key, own.run.arguments_of(call))
+        else:
+            unsent = failures.capture(NotApplied("This attempt was called off before it was sent."))
+            self._write(events.Raised(call.number, attempt=number, verdict="void", failure=unsent))
+
+    # Waits and sleeps
+
+    def _advance_wait(self, ticket: Ticket, call: Call | None) -> None:
+        own, spec = self._own, ticket.spec
+        if call is None or call.waiting is None:
+            until = None if spec.seconds is None else own.now + spec.seconds
+            self._write(structs.replace(spec.waiting, call=ticket.number, site=ticket.site, until=until))
+        elif own.run.inbox and (signal := own.run.signal_for(call)):
+            self._outbox.send(Perform(ticket, call, signal))
+        elif call.waiting.until is not None and call.waiting.until <= own.now:
+            self._write(events.Woke(ticket.number))
+        else:
+            self._rest(ticket, math.inf if call.waiting.until is None else call.waiting.until)
+
+
+def _may_retry_stall(call: Call | None) -> bool:
+    return call is None or all(each.gave_up != "stall" for each in call.attempts[call.round_start :])

@@ -1,0 +1,217 @@
+"""Takes a run as far as a request can: creates it, claims it, waits for its owner, or finds that it has ended."""
+
+import contextlib
+
+from surefoot.core import events, scheduling
+from surefoot.core.chain import Key
+from surefoot.core.errors import Blocked, Conflict, StoreError
+from surefoot.core.events import Event, RunRef
+from surefoot.core.phases import Stop
+from surefoot.core.run import Run
+from surefoot.core.scheduling import Claimant, Next
+from surefoot.core.status import ENDED, STUCK, Status, damaged, status_of
+from surefoot.engine.engine import Engine, evict
+from surefoot.engine.history import History
+from surefoot.engine.request import Binding, Request
+from surefoot.engine.runner import Claim, Runner
+from surefoot.engine.transaction import Draft, Transaction
+from surefoot.engine.writer import Forestalled
+from surefoot.store.contract import Reader, Writer
+
+_OWNER_CHECK_SECONDS = 0.25
+
+
+def create(transaction: Transaction, key: Key, binding: Binding, store_id: str, parent: RunRef | None = None) -> Draft:
+    """Queue a run under this id, unless the same call already has."""
+    draft = transaction.lock(key)
+    draft.history.refuse_if_pruned()
+    if draft.history.exists:
+        binding.check(draft.run)
+    else:
+        draft.record(binding.started(store_id, key, parent))
+    return draft
+
+
+def missing_child(key: Key) -> Blocked:
+    return Blocked(
+        f"its child run {key.name!r} is missing from the store, and starting it afresh could repeat its effects. "
+        "Restore it from a backup or an export."
+    )
+
+
+async def advance(engine: Engine, request: Request) -> History | None:
+    """Returns the run once it has ended or cannot go on, or None if the request was abandoned first."""
+    await engine.open(create=True)
+    claims = _Claims(engine, request)
+    try:
+        return await claims.advance()
+    except Blocked as damage:
+        if damage.revision is not None:
+            with contextlib.suppress(StoreError):
+                await engine.commit(lambda writer: _list_as_damaged(writer, request.key, damage))  # noqa: F821
+        raise
+    finally:
+        claims.close()
+
+
+class _Claims:
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._engine = engine
+        self._request = request
+        self._is_first_look = True
+        self._cached: Runner | None = None
+
+    def _begin(self) -> None:
+        self._cached = self._engine.take_cached(self._request)
+        self._news: list[Event] = []
+        if self._cached is None:
+            self._history = History(self._request.key)
+        else:
+            self._history = self._cached.history.fork(lambda run, event, time: self._news.append(event))
+
+    def close(self) -> None:
+        if self._cached is not None:
+            evict(self._cached)
+        if self._request.pool is not None:
+            self._request.pool.dismiss_suspect(self._request.key)
+
+    async def advance(self) -> History | None:
+        engine, request = self._engine, self._request
+        self._begin()
+        # In a burst of calls most runs are new, and one shared commit is cheaper than a read for each.
+        may_create = request.binding is not None and not request.must_exist
+        is_blind = may_create and request.definition.kind == "workflow" and engine.db.is_reading
+        while not request.abandoned.done:
+            step = Next.CREATE if is_blind else await engine.read(self._look)
+            claim = None
+            if step is Next.LEAVE:
+                return self._history
+            if step is Next.WAIT:
+                revision = self._history.link.revision
+                await engine.watcher.changed(request.key, revision, _OWNER_CHECK_SECONDS, request.abandoned)
+            elif (claim := await self._take(step)) is Next.LEAVE:
+                return self._history
+            elif isinstance(claim, Claim):
+                if history := await self._run(claim):
+                    return history
+                self._begin()
+            self._is_first_look, is_blind = self._is_first_look and is_blind and not claim, False
+        return None
+
+    def _look(self, reader: Reader) -> Next:
+        key = self._request.key
+        return self._decide(self._history.catch_up(reader, reader.heads([key]).get(key)), reader)
+
+    def _decide(self, history: History, reader: Reader) -> Next:
+        request = self._request
+        history.refuse_if_pruned()
+        if not history.exists and request.must_exist:
+            raise missing_child(request.key)
+        if not history.exists:
+            return Next.CREATE if request.binding else Next.LEAVE
+        if request.binding is not None:
+            request.binding.check(history.run)
+        is_owner_lost = self._engine.db.owner_lost(history, reader) is not None
+        return scheduling.next_step(history.run, self._claimant(history.run), is_owner_lost, self._engine.system.now())
+
+    def _claimant(self, run: Run) -> Claimant:
+        request, has_arguments = self._request, self._request.binding is not None
+        effects = [request.definition.registry.get(call.site.name) for call in run.unknown_calls()]
+        may_have_lookup = not effects or any(effect is None or effect.lookup for effect in effects)
+        return Claimant(
+            has_arguments,
+            request.is_resident,
+            is_calling_again=self._is_first_look and request.has_caller,
+            has_lookup=self._is_first_look and has_arguments and may_have_lookup,
+            is_woken=self._is_first_look and request.is_woken,
+        )
+
+    async def _take(self, step: Next) -> Claim | Next | None:
+        """None if the store has changed, and needs another look."""
+        engine, request = self._engine, self._request
+        at = engine.system.monotonic()
+        if step is Next.CREATE and request.definition.kind == "effect":
+            # The run is created by its intent's commit, so that a lone effect costs two like any other.
+            opening, foreseen = self._opening(), History(request.key)
+            for event in opening:
+                foreseen.fold(event, engine.system.now())
+            return Claim(self._history, foreseen.run, at, opening=opening)
+        draft, outcome = await engine.transact(self._create if step is Next.CREATE else self._claim, request.key)
+        if draft is not None:
+            self._news += draft.news
+            self._history = draft.history
+        return Claim(self._history, self._history.run, at, self._news) if outcome is Next.CLAIM else outcome
+
+    def _opening(self) -> list[Event]:
+        assert self._request.binding is not None
+        started = self._request.binding.started(self._engine.store.id, self._request.key)
+        return [started, events.Claimed(owner=self._engine.db.owner, fence=1)]
+
+    def _create(self, transaction: Transaction) -> tuple[Draft | None, Next | None]:
+        if transaction.writer.lock(self._request.key) is not None:  # it is left unread
+            return None, None
+        draft = transaction.lock_own(self._history)
+        draft.record(*self._opening())
+        draft.hold(self._engine.settings.lease)
+        return draft, Next.CLAIM
+
+    def _claim(self, transaction: Transaction) -> tuple[Draft | None, Next | None]:
+        engine, request = self._engine, self._request
+        draft = transaction.lock_own(self._history)
+        if self._decide(draft.history, transaction.writer) is not Next.CLAIM:
+            return None, None
+        if lost := engine.db.owner_lost(draft.history, transaction.writer):
+            draft.record(lost)
+        claimant = self._claimant(draft.run)
+        draft.record(*scheduling.before_claim(draft.run, claimant))
+        if draft.run.owner is not None or not scheduling.can_advance(draft.run, claimant, engine.system.now()):
+            return draft, Next.LEAVE
+        pool = None if request.is_resident else request.pool
+        if pool is not None and scheduling.is_suspect(draft.run) and not pool.admit_suspect(request.key):
+            return draft, Next.LEAVE
+        draft.record(scheduling.claim(draft.run, engine.db.owner))
+        draft.hold(engine.settings.lease)
+        return draft, Next.CLAIM
+
+    async def _run(self, claim: Claim) -> History | None:
+        """Returns the run if it has gone as far as this request can take it."""
+        engine, request = self._engine, self._request
+        runner, self._cached = self._cached, None
+        # A retry, or a person's word, changes what the history means to a workflow that is in the middle of it.
+        fits = runner is not None and runner.history.run.timers_from == claim.run.timers_from
+        if runner is not None and fits and await runner.resume(request, claim):
+            engine.add(runner)
+        else:
+            if runner is not None:
+                evict(runner)
+            runner = Runner(engine.db, engine.threads, request, claim)
+            engine.add(runner)
+            runner.start()
+        try:
+            await runner.answered
+        except Forestalled:
+            return None
+        return self._verdict(runner, claim.run.fence)
+
+    def _verdict(self, runner: Runner, fence: int) -> History | None:
+        request, reason, run = self._request, runner.machine.stop_reason, runner.machine.run
+        if reason is Stop.LOST and request.has_caller and not run.start.once:
+            raise Conflict(
+                f"This process lost ownership of run {run.ref.id!r}: it held fence {fence}, its lease lapsed "
+                f"and the run is now at fence {run.fence}. It started nothing further. Call again to get the result.",
+                expected=fence,
+                found=run.fence,
+            )
+        if reason is Stop.INTERRUPTED or reason is Stop.DRAINED:
+            request.drain()
+        status = status_of(run)
+        is_suspended = status is Status.WAITING and not request.is_resident
+        has_gone_far = reason is not Stop.LOST and (status in ENDED or status in STUCK or is_suspended)
+        return runner.history if has_gone_far and runner.history.exists else None
+
+
+def _list_as_damaged(writer: Writer, key: Key, damage: Blocked) -> None:
+    """Nothing can be appended to a damaged history, but its listing can say so."""
+    head = writer.lock(key)
+    if head is not None:
+        writer.summarize(key, damaged(head.summary, str(damage)))

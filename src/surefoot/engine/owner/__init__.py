@@ -1,1 +1,0 @@
-"""Drives a run that this process has claimed. Start at `obtain`."""

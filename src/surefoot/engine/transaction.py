@@ -1,0 +1,191 @@
+"""Writes to runs inside one transaction of the store: their events, their listings, and messages to their watchers."""
+
+import contextlib
+import random
+from collections.abc import Callable, Sequence
+
+from surefoot.core import chain, commands, events, status, updates
+from surefoot.core.chain import Envelope, Key
+from surefoot.core.errors import Blocked, NewerRelease, NotFound
+from surefoot.core.events import Event, RunRef
+from surefoot.core.run import Run
+from surefoot.core.status import ENDED, status_of, summarize
+from surefoot.core.updates import Update
+from surefoot.engine.history import History, run_key
+from surefoot.engine.snapshots import Snapshots
+from surefoot.engine.system import System
+from surefoot.store.contract import Append, Reader, Writer
+
+OwnerCheck = Callable[[History, Reader], events.OwnerLost | None]
+
+_stamps = random.Random()  # not the module's own generator, which programs seed
+reseed_stamps = _stamps.seed
+
+
+def new_stamp() -> int:
+    return _stamps.getrandbits(48)
+
+
+def fold_observed(history: History, event: Event, time: float) -> list[Update]:
+    before = status_of(history.run) if history.exists else None
+    history.fold(event, time)
+    return updates.from_event(history.run, event, time, before, status_of(history.run))
+
+
+class Draft:
+    """A locked run. `record` folds events into it at once, and the transaction stores them when it ends."""
+
+    def __init__(self, history: History, system: System, is_observed: bool, news: list[Event]) -> None:
+        self.history = history
+        self.news = news  # for its owner: the events found and added
+        self.updates: list[Update] = []
+        self.lease: float | None = None
+        self._system = system
+        self._is_observed = is_observed
+        self._staged: list[Envelope] = []
+        self._findings = len(history.run.findings) if history.exists else 0
+
+    @property
+    def run(self) -> Run:
+        return self.history.run
+
+    @property
+    def is_dirty(self) -> bool:
+        return bool(self._staged)
+
+    @property
+    def new_findings(self) -> list[str]:
+        return self.run.findings[self._findings :] if self.history.exists else []
+
+    def record(self, *new: Event) -> None:
+        for event in new:
+            time = self._system.now()
+            self._staged.append(events.wrap(event, time, new_stamp()))
+            self.news.append(event)
+            if self._is_observed:
+                self.updates += fold_observed(self.history, event, time)
+            else:
+                self.history.fold(event, time)
+
+    def hold(self, lease: float) -> None:
+        """The run was claimed: start its lease."""
+        self.lease = lease
+
+    def save(self, writer: Writer) -> bool:
+        """Returns whether a worker should take the run now."""
+        history = self.history
+        records, self._staged = chain.seal(history.link, self._staged), []
+        writer.append([Append(history.key, "run", history.link, records)])
+        history.stored(chain.link_of(records[-1]))
+        summary = summarize(history.run)
+        writer.summarize(history.key, summary, self.lease)
+        return summary.due == 0
+
+
+class Transaction:
+    """Made anew for each try, so a rollback leaves nothing to undo."""
+
+    def __init__(
+        self, writer: Writer, system: System, snapshots: Snapshots, owner_lost: OwnerCheck, is_observed: bool
+    ) -> None:
+        self.writer = writer
+        self.system = system
+        self.drafts: dict[Key, Draft] = {}
+        self.owned: Key | None = None  # the draft that its owner will go on changing
+        self.revisions: dict[Key, int] = {}  # of the runs that were written
+        self.due: set[Key] = set()  # those that a worker should take now
+        self._spoken_for: set[Key] = set()
+        self._snapshots = snapshots
+        self._owner_lost = owner_lost
+        self._is_observed = is_observed
+
+    def lock(self, key: Key, known: History | None = None) -> Draft:
+        """The run may not exist. `known` spares reading what it holds."""
+        if key not in self.drafts:
+            history = self._snapshots.read(self.writer, key, self.writer.lock(key), known)
+            self.drafts[key] = Draft(history, self.system, self._is_observed, [])
+        return self.drafts[key]
+
+    def lock_own(self, known: History) -> Draft:
+        """For the run's owner, or one who would be. The store must go on from `known`."""
+        news: list[Event] = []
+        history = known.fork(lambda run, event, time: news.append(event))
+        history.catch_up(self.writer, self.writer.lock(known.key))
+        self.owned = known.key
+        draft = self.drafts[known.key] = Draft(history, self.system, self._is_observed, news)
+        return draft
+
+    def existing(self, key: Key, known: History | None = None) -> Draft:
+        draft = self.lock(key, known)
+        draft.history.required()
+        return draft
+
+    def fence_off(self, draft: Draft) -> Draft:
+        """Record it if the run's owner is gone, so that its attempts count as over."""
+        if draft.history.key != self.owned and (lost := self._owner_lost(draft.history, self.writer)):
+            draft.record(lost)
+        return draft
+
+    def cancel(self, root: Draft, by: str) -> None:
+        """Cancel a run and all that descend from it, past those that have ended. One merely waited on is left alone."""
+        root.record(*commands.cancel(root.run, by))
+        parents, seen = [root], {root.run.ref}
+        while parents:
+            run = parents.pop().run
+            for ref in [call.child for call in run.calls.values() if call.child and call.child not in seen]:
+                with contextlib.suppress(Blocked, NotFound, NewerRelease):
+                    child = self.existing(run_key(ref))
+                    if child.run.start.parent == run.ref and ref not in seen:
+                        seen.add(ref)
+                        parents.append(child)
+                        if status_of(self.fence_off(child).run) not in ENDED:
+                            child.record(*commands.cancel(child.run, by))
+
+    def save(self) -> None:
+        """Store what was recorded, and tell the runs that wait on those that changed, and so on up."""
+        while dirty := [draft for draft in self.drafts.values() if draft.is_dirty]:
+            for draft in dirty:
+                told = _news_for(draft.run)
+                if told:
+                    draft.record(events.Told(watchers=[watcher.by for watcher in told]))
+                key = draft.history.key
+                if draft.save(self.writer) and key not in self._spoken_for:
+                    self.due.add(key)
+                self.revisions[key] = draft.history.link.revision
+                for watcher in told:
+                    self._nudge(watcher, draft.run.ref)
+
+    def _nudge(self, watcher: events.Watched, child: RunRef) -> None:
+        key, nudge = run_key(watcher.by), events.Nudged(child=child)
+        if key not in self.drafts and self._nudge_by_head(key, nudge, watcher.portable):
+            return
+        with contextlib.suppress(NotFound, Blocked, NewerRelease):
+            if child in (parent := self.existing(key)).run.awaiting:
+                parent.record(nudge)
+
+    def _nudge_by_head(self, key: Key, nudge: events.Nudged, is_portable: bool) -> bool:
+        """A parent with a thousand children has a long history, and each of them ends. So it is not read."""
+        head, now = self.writer.lock(key), self.system.now()
+        if head is None or head.summary is None or head.summary.status in ENDED:
+            return True
+        summary = status.nudged(head.summary, is_portable, now)
+        if summary is None:
+            return False
+        records = chain.seal(head.link, [events.wrap(nudge, now, new_stamp())])
+        self.writer.append([Append(key, "run", head.link, records)])
+        self.writer.summarize(key, summary)
+        self.revisions[key] = records[-1][0]
+        if summary.owner is None:
+            self.due.add(key)
+        return True
+
+    def leave_to_caller(self, key: Key) -> None:
+        """Whoever made this run is about to claim it, so no worker need be woken for it."""
+        self._spoken_for.add(key)
+
+
+def _news_for(run: Run) -> Sequence[events.Watched]:
+    if not run.watchers:
+        return ()
+    now = status_of(run)
+    return [watcher for watcher in run.watchers.values() if commands.is_news(now, watcher.saw)]

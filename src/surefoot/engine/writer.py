@@ -1,0 +1,181 @@
+"""An owner's writes to its run, in order, with at most one commit in flight.
+
+Events that leave the run's listing as it is are appended on the known head, with no read. If that fails because someone
+else has appended, or if the listing changes, the same writes go through a transaction that catches up first. Either
+way `moves.permits` judges each event against the head that it follows, and that one check is also the fence.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from surefoot.core import chain, events, feed, fold, moves
+from surefoot.core import messages as m
+from surefoot.core.errors import Conflict
+from surefoot.core.events import Event
+from surefoot.core.updates import FeedItem
+from surefoot.engine.database import Database
+from surefoot.engine.history import History
+from surefoot.engine.transaction import Draft, Transaction, fold_observed, new_stamp
+from surefoot.store.committer import Write
+from surefoot.store.contract import Append, Writer
+
+Job = Callable[[Transaction, Draft], Sequence[Event]]
+
+
+class Batch(Struct, eq=False):
+    writes: list[m.Append]
+    append: Append | None = None  # if it needs no transaction
+    time: float = 0.0
+
+
+class Landed(Struct):
+    """The committer's answer, on its way through the runner's mailbox."""
+
+    batch: Batch
+    result: Any
+    error: BaseException | None
+
+
+class Forestalled(Conflict):
+    """Another caller created the run first."""
+
+
+class RunWriter:
+    def __init__(
+        self,
+        db: Database,
+        history: History,
+        fence: int,
+        post: Callable[[Landed], None],
+        opening: Sequence[Event] = (),
+        is_behind: bool = False,
+    ) -> None:
+        """`opening` creates the run, as part of the first commit."""
+        self.history = history
+        self._db = db
+        self._fence = fence
+        self._post = post
+        self._opening = opening
+        self._pending: list[m.Append] = []
+        self._in_flight: Batch | None = None
+        self._broken: BaseException | None = None
+        self._is_behind = is_behind  # someone else has appended
+        self._has_committed = True
+        self._feed_position = 0
+        self._feed_rows: dict[m.Append, tuple[int, bytes] | None] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return self._in_flight is None and not (self._pending or self._opening or self._broken)
+
+    def was_silent(self) -> bool:
+        had_committed, self._has_committed = self._has_committed, False
+        return not had_committed and self._in_flight is None
+
+    def add(self, write: m.Append) -> None:
+        self._pending.append(write)
+
+    def submit(self) -> bool:
+        """Hand what is pending to the committer, which the caller must then flush. False if there was nothing to."""
+        if self._in_flight is not None or not self._pending:
+            return False
+        writes, self._pending = self._pending, []
+        if not self._are_quiet(writes):
+            return self._transact(writes)
+        history, time, stamp = self.history, self._db.system.now(), new_stamp()
+        envelopes = [events.wrap(event, time, stamp) for write in writes for event in write.events]
+        append = Append(history.key, "run", history.link, chain.seal(history.link, envelopes))
+        return self._send(Batch(writes, append, time), append)
+
+    def _are_quiet(self, writes: list[m.Append]) -> bool:
+        if self._broken or self._opening or self._is_behind:
+            return False
+        run = self.history.run
+        for write in writes:
+            if not write.events or write.job or write.feed or write.cancels_by:
+                return False
+            for event in write.events:
+                if not (fold.is_quiet(run, event) and moves.permits(run, self._fence, event)):
+                    return False
+        return True
+
+    def _transact(self, writes: list[m.Append]) -> bool:
+        return self._send(Batch(writes), functools.partial(self._write, writes))
+
+    def _send(self, batch: Batch, work: Any) -> bool:
+        post, self._in_flight = self._post, batch
+        write = Write(work, lambda result, error: post(Landed(batch, result, error)), True, self.history.key)
+        self._db.committer.submit(write)
+        return True
+
+    def land(self, landed: Landed) -> m.Committed | None:
+        """Returns what to tell the machine, unless the writes have to be submitted again."""
+        batch = landed.batch
+        if batch is not self._in_flight:
+            return None
+        self._in_flight, self._has_committed = None, True
+        if landed.error is not None:
+            self._broken = landed.error
+            return m.Committed(None, batch.writes, [False] * len(batch.writes), error=landed.error)
+        if batch.append is None:
+            transaction, draft, permitted = landed.result
+            self.history, self._opening, self._is_behind = draft.history, (), False
+            self._feed_rows.clear()
+            self._db.announce(transaction)
+            return m.Committed(draft.run, batch.writes, permitted, draft.news)
+        if not landed.result:
+            self._pending[:0], self._is_behind = batch.writes, True
+            return None
+        history = self.history
+        history.stored(chain.link_of(batch.append.records[-1]))
+        for write in batch.writes:
+            for event in write.events:
+                if self._db.settings.observers:
+                    self._db.observe(fold_observed(history, event, batch.time))
+                else:
+                    fold.apply(history.run, event, batch.time)
+        return m.Committed(history.run, batch.writes, [True] * len(batch.writes))
+
+    # On the committer's thread, and perhaps more than once
+
+    def _write(self, writes: list[m.Append], writer: Writer) -> tuple[Transaction, Draft, list[bool]]:
+        if self._broken is not None:
+            raise self._broken
+        transaction = self._db.begin(writer)
+        if self._opening and writer.lock(self.history.key) is not None:
+            raise Forestalled(f"Run {self.history.key.name!r} was created by another caller.")
+        draft = transaction.lock_own(self.history)
+        if self._opening:
+            draft.record(*self._opening)
+            draft.hold(self._db.settings.lease)
+        draft.history.required()
+        permitted = [self._write_one(transaction, draft, write) for write in writes]
+        transaction.save()
+        return transaction, draft, permitted
+
+    def _write_one(self, transaction: Transaction, draft: Draft, write: m.Append) -> bool:
+        is_more_than_events = write.job or write.feed or write.cancels_by or write.renews_from is not None
+        if is_more_than_events and not moves.holds(draft.run, self._fence):
+            return False
+        if not all(moves.permits(draft.run, self._fence, event) for event in write.events):
+            return False
+        draft.record(*write.events)
+        if write.job:
+            draft.record(*write.job(transaction, draft))
+        if write.cancels_by and draft.run.cancelled_at is None:
+            transaction.cancel(draft, write.cancels_by)
+        if write.renews_from is not None:
+            transaction.writer.renew(self._db.owner, [(self.history.key, self._fence)], self._db.settings.lease)
+        if write.feed:
+            self._publish(transaction.writer, write, *write.feed, draft.run.revision)
+        return True
+
+    def _publish(self, writer: Writer, write: m.Append, report: bytes, items: list[FeedItem], revision: int) -> None:
+        if write not in self._feed_rows:  # a second try keeps its position, since the first may have been stored
+            row = self._feed_rows[write] = feed.row(items, revision, self._feed_position)
+            self._feed_position = row[0] if row else self._feed_position
+        row = self._feed_rows[write]
+        writer.publish(self.history.key, self._fence, report, [row] if row else [], feed.ROWS_KEPT)
