@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 import surefoot
 from tests.support.chats import JOB, DurableOpenAIChat, Held, Jobs, OpenAIChat
-from tests.support.programs import PATIENCE
+from tests.support.programs import PATIENCE, eventually, is_suspended
 
 either_way = pytest.mark.parametrize("kind", [OpenAIChat, DurableOpenAIChat])
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
@@ -363,3 +363,67 @@ def test_outside_a_workflow_an_approved_state_sends_once_however_often_it_is_res
     chat.script = [[JOB]]
     asyncio.run(scene())
     assert (chat.told, jobs.made) == (["job-1"], ["nightly"])
+
+
+@streamed_or_not
+def test_the_sdks_approvals_are_the_runs_and_a_worker_goes_on_after_each(app, jobs, sdk, stream):
+    def asked(count):
+        return eventually(lambda: len(found := handle.pending()) == count and is_suspended(handle) and found)
+
+    guarded = sdk.function_tool(jobs.tool, needs_approval=True)
+    helper = named(OpenAIChat(app, [guarded]), "helper")
+    chat = OpenAIChat(app, [guarded, helper.agent.as_tool("helper", "Helps.")], stream=stream)
+    chat.script = [[JOB, ("create_job", {"name": "costly"})], [("helper", {"input": "make it"})]]
+    helper.script = [[("create_job", {"name": "weekly"})]]
+
+    @app.workflow
+    async def support() -> str:
+        return (await chat.runner.run(chat.agent, "go", context={"user": 7})).final_output
+
+    with app.worker():
+        handle = asyncio.run(support.start("ticket"))
+        for each in asked(2):
+            assert (each.name, each.details["agent"], jobs.made) == ("create_job", "support", [])
+            handle.signal(each.id, each.details["arguments"] == JOB[1])
+        [inner] = eventually(lambda: [each for each in handle.pending() if each.details["agent"] == "helper"])
+        assert jobs.made == ["nightly"]
+        handle.signal(inner.id, True)
+        assert handle.result(timeout=PATIENCE) == "done"
+    assert (jobs.made, chat.requests, helper.requests) == (["nightly", "weekly"], 3, 2)
+    assert "job-1" in chat.told and any("not approved" in each for each in chat.told)
+
+
+def test_an_approval_outlasts_a_kill_and_allows_one_send(programs, provider, app):
+    program = programs.write("""
+        from agents import Agent, SQLiteSession, function_tool
+        from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+        from surefoot.integrations.openai_agents import SurefootRunner
+
+        @function_tool(needs_approval=True)
+        def refund(cents: int) -> str:
+            return post("/refunds", cents)["id"]
+
+        def reply(request):
+            post("/model", len(request.input))
+            call = function_call("refund", {"cents": 1200}, call_id=str(os.getpid()))
+            return [call if len(request.input) == 1 else assistant_message(request.input[-1]["output"])]
+
+        session = SQLiteSession("s", "sessions.db")
+        agent = Agent("a", model=ScriptedModel([ModelStep.respond(reply)] * 2), tools=[refund])
+        print(asyncio.run(SurefootRunner().durable_run(agent, "ticket", "go", session=session)).final_output)
+        print(len(asyncio.run(session.get_items())))
+    """)
+    first = programs.start(program)
+    [pending] = eventually(lambda: [each for run in app.runs() for each in run.pending()])
+    first.kill()
+    first.wait()
+    app.get("ticket").signal(pending.id, True)
+    assert programs.run(program).stdout.split() == ["effect-2", "4"]
+    assert [call.path + call.body for call in provider.effects] == ["/model1", "/refunds1200", "/model3"]
+
+
+@pytest.mark.parametrize("id", [None, lambda name: f"job:{name}"])
+def test_a_def_tool_that_is_an_effect_of_the_workflow_keeps_its_own_guard(app, jobs, id):
+    chat = OpenAIChat(app, [app.effect(name="own", id=id)(jobs.tool)])
+    assert resumed(chat, jobs, [JOB]).final_output == "done"
+    assert (chat.told, jobs.made, app.runs(prefix="ticket/")) == (["job-77"], ["nightly"], [])

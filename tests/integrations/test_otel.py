@@ -11,6 +11,7 @@ from opentelemetry.trace import StatusCode
 
 import surefoot
 from surefoot.integrations.otel import OpenTelemetry
+from tests.support import chats
 from tests.support.programs import eventually
 
 
@@ -19,10 +20,11 @@ class Collected:
         self._spans, self._metrics = InMemorySpanExporter(), InMemoryMetricReader()
         tracing = TracerProvider()
         tracing.add_span_processor(SimpleSpanProcessor(self._spans))
+        self.tracer = tracing.get_tracer("program")
         self.observer = OpenTelemetry(tracer_provider=tracing, meter_provider=MeterProvider([self._metrics]))
 
-    def spans(self):
-        return list(self._spans.get_finished_spans())
+    def spans(self, roots=False):
+        return [span for span in self._spans.get_finished_spans() if span.name.startswith("start ") == roots]
 
     def names(self):
         return [span.name for span in self.spans()]
@@ -63,7 +65,14 @@ def test_a_run_is_a_trace_with_a_span_for_each_attempt(app, seen):
 
     assert seen.names() == ["step draft", "step draft", "execute_tool send", "run support"]
     first, second, effect, run = seen.spans()
-    assert (run.parent, run.attributes["surefoot.status"]) == (None, "succeeded")
+    [root] = seen.spans(roots=True)
+    assert (root.parent, run.parent.span_id, run.attributes["surefoot.status"]) == (
+        None,
+        root.context.span_id,
+        "succeeded",
+    )
+    assert first.attributes["error.type"] == "ConnectionError"
+    assert "error.type" not in second.attributes and "gen_ai.tool.call.id" not in effect.attributes
     assert [span.parent for span in (first, second, effect)] == [run.context] * 3
     assert run.start_time <= first.start_time <= first.end_time <= effect.start_time <= effect.end_time <= run.end_time
     assert [span.attributes["surefoot.attempt"] for span in (first, second)] == [1, 2]
@@ -78,6 +87,7 @@ def test_a_failed_run_is_an_error(app, seen):
         app.workflow(name="divide")(lambda: 1 / 0).run("run")
     [run] = seen.spans()
     assert run.status.status_code is StatusCode.ERROR and "ZeroDivisionError" in run.status.description
+    assert run.attributes["error.type"] == "ZeroDivisionError"
 
 
 def test_an_unknown_outcome_is_counted_once_however_often_it_is_asked_for(app, seen):
@@ -92,6 +102,50 @@ def test_an_unknown_outcome_is_counted_once_however_often_it_is_asked_for(app, s
     assert seen.names() == ["execute_tool pay", "run pay"]
     assert [span.status.status_code for span in seen.spans()] == [StatusCode.ERROR] * 2
     assert seen.spans()[1].attributes["surefoot.status"] == "unknown"
+    assert [span.attributes["error.type"] for span in seen.spans()] == ["TimeoutError", "surefoot.OutcomeUnknown"]
+
+
+def test_a_caller_its_run_and_the_runs_that_it_starts_are_one_trace_in_any_worker(app, seen, store):
+    def define(app):
+        pay = app.effect(name="pay")(lambda: "paid")
+        child = app.workflow(name="child")(lambda: None)
+
+        @app.workflow(name="parent")
+        def parent() -> None:
+            child.run("child")
+            with seen.tracer.start_as_current_span("unrelated"):  # the worker has no current span, so this is a root
+                child.start("later")
+            surefoot.wait("go on")
+            app_step()
+
+        app_step = app.step(name="checkout")(lambda: pay.once("payment"))
+        return parent
+
+    with seen.tracer.start_as_current_span("request"):
+        handle = define(app).start("parent")
+    with contextlib.closing(surefoot.App(store, observers=[seen.observer])) as other:
+        define(other)
+        with other.worker():
+            eventually(lambda: "run parent" in seen.names() and seen.names().count("run child") == 2)
+            handle.signal("go on")
+            eventually(lambda: seen.names().count("run parent") == 2)
+    spans = {span.context.span_id: span for span in seen.spans() if span.name != "unrelated"}
+    assert len({span.context.trace_id for span in spans.values()}) == 1
+    assert {span.name: span.parent and spans[span.parent.span_id].name for span in spans.values()} == {
+        "request": None,
+        "run parent": "request",
+        **dict.fromkeys(["run child", "step child.start", "step checkout", "run pay"], "run parent"),
+        "execute_tool pay": "run pay",
+    }
+
+
+@pytest.mark.parametrize("kind", ["DurablePydanticChat", "LangGraphChat", "AdkChat", "OpenAIChat"])
+def test_a_tool_calls_span_has_the_id_that_the_model_gave_it(app, seen, kind):
+    chat = getattr(chats, kind)(app, [chats.Jobs().tool])
+    chat.call_id = lambda: "call_7"
+    chat.turn([chats.JOB])
+    [tool] = [span for span in seen.spans() if span.name == "execute_tool create_job"]
+    assert tool.attributes["gen_ai.tool.call.id"] == "call_7"
 
 
 def test_a_stall_is_counted_while_it_lasts(app, seen):
@@ -163,4 +217,5 @@ def test_replay_after_a_kill_repeats_no_span(programs):
     """)
     outputs = [programs.run(program, *arguments).stdout for arguments in (["die"], [], [])]
     names = [[json.loads(line)["name"] for line in output.splitlines()] for output in outputs]
-    assert names == [["step draft", "execute_tool send"], ["step file", "run support"], []]
+    assert names == [["start support", "step draft", "execute_tool send"], ["step file", "run support"], []]
+    assert len({json.loads(line)["context"]["trace_id"] for line in "".join(outputs).splitlines()}) == 1

@@ -51,6 +51,13 @@ def _bind(definition: Definition, args: Args, kwargs: Kwargs, limit: int) -> Any
     return definition.arguments(args, kwargs, limit)
 
 
+def _binding(engine: Engine, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Binding:
+    arguments = _bind(definition, args, kwargs, engine.settings.max_value_bytes)
+    # Observers are called outside the caller's context, so one that traces runs is asked for that here.
+    tracers = (each._trace_for for each in engine.settings.observers if hasattr(type(each), "_trace_for"))  # type: ignore[attr-defined]
+    return Binding(definition, arguments, next((tracer(definition.name, id) for tracer in tracers), None) or None)
+
+
 async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: Kwargs) -> Any:
     """A plain call that no run records."""
     name, scope = definition.name, SCOPE.get()
@@ -85,7 +92,7 @@ def _refusal(place: Place, name: str, scope: Scope | None) -> NoRun:
 
 async def run(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Any:
     engine, key = place.engine, place.key("run", id)
-    binding = Binding(definition, _bind(definition, args, kwargs, engine.settings.max_value_bytes))
+    binding = _binding(engine, definition, id, args, kwargs)
     scope = SCOPE.get()
     if scope is not None and scope.run is not None:
         if scope.attempt is not None and not scope.is_over:
@@ -187,7 +194,7 @@ async def _stop_caller(scope: Scope | None, engine: Engine, other: History) -> N
 
 async def start(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Handle[Any]:
     engine, key = place.engine, place.key("run", id)
-    binding = Binding(definition, _bind(definition, args, kwargs, engine.settings.max_value_bytes))
+    binding = _binding(engine, definition, id, args, kwargs)
     if unstored := binding.arguments.unstored:
         raise Invalid(
             f"{definition.name} cannot be started for a worker, which could not supply {min(unstored)!r}. "

@@ -33,6 +33,7 @@ class Update(msgspec.Struct, frozen=True, kw_only=True):
     done: float | None = None
     total: float | None = None
     data: Any = None
+    trace: dict[str, str] | None = None  # the context in which the run was started, if an observer traces runs
 
 
 class FeedItem(msgspec.Struct, omit_defaults=True):
@@ -92,7 +93,7 @@ def from_feed(run: Run, cursor: int, item: FeedItem, status: Status) -> Update:
 
 
 def _update(run: Run, cursor: int, status: Status, fields: dict[str, Any]) -> Update:
-    ref = run.ref
+    ref, fields = run.ref, fields | {"trace": run.start.trace}
     return Update(cursor=cursor, run_id=ref.id, tenant=ref.tenant, workflow=run.start.workflow, status=status, **fields)
 
 

@@ -23,6 +23,7 @@ class Binding(NamedTuple):
 
     definition: Definition
     arguments: Arguments
+    trace: dict[str, str] | None = None  # stored if the run is new, and no part of its identity
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
         return events.Started(
@@ -34,6 +35,7 @@ class Binding(NamedTuple):
             portable=not self.arguments.unstored,
             parent=parent,
             rules=events.RULES,
+            trace=self.trace,
         )
 
     def check(self, run: Run) -> None:

@@ -15,6 +15,7 @@ import json
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
@@ -38,6 +39,8 @@ _REMEMBERED_FAILURES = 5
 POLL_SECONDS = 0.05
 _POLLS_FOR_A_START = 100  # a run is claimed a moment before it starts; past this its caller is taken to be gone
 
+_sending: ContextVar[dict[str, str | None]] = ContextVar("surefoot.sending")
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -45,6 +48,7 @@ class ToolCall:
     tool: str
     arguments: Mapping[str, Any]  # JSON data
     id: str | None = None  # the same when this very call is resumed after a crash, and for no other call
+    model_id: str | None = None  # the id that the model gave it
 
     @property
     def series(self) -> str:
@@ -177,9 +181,11 @@ class Guard:
         """Carry out the run, with `send` as its body. Raises `OutcomeUnknown` or `Blocked` to hold the call."""
         effect = self._effect(call.tool, options, settle if lookup else None)
         self._awaited.append(run_id)
+        token = _sending.set({run_id: call.model_id})
         try:
             return await self._answer(run_id, effect.once(run_id, _Sender(send, lookup), **_normal(call.arguments)))
         finally:
+            _sending.reset(token)
             self._awaited.remove(run_id)
 
     def is_awaited(self, run_id: str) -> bool:
@@ -304,6 +310,11 @@ class Guard:
             return effect
 
         return registered(self.app, "tool", _readable(tool), options | {"settle": settle}, register)
+
+
+def model_call_id(run_id: str) -> str | None:
+    """The model's id for the tool call that the calling code is about to send as this run."""
+    return _sending.get({}).get(run_id)
 
 
 def in_workflow() -> bool:

@@ -201,7 +201,7 @@ class _GuardedTool:
             returned.append(output)
             return _stored("output", output, input["id"])
 
-        call = ToolCall(history.thread, self._name, self._arguments(input), history.call_id)
+        call = ToolCall(history.thread, self._name, self._arguments(input), history.call_id, input["id"])
         answer = await self._tools.call(call, send, history.seen)
         await self._tools.delivered(answer, self._name)
         if unsent and answer.error is not None:

@@ -1,17 +1,24 @@
 """OpenTelemetry spans and counters, as an observer: `App(observers=[OpenTelemetry()])`.
 
-Observers hear only what this process has committed, so a replay, which commits nothing, adds no span.
+Observers hear only what this process has committed, so a replay, which commits nothing, adds no span. A run is
+started with the context of its caller's span, which is stored with it, so that every process adds to the same trace.
 """
 
+import contextlib
+import re
+import threading
 from typing import Any
 
+import surefoot
 from surefoot import Status, Update
 from surefoot.integrations._extras import require
+from surefoot.integrations._guard import model_call_id
 
 require("otel", "opentelemetry-api")
 
 from opentelemetry import metrics, trace  # noqa: E402
 from opentelemetry.context import Context  # noqa: E402
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator  # noqa: E402
 
 __all__ = ["OpenTelemetry"]
 
@@ -21,7 +28,9 @@ _COUNTED = {
     "blocked": ("{run}", "Runs stopped because their history does not fit the code"),
 }
 _ENDS_ATTEMPT = ("result", "error", "gave_up")
-_TROUBLE = (Status.FAILED, Status.UNKNOWN, Status.BLOCKED)
+_TROUBLE = {Status.UNKNOWN: "surefoot.OutcomeUnknown", Status.BLOCKED: "surefoot.Blocked"}
+_CALL_ID = "gen_ai.tool.call.id"
+_W3C = TraceContextTextMapPropagator()  # not the global one, which would store the caller's baggage too
 _MOST_OPEN = 10_000  # a process is not told when it loses a run, so such spans are closed by age
 
 
@@ -41,12 +50,43 @@ class OpenTelemetry:
         meter = metrics.get_meter("surefoot", meter_provider=meter_provider)
         self._counters = {kind: meter.create_counter(f"surefoot.{kind}", *about) for kind, about in _COUNTED.items()}
         self._open: dict[tuple[str, str], trace.Span] = {}
+        self._roots: dict[str, trace.Span] = {}  # by `traceparent`: those of runs that may be about to be accepted
+        self._lock = threading.Lock()
+
+    def _trace_for(self, workflow: str, run_id: str) -> dict[str, str]:
+        """The app calls this in the caller's context, and stores the answer if the run turns out to be new."""
+        carrier: dict[str, str] = {}
+        caller = self._callers_span()
+        span = caller or self._tracer.start_span(f"start {workflow}", Context(), attributes={"surefoot.run.id": run_id})
+        _W3C.inject(carrier, trace.set_span_in_context(span, Context()))
+        if carrier and caller is None:
+            with self._lock:  # a span that is never ended is never exported
+                self._roots[carrier["traceparent"]] = span
+                if len(self._roots) > _MOST_OPEN:
+                    del self._roots[next(iter(self._roots))]
+        return carrier | _present({_CALL_ID: model_call_id(run_id)})
+
+    def _callers_span(self) -> trace.Span | None:
+        """The current span, unless the caller is a run and that span is from outside it: its own caller's, say."""
+        span, run = trace.get_current_span(), None
+        with contextlib.suppress(surefoot.NoRun):
+            run = self._open.get((surefoot.current().tenant, surefoot.current().run_id))
+        context = span.get_span_context()
+        if run is None:
+            return span if context.is_valid else None
+        is_later = (getattr(span, "start_time", None) or 0) > (getattr(run, "start_time", None) or 0)
+        return span if is_later and context.trace_id == run.get_span_context().trace_id else run
 
     def __call__(self, update: Update) -> None:
         run = (update.tenant, update.run_id)
         if counter := self._counters.get(update.kind):
             counter.add(1, {"surefoot.workflow": update.workflow})
-        if update.kind == "claimed":
+        if update.kind == "accepted":
+            with self._lock:
+                root = self._roots.pop((update.trace or {}).get("traceparent", ""), None)
+            if root is not None:
+                root.end()
+        elif update.kind == "claimed":
             self._begin(run, update)
         elif update.kind == "end":  # a run can be cancelled by a process that does not hold it
             span = self._open.pop(run, None)
@@ -64,13 +104,16 @@ class OpenTelemetry:
         oldest = list(self._open)[:1] if len(self._open) >= _MOST_OPEN else []
         for lost in (run, *oldest):
             if span := self._open.pop(lost, None):
-                span.set_status(trace.StatusCode.ERROR, "The run passed to another owner.")
+                _fail(span, "surefoot.owner_lost", "The run passed to another owner.")
                 span.end(_nanoseconds(update.time))
         self._open[run] = self._run_span(update)
 
     def _run_span(self, update: Update) -> trace.Span:
         return self._tracer.start_span(
-            f"run {update.workflow}", Context(), attributes=_about_run(update), start_time=_nanoseconds(update.time)
+            f"run {update.workflow}",
+            _stored_context(update),
+            attributes=_about_run(update),
+            start_time=_nanoseconds(update.time),
         )
 
     def _attempt(self, parent: trace.Span | None, update: Update) -> None:
@@ -86,23 +129,40 @@ class OpenTelemetry:
             name = f"execute_tool {update.name}"
             details["gen_ai.operation.name"] = "execute_tool"
             details["gen_ai.tool.name"] = update.name
-            details["gen_ai.tool.call.id"] = f"{update.run_id}#{update.call}"
+            details[_CALL_ID] = (update.trace or {}).get(_CALL_ID)
         span = self._tracer.start_span(
             name,
-            trace.set_span_in_context(parent or trace.INVALID_SPAN, Context()),
+            trace.set_span_in_context(parent, Context()) if parent else _stored_context(update),
             attributes=_about_run(update) | _present(details),
             start_time=_nanoseconds(min(update.began or update.time, update.time)),
         )
         if update.kind != "result":
-            span.set_status(trace.StatusCode.ERROR, update.message)
+            _fail(span, _error_type(update) if update.kind == "error" else "surefoot.gave_up", update.message)
         span.end(_nanoseconds(update.time))
 
 
 def _finish(span: trace.Span, update: Update) -> None:
     span.set_attribute("surefoot.status", update.status.value)
-    if update.status in _TROUBLE:
-        span.set_status(trace.StatusCode.ERROR, update.message if update.kind == "end" else update.status.value)
+    if update.status is Status.FAILED:
+        _fail(span, _error_type(update), update.message)
+    elif update.status in _TROUBLE:
+        _fail(span, _TROUBLE[update.status], update.status.value)
     span.end(_nanoseconds(update.time))
+
+
+def _fail(span: trace.Span, type: str, message: str) -> None:
+    span.set_attribute("error.type", type)
+    span.set_status(trace.StatusCode.ERROR, message)
+
+
+def _error_type(update: Update) -> str:
+    """A failure's message begins with its class. The conventions have "_OTHER" for a type that is not known."""
+    named = re.match(r"[\w.<>]+(?=: |$)", update.message)
+    return named[0] if named else "_OTHER"
+
+
+def _stored_context(update: Update) -> Context:
+    return _W3C.extract(update.trace or {}, Context())
 
 
 def _about_run(update: Update) -> dict[str, Any]:

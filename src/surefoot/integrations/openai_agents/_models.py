@@ -122,7 +122,7 @@ class RecordedModel:
                 raise
 
         arguments = {"agent": self._agent, "tools": hosted, "request": run.turn.stamp}
-        answer = await replace(run, tools=run.hosted).effect(HOSTED, arguments, "request", send)
+        answer = await replace(run, tools=run.hosted).effect(HOSTED, arguments, "", send)
         # At once, or a run that ends in an error would have the conversation's next request refused.
         await run.steps.run("surefoot.delivered", run.place(), partial(run.hosted.delivered, answer, HOSTED))
         return _response_of(answer)

@@ -106,7 +106,7 @@ class AgentRun:
             with self.entered(sending=tool):
                 return await send()
 
-        call = ToolCall(self.conversation, tool, arguments, f"{call_id}@{self.turn.stamp}")
+        call = ToolCall(self.conversation, tool, arguments, f"{call_id}@{self.turn.stamp}", call_id or None)
         with self.holding():
             answer = await self.tools.call(call, sending, self._seen, partial(self.steps.claim, self.place(call_id)))
         self.answered[call.id or ""] = answer, tool

@@ -152,7 +152,7 @@ class Units:
                 _raise_if_from_the_body(outcome, arguments, kind)
             return _outcomes.stored(outcome)
 
-        call = ToolCall(_conversation(ctx), name, as_data(arguments), history.call_id)
+        call = ToolCall(_conversation(ctx), name, as_data(arguments), history.call_id, ctx.tool_call_id)
         answer = await self.tools.call(call, send, history.seen, partial(self._steps.claim, place))
         if pause := getattr(answer.error, "outcome", None):
             return pause
