@@ -217,6 +217,8 @@ class Delivery:
     def review(self, is_idle: bool) -> bool:
         """Give the workflow its next turn if it `is_idle`, or ask to be told when it is. True if it may rest."""
         self.is_idle = is_idle
+        if self._is_asked:  # nothing can be played before the answer comes
+            return False
         turn = self._replay.next_turn(self._own.run)
         if not self.has_loop or self.blocked_in is not None:
             return turn is None and not self.unmatched
@@ -227,7 +229,7 @@ class Delivery:
             if self._play():
                 return self.review(False)
             turn = self._replay.next_turn(self._own.run)
-        delay, timer = self._next_timer(turn) or (math.inf, None)
+        delay, timer = (self._timers.pending and self._next_timer(turn)) or (math.inf, None)
         if timer is None:
             if is_idle and self._hurried is not None:
                 self._block("")
@@ -261,15 +263,15 @@ class Delivery:
                 if turn.is_cancel or not ticket or ticket.nth != turn.nth or ticket.caller is not Caller.TASK:
                     return False
                 assert call.outcome is not None
-                self._replay.take(ticket)
+                self._replay.play(ticket)
                 timers.delivered(lateness, is_result=True)
                 self._outbox.send(Deliver(ticket, call.outcome, call, turn.time))
             elif (timer := timers.pending.get(turn.timer)) is None:
                 timers.miss(turn.timer)
-                self._replay.pass_timer()
+                self._replay.play(None)
                 continue
             elif timer.length < math.inf:
-                self._replay.pass_timer()
+                self._replay.play(None)
                 self._fire(timer, turn.time, lateness)
             else:
                 return False

@@ -31,6 +31,7 @@ from surefoot.core.run import Run, outlives_await
 LONGEST_NAP = 0.5  # a worker sits through a wait this short rather than release the run
 CALLS_WORTH_A_THREAD = 50  # a `def` workflow with fewer is quick to replay, and is not cached
 _UNWIND_SECONDS = 1.0
+_RUNNING = Phase.RUNNING  # an enum's members are slow to look up, and each input asks for this one
 _RELEASED = (Phase.SUSPENDING, Phase.CACHED, Phase.WAKING)
 _ACTIVITY = frozenset((Ticket, m.AwaitCancelled, m.TimerSet, m.WorkflowEnded, m.Flag, m.LoopUsed, Append, m.KeepOpen))
 
@@ -58,16 +59,22 @@ class RunMachine:
         self.phase = Phase.RUNNING
 
     def handle(self, input: object, now: float, monotonic: float) -> list[Command]:
-        self._own.set_time(now, monotonic)
-        self._take(input)
+        own, delivery = self._own, self._delivery
+        own.set_time(now, monotonic)
+        if self.phase is _RUNNING:
+            _INPUTS[type(input)](self, input)
+        else:
+            self._take(input)
         if self._calls.held:
             self._calls.release_held()
-        if self.phase is Phase.RUNNING and self._own.stop is None:
-            if (self._delivery.has_loop or not self._is_resident) and self._delivery.review(type(input) is m.Idle):
+        if self.phase is _RUNNING and own.stop is None:
+            if not delivery.has_loop and self._is_resident:
+                return self._outbox.take()
+            if delivery.review(type(input) is m.Idle) and not self._is_resident:
                 self._consider_resting()
             elif self._is_resting:
                 self._rest(False)
-        if self.phase is not Phase.RUNNING or self._own.stop is not None:
+        if self.phase is not _RUNNING or own.stop is not None:
             self._wind_down()
         return self._outbox.take()
 
@@ -116,12 +123,18 @@ class RunMachine:
     def _begin(self, _: m.Begin) -> None:
         self._delivery.begin()
         self._check_run()
+        if self._own.stop is None:
+            self._outbox.send(m.StartWorkflow())
+        else:
+            self._own.returned()
 
     def _call_made(self, ticket: Ticket) -> None:
         call = self._delivery.match(ticket)
         if ticket.spec.kind == "note":
             return
-        if self.phase is Phase.UNWINDING or self.phase is Phase.ENDED:
+        if call is None and self.phase is _RUNNING and self._own.stop is None and not ticket.nth:
+            self._calls.add(ticket)
+        elif self.phase is Phase.UNWINDING or self.phase is Phase.ENDED:
             self._delivery.refuse_all()
         elif ticket.number in self._calls.open:  # an earlier await of it was cancelled, and it has run on
             self._calls.revisit([ticket.number])
@@ -173,16 +186,16 @@ class RunMachine:
 
     def _committed(self, input: m.Committed) -> None:
         own, last_is_permitted = self._own, None
+        if input.run is own.run and self.phase is _RUNNING:  # a bare append, so nobody else has written
+            for write in input.writes:
+                self._written(write, True)
+            for write in input.writes:
+                self._calls.written(write, True)
+            return
         if input.run is not None:
             own.committed(input.run)
         for write, is_permitted in zip(input.writes, input.permitted, strict=True):
-            self._outbox.written(write)
-            if write.placed and is_permitted:
-                self._delivery.synced(write.placed)
-            if write.renews_from is not None and is_permitted:
-                own.renewed(write.renews_from)
-            if write.feed is not None:
-                self._attempts.published()
+            self._written(write, is_permitted)
             if write.is_last:
                 last_is_permitted = is_permitted
         if input.error is not None:
@@ -199,6 +212,15 @@ class RunMachine:
                 self._calls.written(write, is_permitted)
         if last_is_permitted is not None:
             self._last_write_landed(last_is_permitted)
+
+    def _written(self, write: Append, is_permitted: bool) -> None:
+        self._outbox.written(write)
+        if write.placed and is_permitted:
+            self._delivery.synced(write.placed)
+        if write.renews_from is not None and is_permitted:
+            self._own.renewed(write.renews_from)
+        if write.feed is not None:
+            self._attempts.published()
 
     def _check_run(self) -> None:
         """Stop if the run has ended, has another owner or was cancelled."""
@@ -266,8 +288,6 @@ class RunMachine:
 
     def _consider_resting(self) -> None:
         """The history is played out. If the run only waits, and nobody here waits for it, release it."""
-        if self._is_resident:
-            return
         calls, delivery, own = self._calls, self._delivery, self._own
         is_blocked = delivery.blocked_in is not None
         is_busy = len(calls.resting) + len(calls.held) < len(calls.open) or self._outbox.writes or self._kept_open

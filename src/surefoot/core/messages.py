@@ -87,6 +87,10 @@ class Append(Struct, eq=False):
     reply: Any = None
 
 
+class StartWorkflow(Struct):
+    pass
+
+
 class StartBody(Struct):
     ticket: Ticket
     attempt: AttemptRef
@@ -168,6 +172,7 @@ class Done(Struct):
 
 Command = (
     Append
+    | StartWorkflow
     | StartBody
     | AbandonBody
     | Perform

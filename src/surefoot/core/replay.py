@@ -61,7 +61,7 @@ class Replay:
         self.waiting[ticket.number] = ticket
 
     def take(self, ticket: Ticket) -> None:
-        """The await has its result. A blocking call takes it out of turn, since nothing can run in between."""
+        """A blocking call takes its result out of turn, since nothing can run in between."""
         self.waiting.pop(ticket.number, None)
         self._taken[ticket.number] = ticket.nth
 
@@ -93,6 +93,12 @@ class Replay:
         self._unsynced -= placed
         self._cursor += placed
 
+    def play(self, ticket: Ticket | None) -> None:
+        """Pass the next turn: an await's, which then has its result, or a timer's."""
+        self._cursor += 1
+        if ticket is not None:
+            del self.waiting[ticket.number]
+
     def next_turn(self, run: Run) -> Turn | None:
         while self._cursor < len(run.turns):
             turn = run.turns[self._cursor]
@@ -110,9 +116,6 @@ class Replay:
         if turn.is_cancel:
             return cancels > turn.nth
         return self._taken.get(turn.call) == turn.nth or turn.nth < max(cancels, run.calls[turn.call].detaches)
-
-    def pass_timer(self) -> None:
-        self._cursor += 1
 
     def is_next(self, run: Run, ticket: Ticket) -> bool:
         """Whether this call's result comes next, apart from those of other threads."""

@@ -3,8 +3,7 @@
 What a run has one of for each call is a struct that the garbage collector does not track, so long runs stay cheap.
 """
 
-from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_origin
 
 from msgspec import Raw, Struct, structs
 
@@ -114,8 +113,7 @@ class Signal(NamedTuple):
     event: Signalled
 
 
-@dataclass(slots=True)
-class Run:
+class Run(Struct, eq=False):
     ref: RunRef
     start: Started
     created: float
@@ -136,30 +134,28 @@ class Run:
     cancelled_at: float | None = None
     cancelled_by: str = ""
     end: Outcome | None = None
-    causes: list[int] = field(default_factory=list)
-    calls: dict[int, Call] = field(default_factory=dict)
-    turns: list[Turn] = field(default_factory=list)
-    inbox: dict[int, Signal] = field(default_factory=dict)
-    set_aside: list[tuple[Signal, str]] = field(default_factory=list)
-    awaiting: dict[RunRef, str] = field(default_factory=dict)
-    stuck_on: dict[RunRef, str] = field(default_factory=dict)  # those of `awaiting` that are unknown or blocked
-    watchers: dict[RunRef, Watched] = field(default_factory=dict)
-    signal_ids: set[str] = field(default_factory=set)
-    approvals: set[str] = field(default_factory=set)  # the names of those asked for
-    findings: list[str] = field(default_factory=list)  # duplicates and contradictions shown by late results
+    causes: list[int] = []
+    calls: dict[int, Call] = {}
+    turns: list[Turn] = []
+    inbox: dict[int, Signal] = {}
+    set_aside: list[tuple[Signal, str]] = []
+    awaiting: dict[RunRef, str] = {}
+    stuck_on: dict[RunRef, str] = {}  # those of `awaiting` that are unknown or blocked
+    watchers: dict[RunRef, Watched] = {}
+    signal_ids: set[str] = set()
+    approvals: set[str] = set()  # the names of those asked for
+    findings: list[str] = []  # duplicates and contradictions shown by late results
     # Calls by what they need, so that no question about the run has to scan them all.
-    in_flight: dict[int, Call] = field(default_factory=dict)
-    troubled: dict[int, Call] = field(default_factory=dict)  # unknown, stalled, retrying or lacking a result
-    waits: dict[int, Call] = field(default_factory=dict)
-    children: dict[int, Call] = field(default_factory=dict)  # runs whose result it has yet to get
+    in_flight: dict[int, Call] = {}
+    troubled: dict[int, Call] = {}  # unknown, stalled, retrying or lacking a result
+    waits: dict[int, Call] = {}
+    children: dict[int, Call] = {}  # runs whose result it has yet to get
     _copied: set[int] | None = None  # in a fork: the calls that are its own, and no longer shared
 
     def fork(self) -> "Run":
         """A copy to fold further events into. Calls are shared until `edit` is asked for them."""
-        fork = replace(self, _copied=set())
-        for name in _COLLECTIONS:
-            setattr(fork, name, getattr(self, name).copy())
-        return fork
+        copies = {name: getattr(self, name).copy() for name in _COLLECTIONS}
+        return structs.replace(self, _copied=set(), **copies)
 
     def edit(self, number: int) -> Call | None:
         """The call, in a form that may be changed."""
@@ -198,7 +194,7 @@ class Run:
         return next((signal for to in addresses for signal in named if signal.event.to == to), None)
 
 
-_COLLECTIONS = [each.name for each in fields(Run) if each.default_factory is not MISSING]
+_COLLECTIONS = [name for name, hint in Run.__annotations__.items() if get_origin(hint) in (dict, list, set)]
 
 
 def is_approval(call: Call) -> bool:

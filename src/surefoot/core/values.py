@@ -80,7 +80,9 @@ class Values:
             if classes and (about := (what, frozenset(classes))) not in self._warned:
                 self._warn(about, what, changes.between(value, codec.decode(data), self.codecs), "Annotate its type")
             return data
-        if type(value) is annotation and annotation in _SCALARS:
+        if type(value) is annotation and (
+            annotation in _SCALARS or (annotation is dict and codec.is_flat(value, limit))
+        ):
             return codec.encode(value, what, limit)
         tried: list[bytes] = []
         best: tuple[bytes, list[Change]] | None = None

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from surefoot.core import moves
 from surefoot.core.events import Site
+from surefoot.core.machine import RunMachine
 from surefoot.core.messages import AttemptRef, StopRun
 from surefoot.core.ownership import failing
 from surefoot.core.phases import Stop
@@ -27,19 +28,25 @@ class Post(Protocol):
 class RunContext:
     """What code inside a run may know of it, and its way to the run's machine."""
 
-    def __init__(self, request: Request, run: Run, post: Post, store_id: str, max_value_bytes: int) -> None:
+    def __init__(self, request: Request, machine: RunMachine, post: Post, store_id: str, max_value_bytes: int) -> None:
         self.request = request
         self.key = request.key
-        self.run = run  # as last synced
-        self.rules = run.start.rules
+        self.start = machine.run.start
+        self.rules = self.start.rules
         self.post = post
         self.store_id = store_id
         self.max_value_bytes = max_value_bytes
-        self.stop: Stop | None = None
         self.is_over = False
+        self._machine = machine
 
-    def update(self, run: Run, stop: Stop | None) -> None:
-        self.run, self.stop = run, stop
+    @property
+    def run(self) -> Run:
+        """As last synced."""
+        return self._machine.run
+
+    @property
+    def stop(self) -> Stop | None:
+        return self._machine.stop_reason
 
     def resume(self, request: Request) -> None:
         self.request = request
@@ -115,7 +122,7 @@ class Scope:
     def key(self) -> str:
         if not self._key:
             site = self.site or (Site("child", "", "", 0) if self.run else Site("step", "", os.urandom(16).hex(), 1))
-            self._key = moves.call_key(self.run.run.start.seed if self.run else "", site)
+            self._key = moves.call_key(self.run.start.seed if self.run else "", site)
         return self._key
 
     def current(self, make: Callable[["Scope"], T]) -> T:

@@ -24,17 +24,16 @@ class _Work:
         self.tasks: deque[Task] = deque()
         self.afterwards: deque[Task] = deque()
 
-    def run(self, first: Callable[[bool], None], may_block: bool) -> None:
-        tasks = self.tasks
+    def finish(self) -> None:
+        """Run what the drains on this thread have left for it."""
         try:
             self.is_running = True
-            first(may_block)
-            while tasks:
-                run_guarded(tasks.popleft())
+            while self.tasks:
+                run_guarded(self.tasks.popleft())
         finally:
             self.is_running = False
-            if tasks:  # Ctrl-C
-                self.run(lambda _: None, False)
+            if self.tasks:  # Ctrl-C
+                self.finish()
         while self.afterwards:
             self.afterwards.popleft()()
 
@@ -69,8 +68,14 @@ class Mailbox:
         work = _thread.work
         if work.is_running:
             work.tasks.append(self._drain)
-        else:
-            work.run(self._drain, may_block)
+            return
+        try:
+            work.is_running = True
+            self._drain(may_block)
+        finally:
+            work.is_running = False
+            if work.tasks or work.afterwards:
+                work.finish()
 
     @property
     def is_stranded(self) -> bool:

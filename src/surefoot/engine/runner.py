@@ -54,15 +54,17 @@ class Runner:
         options = Options(settings.lease, settings.replay_timeout, request.is_resident, may_cache, bool(request.loop))
         self.key = request.key
         self.machine = RunMachine(claim.run, options, claim.at)
-        self.context = RunContext(request, claim.run, self.post, db.store.id, settings.max_value_bytes)
+        self._mailbox = Mailbox(self._handle, self._flush, self._abort)
+        self.post = self._mailbox.post
+        self.context = RunContext(request, self.machine, self.post, db.store.id, settings.max_value_bytes)
         self.released: Promise[bool] = Promise()  # whether its workflow is kept
         self.answered: Promise[None] = Promise()  # as that, but an outage fails it early
         self.unwound: Promise[None] = Promise()
         self._db = db
         self._system = db.system
+        self._now, self._monotonic = db.system.now, db.system.monotonic
         self._threads = threads
-        self._mailbox = Mailbox(self._handle, self._flush, self._abort)
-        self._writer = RunWriter(db, claim.history, claim.run.fence, self._mailbox.post, claim.opening)
+        self._writer = RunWriter(db, claim.history, claim.run.fence, self.post, claim.opening)
         self._workflow = Workflow(self.context, threads)
         self._bodies: dict[m.AttemptRef, tuple[Body, str]] = {}
         self._performing: dict[m.Ticket, Invocation] = {}
@@ -86,18 +88,17 @@ class Runner:
         self.post(_Resume(request, claim, is_resumed))
         return is_resumed
 
-    def post(self, input: object, may_block: bool = False, /) -> None:
-        self._mailbox.post(input, may_block)
-
     def tick(self, is_alarm: bool = False) -> None:
         loop = self.context.request.loop
         if loop is not None and loop.is_closed():
             self.post(m.StopRun(Stop.INTERRUPTED))
             self.post(m.WorkflowEnded())
-        bodies = list(self._bodies.items())
-        lost = [ref for ref, (body, _) in bodies if body.has_lost_its_loop]
-        if is_alarm or lost or self.machine.wants_ticks or self._mailbox.is_stranded:
-            self.post(m.Tick({ref for ref, (body, _) in bodies if not body.has_entered}, lost))
+        is_due = is_alarm or self.machine.wants_ticks or self._mailbox.is_stranded
+        if is_due or self._bodies:
+            bodies = list(self._bodies.items())
+            lost = [ref for ref, (body, _) in bodies if body.has_lost_its_loop]
+            if is_due or lost:
+                self.post(m.Tick({ref for ref, (body, _) in bodies if not body.has_entered}, lost))
 
     def notice(self, revision: int) -> None:
         if revision > self.history.link.revision:
@@ -115,23 +116,13 @@ class Runner:
     # One thread at a time
 
     def _handle(self, input: Any) -> None:
-        kind = type(input)
-        if kind is Landed:
-            if (input := self._writer.land(input)) is None:
-                return
-            self._reply(input)
-        elif kind in _BEFORE and (input := _BEFORE[kind](self, input)) is None:
+        if (before := _BEFORE.get(type(input))) and (input := before(self, input)) is None:
             return
-        machine = self.machine
-        commands = machine.handle(input, self._system.now(), self._system.monotonic())
-        self.context.update(machine.run, machine.stop_reason)
-        for command in commands:
-            if (act := _COMMANDS.get(type(command))) is None:
-                self._workflow.carry_out(command)
-            else:
-                act(self, command)
-        if kind is m.Begin:
-            self._start_workflow()
+        for command in self.machine.handle(input, self._now(), self._monotonic()):
+            _COMMANDS.get(type(command), Runner._to_workflow)(self, command)
+
+    def _to_workflow(self, command: m.Command) -> None:
+        self._workflow.carry_out(command)
 
     def _flush(self, may_block: bool = False) -> None:
         writer = self._writer
@@ -139,7 +130,7 @@ class Runner:
             revision, self._noticed = self._noticed, 0
             if revision > writer.history.link.revision and self.machine.phase in (Phase.RUNNING, Phase.STOPPING):
                 self._handle(m.Append())  # an empty write catches up
-        if writer.submit():
+        if writer.pending and writer.submit():
             if may_block:  # this thread would only wait for the commit, and so may as well do it
                 last_on_this_thread(self._db.committer.flush)
             else:
@@ -151,22 +142,25 @@ class Runner:
         if self._is_aborted:
             return
         self._is_aborted = True
-        self._writer = RunWriter(self._db, History(self.key), self.machine.fence, self._mailbox.post, is_behind=True)
+        self._writer = RunWriter(self._db, History(self.key), self.machine.fence, self.post, is_behind=True)
         is_ours = isinstance(error, Exception)
         self._handle(m.Abort(failing(error) if is_ours else m.StopRun(Stop.INTERRUPTED)))
         self._flush()
 
-    def _reply(self, committed: m.Committed) -> None:
-        for index, write in enumerate(committed.writes):
-            if write.reply is not None:
-                next_on_this_thread(functools.partial(write.reply.settle, committed.permitted[index], committed.error))
+    def _land(self, landed: Landed) -> m.Committed | None:
+        committed = self._writer.land(landed)
+        if committed is not None and landed.batch.append is None:
+            for write, is_permitted in zip(committed.writes, committed.permitted, strict=True):
+                if write.reply is not None:
+                    next_on_this_thread(functools.partial(write.reply.settle, is_permitted, committed.error))
+        return committed
 
-    def _start_workflow(self) -> None:
-        if self.machine.phase is Phase.RUNNING and not self.context.request.abandoned.done:
-            last_on_this_thread(self._workflow.start)
-        else:
-            self.post(m.StopRun(Stop.INTERRUPTED) if self.machine.stop is None else self.machine.stop)
+    def _start_workflow(self, _: m.StartWorkflow) -> None:
+        if self.context.request.abandoned.done:
+            self.post(m.StopRun(Stop.INTERRUPTED))
             self.post(m.WorkflowEnded())
+        else:
+            last_on_this_thread(self._workflow.start)
 
     def _take_notice(self, notice: _Notice) -> None:
         self._noticed = max(self._noticed, notice.revision)
@@ -185,7 +179,7 @@ class Runner:
         if not is_kept:
             return None
         self.released, self.answered = Promise(), Promise()
-        self._writer = RunWriter(self._db, claim.history, claim.run.fence, self._mailbox.post)
+        self._writer = RunWriter(self._db, claim.history, claim.run.fence, self.post)
         self.context.resume(resume.request)
         resume.request.attach(self.post)
         return m.Resumed(claim.run, claim.news, claim.at)
@@ -272,6 +266,7 @@ class Runner:
 
 
 _BEFORE: dict[type, Callable[[Runner, Any], object]] = {
+    Landed: Runner._land,
     _Notice: Runner._take_notice,
     _Resume: Runner._resume,
     m.BodyEnded: Runner._forget_body,
@@ -279,6 +274,7 @@ _BEFORE: dict[type, Callable[[Runner, Any], object]] = {
 }
 _COMMANDS: dict[type, Callable[[Runner, Any], object]] = {
     m.Append: lambda self, write: self._writer.add(write),
+    m.StartWorkflow: Runner._start_workflow,
     m.StartBody: Runner._start_body,
     m.AbandonBody: Runner._abandon_body,
     m.Perform: Runner._perform,

@@ -43,7 +43,7 @@ class Work(Invocation):
         self._context = contextvars.copy_context()
         self._is_whole_run = is_whole_run
         if is_whole_run:
-            self.fingerprint = run.run.start.fingerprint
+            self.fingerprint = run.start.fingerprint
         else:
             self.fingerprint, self.preview = arguments.fingerprint(run.rules), arguments.preview
         if definition.kind == "step":
@@ -157,7 +157,7 @@ class _Attempt:
             self._system.point("after effect " + work.name)
         if error is not None and not scope.is_abandoned and (stop := self._run.interruption(error)):
             scope.void()
-        if not (scope.is_over or self._run.run.start.once):
+        if not (scope.is_over or self._run.start.once):
             work.definition.warn_if_changed(work.arguments)
         scope.end()
         if error is None:

@@ -79,10 +79,10 @@ class Workflow:
         run, self.thread = self.run, threading.get_ident()
         try:
             arguments = run.request.arguments(run.run)
-            if run.run.start.once:  # a built-in workflow of one call
+            if run.start.once:  # a built-in workflow of one call
                 work = Work(self._definition, arguments, run, is_whole_run=True)
                 return self.awaited(work) if self._loop else self.blocking(work)
-            args, kwargs = arguments.for_attempt(bytes(run.run.start.arguments))
+            args, kwargs = arguments.for_attempt(bytes(run.start.arguments))
         except Invalid as error:
             run.post(blocking(f"its stored arguments cannot be read: {error}"))
             raise
@@ -101,7 +101,7 @@ class Workflow:
             self._loop.call_soon(run.post, ended, context=Context())
 
     def _interruption(self, error: BaseException) -> StopRun | None:
-        if isinstance(error, Unwind) or (self.run.run.start.once and isinstance(error, asyncio.CancelledError)):
+        if isinstance(error, Unwind) or (self.run.start.once and isinstance(error, asyncio.CancelledError)):
             return StopRun(Stop.INTERRUPTED)
         return self.run.interruption(error)
 
@@ -125,7 +125,7 @@ class Workflow:
 
     def abandon(self) -> None:
         """Its thread did not unwind in time."""
-        if self._body is not None and not self.run.run.start.once:
+        if self._body is not None and not self.run.start.once:
             self._body.abandon(self.run.key, f"workflow {self._definition.name}")
 
     # Calls
@@ -164,7 +164,7 @@ class Workflow:
             answer = await future
         except asyncio.CancelledError as error:
             self._causes[id(error)] = (error, ticket)
-            is_stopping = run.request.is_shutting_down() or run.run.start.once
+            is_stopping = run.request.is_shutting_down() or run.start.once
             run.post(StopRun(Stop.INTERRUPTED) if is_stopping and not self._is_unwinding else m.AwaitCancelled(ticket))
             raise
         try:

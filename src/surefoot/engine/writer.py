@@ -59,48 +59,43 @@ class RunWriter:
         self._fence = fence
         self._post = post
         self._opening = opening
-        self._pending: list[m.Append] = []
+        self.pending: list[m.Append] = []
         self._in_flight: Batch | None = None
         self._broken: BaseException | None = None
-        self._is_behind = is_behind  # someone else has appended
+        self._needs_transaction = is_behind or bool(opening)
         self._has_committed = True
         self._feed_position = 0
         self._feed_rows: dict[m.Append, tuple[int, bytes] | None] = {}
 
     @property
     def is_idle(self) -> bool:
-        return self._in_flight is None and not (self._pending or self._opening or self._broken)
+        return self._in_flight is None and not (self.pending or self._opening or self._broken)
 
     def was_silent(self) -> bool:
         had_committed, self._has_committed = self._has_committed, False
         return not had_committed and self._in_flight is None
 
     def add(self, write: m.Append) -> None:
-        self._pending.append(write)
+        self.pending.append(write)
 
     def submit(self) -> bool:
-        """Hand what is pending to the committer, which the caller must then flush. False if there was nothing to."""
-        if self._in_flight is not None or not self._pending:
+        """Hand what is pending to the committer, which the caller must then flush. False if it has to wait."""
+        if self._in_flight is not None:
             return False
-        writes, self._pending = self._pending, []
-        if not self._are_quiet(writes):
+        writes, self.pending = self.pending, []
+        history, time = self.history, self._db.system.now()
+        if self._needs_transaction:
             return self._transact(writes)
-        history, time, stamp = self.history, self._db.system.now(), new_stamp()
-        envelopes = [events.wrap(event, time, stamp) for write in writes for event in write.events]
-        append = Append(history.key, "run", history.link, chain.seal(history.link, envelopes))
-        return self._send(Batch(writes, append, time), append)
-
-    def _are_quiet(self, writes: list[m.Append]) -> bool:
-        if self._broken or self._opening or self._is_behind:
-            return False
-        run = self.history.run
+        run, envelopes, stamp = history.run, [], new_stamp()
         for write in writes:
             if not write.events or write.job or write.feed or write.cancels_by:
-                return False
+                return self._transact(writes)
             for event in write.events:
                 if not (fold.is_quiet(run, event) and moves.permits(run, self._fence, event)):
-                    return False
-        return True
+                    return self._transact(writes)
+                envelopes.append(events.wrap(event, time, stamp))
+        append = Append(history.key, "run", history.link, chain.seal(history.link, envelopes))
+        return self._send(Batch(writes, append, time), append)
 
     def _transact(self, writes: list[m.Append]) -> bool:
         return self._send(Batch(writes), functools.partial(self._write, writes))
@@ -118,16 +113,16 @@ class RunWriter:
             return None
         self._in_flight, self._has_committed = None, True
         if landed.error is not None:
-            self._broken = landed.error
+            self._broken, self._needs_transaction = landed.error, True
             return m.Committed(None, batch.writes, [False] * len(batch.writes), error=landed.error)
         if batch.append is None:
             transaction, draft, permitted = landed.result
-            self.history, self._opening, self._is_behind = draft.history, (), False
+            self.history, self._opening, self._needs_transaction = draft.history, (), False
             self._feed_rows.clear()
             self._db.announce(transaction)
             return m.Committed(draft.run, batch.writes, permitted, draft.news)
-        if not landed.result:
-            self._pending[:0], self._is_behind = batch.writes, True
+        if not landed.result:  # someone else has appended
+            self.pending[:0], self._needs_transaction = batch.writes, True
             return None
         history = self.history
         history.stored(chain.link_of(batch.append.records[-1]))

@@ -136,7 +136,7 @@ class _DryRunner:
         self._longest = 3 * options.replay_timeout + _SPARE_SECONDS
         self._machine = RunMachine(run, options, self._system.monotonic())
         self._mailbox = Mailbox(self._handle, lambda _: None, lambda error: self._mailbox.post(failing(error)))
-        self._context = RunContext(request, run, self._mailbox.post, "", max_value_bytes)
+        self._context = RunContext(request, self._machine, self._mailbox.post, "", max_value_bytes)
         self._workflow = Workflow(self._context, Threads(self._system))
         self._verdict: Promise[m.StopRun | None] = Promise()
         self._unwound: Promise[None] = Promise()
@@ -164,7 +164,6 @@ class _DryRunner:
         machine, workflow = self._machine, self._workflow
         was_replayed = type(input) is m.Idle and not machine.is_replaying
         commands = machine.handle(input, self._system.now(), self._system.monotonic())
-        self._context.update(machine.run, machine.stop_reason)
         # The last result counts as played only once the code has read it: it is idle, blocked in a new call, or done.
         is_blocked = type(input) is m.Ticket and input.caller is m.Caller.OWN_THREAD and not machine.is_replaying
         is_answered = any(type(command) is m.Deliver for command in commands)
