@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from dataclasses import dataclass
 
 import pytest
 
@@ -132,3 +133,31 @@ def test_a_child_that_has_vanished_blocks_its_parent_and_is_not_sent_again(app, 
     with pytest.raises(surefoot.Blocked, match="child run 'child' is missing"):
         parent.run("parent")
     assert sent == [1]
+
+
+@dataclass
+class Quote:
+    cents: int
+
+
+class SoldOut(Exception):
+    pass
+
+
+def test_another_runs_result_has_the_same_type_inside_a_workflow_as_outside(app):
+    @app.workflow(raises=SoldOut)
+    def quote(cents: int) -> Quote:
+        if not cents:
+            raise SoldOut
+        return Quote(cents)
+
+    @app.workflow
+    def parent():
+        with pytest.raises(SoldOut):
+            app.get("none").result()
+        return app.get("some").result() == Quote(5)
+
+    quote.run("some", 5)
+    with pytest.raises(SoldOut):
+        quote.run("none", 0)
+    assert parent.run("parent") is True

@@ -3,9 +3,9 @@
 What a run has one of for each call is a struct that the garbage collector does not track, so long runs stay cheap.
 """
 
-from typing import Literal, NamedTuple, get_origin
+from typing import Literal, NamedTuple
 
-from msgspec import Raw, Struct, structs
+from msgspec import NODEFAULT, Raw, Struct, structs
 
 from surefoot.core.events import (
     ABSENT,
@@ -194,7 +194,7 @@ class Run(Struct, eq=False):
         return next((signal for to in addresses for signal in named if signal.event.to == to), None)
 
 
-_COLLECTIONS = [name for name, hint in Run.__annotations__.items() if get_origin(hint) in (dict, list, set)]
+_COLLECTIONS = [each.name for each in structs.fields(Run) if each.default_factory is not NODEFAULT]
 
 
 def is_approval(call: Call) -> bool:
