@@ -321,3 +321,11 @@ def test_unrepeatable_code_among_timers_still_blocks_and_names_both_calls(sqlite
     with pytest.raises(surefoot.Blocked, match=r"recorded .*pay.*alice.*found .*pay.*bob"):
         run(flow.run("id"))
     assert (sent, app.get("id").status()) == (["alice"], "blocked")
+
+
+def test_a_test_need_not_advance_its_clock_for_a_short_sleep(clock, sqlite_app):
+    @sqlite_app.workflow
+    async def flow():
+        return await asyncio.sleep(0.01, "slept")
+
+    assert asyncio.run(flow.run("id")) == "slept"

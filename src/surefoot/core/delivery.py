@@ -186,7 +186,10 @@ class Delivery:
 
     def end_job(self, handle: object) -> None:
         self._jobs -= 1
-        self._timers.end_job(handle, self._steady())
+        self.elapse(handle)
+
+    def elapse(self, handle: object) -> None:
+        self._timers.elapse(handle, self._steady())
 
     def _steady(self) -> float:
         return self._epoch + self._own.monotonic

@@ -33,7 +33,9 @@ CALLS_WORTH_A_THREAD = 50  # a `def` workflow with fewer is quick to replay, and
 _UNWIND_SECONDS = 1.0
 _RUNNING = Phase.RUNNING  # an enum's members are slow to look up, and each input asks for this one
 _RELEASED = (Phase.SUSPENDING, Phase.CACHED, Phase.WAKING)
-_ACTIVITY = frozenset((Ticket, m.AwaitCancelled, m.TimerSet, m.WorkflowEnded, m.Flag, m.LoopUsed, Append, m.KeepOpen))
+_ACTIVITY = frozenset(
+    (Ticket, m.AwaitCancelled, m.TimerSet, m.TimerElapsed, m.WorkflowEnded, m.Flag, m.LoopUsed, Append, m.KeepOpen)
+)
 
 
 class RunMachine:
@@ -403,6 +405,7 @@ _INPUTS: dict[type, Callable[[RunMachine, Any], object]] = {
     m.AwaitCancelled: RunMachine._await_cancelled,
     m.TimerSet: lambda self, input: self._delivery.set_timer(input.handle, input.label, input.length),
     m.TimerCancelled: lambda self, input: self._delivery.cancel_timer(input.handle),
+    m.TimerElapsed: lambda self, input: self._delivery.elapse(input.handle),
     m.JobEnded: lambda self, input: self._delivery.end_job(input.handle),
     m.LoopUsed: lambda self, input: self._delivery.use_loop(input.is_hooked),
     m.Idle: lambda self, input: self._delivery.went_idle(),

@@ -207,6 +207,12 @@ class TimerCancelled(Struct):
     handle: Any
 
 
+class TimerElapsed(Struct):
+    """It is due now, whatever the clock says."""
+
+    handle: Any
+
+
 class JobEnded(Struct):
     handle: Any
 

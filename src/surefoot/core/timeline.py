@@ -29,6 +29,8 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Blocked: ("Blocked", "{reason}", "bad"),
     events.Retried: ("Retried by {by}", "", "plain"),
     events.CancelRequested: ("Cancel requested by {by}", "", "warn"),
+    events.Flagged: ("Flagged", "{reason}", "warn"),
+    events.Fired: ("A timer fired, or a thread job ended", "", "plain"),
     events.Finished: ("Run finished", "{value}", "good"),
     events.Began: ("{it} started{again}", "", "plain"),
     events.Intent: ("Intent recorded for {it}", "The effect may be sent from here on.", "plain"),
@@ -52,7 +54,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
 }
 _ALWAYS_NOTABLE = {
     *(events.Claimed, events.OwnerLost, events.Parked, events.Blocked, events.Retried, events.CancelRequested),
-    *(events.Signalled, events.SetAside, events.Settled),
+    *(events.Signalled, events.SetAside, events.Settled, events.Flagged),
 }
 _OUTCOMES = {"applied": "applied", "not_applied": "not applied", "fail": "failed"}
 _GIVING_UP = {

@@ -52,7 +52,7 @@ class Timers:
         began = max(now - self._lateness, min(self._counted_from, now))
         self._add(Timer(id, handle, seconds, now, began + seconds))
 
-    def end_job(self, handle: Any, now: float) -> None:
+    def elapse(self, handle: Any, now: float) -> None:
         if timer := self._by_handle.get(handle):
             self._add(Timer(timer.id, handle, 0.0, now, now))
 

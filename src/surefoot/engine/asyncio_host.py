@@ -8,10 +8,10 @@ from contextvars import Context
 from typing import Any
 
 from surefoot.core import messages as m
-from surefoot.engine.context import Post
+from surefoot.engine.context import RunContext
 from surefoot.engine.loop_hooks import Hooks
 from surefoot.engine.loop_queue import queue_for, running_loop
-from surefoot.engine.system import log
+from surefoot.engine.system import System, log
 
 _MOST_TURNS = 200  # a task that spins on sleep(0) is never idle
 _TURNS_WHEN_UNHOOKED = 24
@@ -21,16 +21,16 @@ _STANDSTILL_SECONDS = 1.0
 class AsyncioHost:
     """Make it on the loop's thread. `carry_out`, `deliver` and `close` may come from any."""
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, post: Post, takes_timers: bool, times: tuple[float, float] | None
-    ) -> None:
-        """With `times`, which are now and when the run began, the workflow gets a clock of its own."""
+    def __init__(self, loop: asyncio.AbstractEventLoop, run: RunContext, system: System, takes_timers: bool) -> None:
         self.loop = loop
         self.hooks = Hooks.acquire(loop)
         self.has_timers = takes_timers and self.hooks is not None
-        self._post = post
+        self._post = run.post
+        self._is_virtual = system.is_virtual
         self._queue = queue_for(loop)
-        self._clock = _Clock(self.hooks.real_time, *times) if self.hooks and times else None
+        self._clock = None
+        if self.hooks is not None and takes_timers and run.rules >= 2:
+            self._clock = _Clock(self.hooks.real_time, system.now(), run.run.began)
         self._timers: dict[_Timer | _Job, None] = {}
         self._ready = 0  # callbacks of the workflow's that have yet to run
         self._activity = 0
@@ -119,7 +119,13 @@ class AsyncioHost:
         timer = _Timer(when, callback, args, context or contextvars.copy_context(), self._cancel)
         self._timers[timer] = None
         self._post(m.TimerSet(timer, getattr(callback, "__name__", "callback")[:40], max(delay, 0.0)))
+        if self._is_virtual:  # a test need not advance its clock for a short sleep
+            Context().run(self.loop.call_later, delay, self._elapse, timer)
         return timer
+
+    def _elapse(self, timer: "_Timer") -> None:
+        if timer in self._timers:
+            self._post(m.TimerElapsed(timer))
 
     def adopt_job(self, inner: "asyncio.Future[Any]") -> "asyncio.Future[Any]":
         """The workflow gets a future of ours, which learns of the job's end only in its turn."""

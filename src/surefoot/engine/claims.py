@@ -185,8 +185,8 @@ class _Claims:
             if runner is not None:
                 evict(runner)
             runner = Runner(engine.db, engine.threads, request, claim)
-            engine.add(runner)
             runner.start()
+            engine.add(runner)
         try:
             await runner.answered
         except Forestalled:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 from surefoot.core import messages as m
 from surefoot.core.chain import Key
-from surefoot.core.phases import Stop
+from surefoot.core.phases import Phase, Stop
 from surefoot.core.status import Status
 from surefoot.engine import system
 from surefoot.engine.database import Database, Settings, close_unused
@@ -139,6 +139,9 @@ class Engine:
         """Let go of the workflows whose runs were ended or stopped elsewhere."""
         with self._lock:
             runners = {key: runner for cache in self._cached for key, runner in cache.items()}
+        for key, runner in runners.items():
+            if runner.machine.phase is Phase.WAKING and (pool := runner.context.request.pool):
+                pool.wake(key)  # it moved just before it was cached
         heads = await self.read(lambda reader: reader.heads(list(runners))) if runners else {}
         live = (Status.WAITING, Status.QUEUED, Status.RUNNING)
         kept = {key for key, head in heads.items() if head.summary is not None and head.summary.status in live}

@@ -52,6 +52,8 @@ def run_guarded(task: Task) -> None:
 
 
 class System:
+    is_virtual = False  # under a test's clock. A workflow's asyncio timers then run out by the real one too.
+
     def __init__(self) -> None:
         self._reset()
 

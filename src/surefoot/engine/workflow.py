@@ -64,8 +64,7 @@ class Workflow:
     def _start_task(self) -> None:
         assert self._loop is not None and self._body is not None
         if not self._is_unwinding:
-            run, now = self.run, self.system.now()
-            self._use(AsyncioHost(self._loop, run.post, True, (now, run.run.began) if run.rules >= 2 else None))
+            self._use(AsyncioHost(self._loop, self.run, self.system, takes_timers=True))
         self._body.start()
 
     def _use(self, host: AsyncioHost) -> None:
@@ -156,7 +155,7 @@ class Workflow:
             await (asyncio.Event().wait() if self._refusals > _MOST_REFUSALS else asyncio.sleep(0))
             raise asyncio.CancelledError
         if self.host is None or self.host.loop is not loop:  # a `def` workflow has started a loop of its own
-            self._use(AsyncioHost(loop, run.post, False, None))
+            self._use(AsyncioHost(loop, run, self.system, takes_timers=False))
         future = loop.create_future()
         ticket = Ticket(invocation, Caller.TASK, future)
         run.post(ticket)

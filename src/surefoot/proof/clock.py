@@ -25,6 +25,8 @@ _STUCK_SECONDS = 5.0  # real time after which a thread is taken to be blocked on
 class VirtualClock(System):
     """Deadlines, leases, sleeps and waits follow this clock. Tools wait on it with `sleep` or `aio.sleep`."""
 
+    is_virtual = True
+
     def __init__(self) -> None:
         super().__init__()
         self._start = 1_800_000_000.0

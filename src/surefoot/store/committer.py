@@ -204,7 +204,7 @@ class Committer:
             refused = [write for write in waiting if not write.stubborn] if is_outage else []
             self._batch, self._queue = [], [write for write in waiting if write.stubborn or not is_outage]
         if is_outage:
-            self._failing_since = None
+            self._failing_since, self._trying_since, self._stalled_at = None, None, self._clock()
         self._hand_over(token, min(0.01 + failing_for / 4, _LONGEST_PAUSE))
         for write in refused:
             write.result, write.error = None, error
