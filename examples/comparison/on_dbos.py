@@ -1,24 +1,28 @@
-"""Refund, ticket, email: each a DBOS step, under a fixed workflow id. `launch` recovers what was interrupted."""
+"""Refund, ticket, email: each a DBOS step, under a fixed workflow id."""
 
-import os
+import sys
 
 from dbos import DBOS, SetWorkflowID
-from shop import post
+from dbos_executor import launch
+from shop import HAS_KEYS, PARKED, PATHS, NoReceipt, post
 
 
-@DBOS.step()
+@DBOS.step(retries_allowed=HAS_KEYS)
 def send(path: str, order: str) -> str:
     return post(path, order, key=f"{DBOS.workflow_id}:{DBOS.step_id}")
 
 
 @DBOS.workflow()
 def support(order: str) -> list[str]:
-    return [send("/refund", order), send("/ticket", order), send("/email", order)]
+    return [send(path, order) for path in PATHS]
 
 
 if __name__ == "__main__":
-    DBOS(config={"name": "support", "system_database_url": f"sqlite:///{os.environ['SUREFOOT_TRIAL_DIR']}/dbos.db"})
-    DBOS.launch()
-    with SetWorkflowID("ticket-42"):
-        print(support("order-7"))
-    DBOS.destroy()
+    launch()
+    try:
+        with SetWorkflowID("ticket-42"):
+            print(support("order-7"))
+    except NoReceipt:
+        sys.exit(PARKED)
+    finally:
+        DBOS.destroy()
