@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 
 import surefoot
-from tests.support.programs import PATIENCE, eventually
+from tests.support.programs import PATIENCE, eventually, is_suspended
 
 
 @pytest.fixture
@@ -70,6 +70,44 @@ def test_a_wait_with_choices_names_them_and_cannot_be_approved(cli, shop, app):
     shop.carry(handle)
     assert 'The answer "XL" from' in cli("show", "r").out
     assert cli("signal", "r", "size", '"L"').err == "" and shop.carry(handle, "succeeded").result() == "L"
+
+
+def test_a_repeated_command_never_approves_the_next_request(cli, paste, shop, app):
+    flow = app.workflow(name="flow")(lambda: [surefoot.approval("pay", details=cents) for cents in (100, 9_000_000)])
+    handle = flow.start("r")
+    assert "not an approval" in cli("approve", "r", "pay").err
+    shop.carry(handle)
+    first = cli("show", "r").out
+    assert "The approval 'pay#1' needs an answer" in first
+    assert "only by the id" in cli("signal", "r", "pay", "true").err
+    assert "Approved 'pay#1'" in cli("approve", "r", "pay").out
+    shop.carry(handle)
+    for again in (cli("approve", "r"), cli("approve", "r", "pay"), cli("reject", "r")):
+        assert again.code == 2 and "give the id of the request that you mean: 'pay#2'" in again.err
+    assert "is over" in paste(first, "approve").err
+    assert paste(cli("show", "r").out, "reject").code == 0
+    assert shop.carry(handle, "succeeded").result() == [True, False]
+
+
+def test_a_signal_with_an_id_counts_once(cli, shop, app):
+    handle = app.workflow(name="flow")(lambda: [surefoot.wait("n"), surefoot.wait("n")]).start("r")
+    said = [cli("signal", "r", "n", value, "--id", id) for value, id in ((1, "a"), (1, "a"), (2, "b"))]
+    assert [(each.code, "was dropped" in each.out) for each in said] == [(0, False), (0, True), (0, False)]
+    assert shop.carry(handle, "succeeded").result() == [1, 2]
+
+
+def test_a_cancelled_parent_has_not_stopped_while_its_childs_tool_runs_on(cli, app):
+    entered, release = threading.Event(), threading.Event()
+    tool = app.step(name="tool")(lambda: entered.set() or release.wait(PATIENCE))
+    child = app.workflow(name="child")(lambda: tool())
+    top = app.workflow(name="top")(lambda: [child.start("child").id, surefoot.wait("go")]).start("top")
+    with app.worker():
+        assert entered.wait(PATIENCE)
+        eventually(lambda: is_suspended(top))
+        said = cli("cancel", "top", "--wait", 0).out, cli("show", "top").out
+        release.set()
+        eventually(lambda: "Stopped" in cli("show", "top").out)
+    assert all("Not seen to stop: the work of a child run" in each for each in said)
 
 
 def test_cancel_reports_the_request_and_the_stop_apart(cli, app):

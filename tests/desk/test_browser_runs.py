@@ -8,11 +8,15 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
+import msgspec
 import pytest
 from playwright.sync_api import expect
 
 import surefoot
+from surefoot.core import chain
 from surefoot.desk import Desk
+from surefoot.store import open_store
+from surefoot.store.contract import Append
 from surefoot.testing import virtual_clock
 from tests.support.desk import in_background
 from tests.support.pages import button, fact, region
@@ -131,6 +135,34 @@ def test_each_wait_gets_a_form_for_its_type(app, page):
         run.result()
     day = datetime(2026, 3, 14, 9, 30, tzinfo=UTC)
     assert list(got.values()) == ["L", Carrier.COURIER, Decimal("12.50"), Receipt("re_1", 5), 'Ann "A"', "42", day]
+
+
+def test_a_dialog_left_open_cannot_approve_the_next_request(app, page):
+    flow = app.workflow(name="flow")(lambda: [surefoot.approval("pay", details=cents) for cents in (100, 9_000_000)])
+    run, dialog = flow.start("r"), page.get_by_role("dialog")
+    with app.worker():
+        page.goto("#/run?id=r")
+        button(page, "Approve").click()
+        run.signal("pay#1", True)
+        expect(page.get_by_text("The approval 'pay#2' needs an answer")).to_be_attached()
+        button(dialog, "Approve").click()
+        expect(dialog).to_contain_text(re.compile("100.*is over"))
+        button(dialog, "Go back").click()
+        button(page, "Reject").click()
+        button(dialog, "Reject").click()
+        assert run.result() == [True, False]
+
+
+def test_a_newer_releases_run_is_shown_as_that_and_offers_no_action(app, page, store):
+    app.workflow(name="flow")(lambda: None).start("r")
+    key = chain.Key("default", "run", "r")
+    with contextlib.closing(open_store(store)) as opened:
+        link = opened.read(lambda reader: reader.heads([key]))[key].link
+        records = chain.seal(link, [chain.Envelope("run.teleported", 0.0, 1, msgspec.Raw(b"{}"))])
+        opened.append([Append(key, "run", link, records)])
+    page.goto("#/run?id=r")
+    expect(page.get_by_text("A newer release of Surefoot wrote this run")).to_be_visible()
+    expect(button(page, "Cancel run…")).to_have_count(0)
 
 
 def test_a_wait_that_has_timed_out_offers_no_answer(app, page):

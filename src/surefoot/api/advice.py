@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from surefoot.api.client import Client
+from surefoot.api.describe import RunView
 from surefoot.api.retry_preview import RetryPreview
 from surefoot.core import commands, json_schema, report, words
 from surefoot.core.errors import Conflict, NotFound
@@ -15,7 +16,7 @@ from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
 from surefoot.core.limits import shorten
 from surefoot.core.listing import Summary
-from surefoot.core.run import Call, Run, wait_id
+from surefoot.core.run import Call, Run, is_approval, wait_id
 from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
 from surefoot.core.timeline import Timeline
 from surefoot.store.contract import Reader
@@ -50,6 +51,7 @@ class Need(msgspec.Struct, kw_only=True):
     sent: list[tuple[int, float]] = []  # the latest attempts, each with its time
     error: str | None = None  # of the latest attempt
     lookup: str | None = None
+    next_try: float | None = None
     needs_result: bool = False  # None would not fit its annotation
     # Of a wait
     wait: str | None = None
@@ -117,7 +119,7 @@ def _about_effect(run: Run, call: Call, kind: Literal["effect", "result", "block
         schema=schema,
         attempt=len(call.attempts),
         key=call.intent.key,
-        sent=[(each.number, each.began) for each in call.attempts[-_SENDS_SHOWN:]],
+        sent=[(each.number, each.began) for each in call.attempts[call.key_start :][-_SENDS_SHOWN:]],
         error=shorten(str(call.attempts[-1].failure), 300) if call.attempts[-1].failure else None,
         lookup=report.lookup_answer(call),
         needs_result=run.cancelled_at is None and not json_schema.takes_none(schema),
@@ -138,6 +140,7 @@ def effect_need(run: Run, call: Call) -> Need:
     if not run.parked and run.cancelled_at is None and (call.intent.window or call.intent.has_lookup):
         means = "its key" if call.intent.window else "its lookup"
         need.notes.append(f"It may yet be settled without you, by {means}, as the run goes on.")
+        need = msgspec.structs.replace(need, next_try=run.wakes_at if run.owner is None else None)
     result = f"add --result with {json_schema.in_words(need.schema)}, or the workflow gets None"
     need.options.extend(
         [
@@ -152,12 +155,13 @@ def effect_need(run: Run, call: Call) -> Need:
 def _wait(run: Run, call: Call, now: float) -> Need:
     assert call.waiting is not None
     schema, until = json_schema.recorded(call.waiting.schema, call.waiting.expects), call.waiting.until
-    title, notes = f"The wait {wait_id(call)!r} needs an answer.", []
+    subject = f"The {'approval' if is_approval(call) else 'wait'} {wait_id(call)!r}"
+    title, notes = f"{subject} needs an answer.", []
     options = [Option("To say yes:", "approve"), Option("To say no:", "reject")] * json_schema.takes_boolean(schema)
     if schema.get("type") != "boolean":
         options.append(Option(f"Answer with {json_schema.in_words(schema)}:", "signal", takes_value=True))
     if until is not None and now > until:
-        title, options = f"The wait {wait_id(call)!r} has timed out.", []
+        title, options = f"{subject} has timed out.", []
         notes = ["It takes no answer now. The workflow gets TimeoutError when a worker or its caller carries it on."]
     warnings = [
         f"The answer {words.value(signal.event.value, 80)} from {signal.event.by} was set aside: {reason}"
@@ -203,17 +207,17 @@ def retry_warnings(preview: RetryPreview, ref: RunRef) -> Iterator[str]:
         )
 
 
-def after_cancel(run: Run) -> Need:
+def after_cancel(seen: RunView) -> Need:
     """Whether a cancelled run has stopped, which is a different matter from its having been asked to."""
-    title = "Stopped: none of its code is still running."
-    if not has_stopped(run):
+    run, title = seen.verified(), "Stopped: none of its code is still running."
+    if not seen.has_stopped:
         unseen = [
             named(call)
             for call in run.calls.values()
             if any(not each.stopped and each.gave_up != "lost" for each in call.attempts)
         ]
         what = f"{words.listed(unseen, 5)} may still be running" if unseen else "its owner has not let go"
-        title = f"Not seen to stop: {what}."
+        title = f"Not seen to stop: {'the work of a child run' if has_stopped(run) else what}."
     applied = [named(call) for call in run.calls.values() if call.intent and call.outcome and not call.outcome.failure]
     return Need(
         kind="cancelled",

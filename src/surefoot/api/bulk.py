@@ -16,7 +16,7 @@ from surefoot.api import advice
 from surefoot.api.client import Client
 from surefoot.api.selection import Selection
 from surefoot.core import codec, commands, json_schema, words
-from surefoot.core.errors import Blocked, Conflict, Invalid, NotFound
+from surefoot.core.errors import Blocked, Conflict, Invalid, NewerRelease, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
 from surefoot.core.limits import check_id, storable_text
@@ -27,7 +27,7 @@ from surefoot.store.contract import Reader
 Verb = Literal["resolve", "retry", "cancel"]
 Outcome = Literal["applied", "not_applied", "fail"]
 
-_REFUSALS = (Blocked, Conflict, Invalid, NotFound)
+_REFUSALS = (Blocked, Conflict, Invalid, NewerRelease, NotFound)
 _ARGUMENTS_SHOWN = 200
 
 

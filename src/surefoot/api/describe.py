@@ -42,6 +42,11 @@ class RunView(NamedTuple):
             raise (NewerRelease if self.is_newer else Blocked)(self.summary.reason)
         return self.run
 
+    @property
+    def has_stopped(self) -> bool:
+        """Whether all its work, and that of the children that a cancel reached, was seen to end."""
+        return has_stopped(self.verified()) and not self.has_busy_child
+
     def describe(self) -> dict[str, Any]:
         if self.run is None:
             return report.listed(self.head, self.summary) | {"damaged": not self.is_newer, "pending": [], "calls": []}

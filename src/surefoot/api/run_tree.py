@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from surefoot.api.client import Client
 from surefoot.core import chain, events
+from surefoot.core.errors import NewerRelease
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
@@ -71,7 +72,7 @@ class RunTree:
     def _parent_of(self, head: Head) -> RunRef | None:
         """From its first event alone, since a parent's history may be long."""
         for _, body, _ in self._reader.events(head.key, 0, 1):
-            with contextlib.suppress(ValueError, chain.Inconsistent):
+            with contextlib.suppress(ValueError, chain.Inconsistent, NewerRelease):
                 first = events.unwrap(chain.decode_envelope(body))
                 return first.parent if isinstance(first, events.Started) else None
         return None

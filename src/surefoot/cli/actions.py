@@ -37,12 +37,13 @@ from surefoot.cli.transfer import DecimalOption, EncodingOption, MapOption, open
 from surefoot.core import codec, commands, json_schema
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import seconds, shorten
-from surefoot.core.run import Run, wait_id
-from surefoot.core.status import Status, has_stopped
+from surefoot.core.run import Run, is_approval, wait_id
+from surefoot.core.status import Status
 
 ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who to record. Default: user@host.")]
 WaitArgument = Annotated[
-    str | None, typer.Argument(metavar="WAIT", help="The wait's name or id. Not needed when only one is open.")
+    str | None,
+    typer.Argument(metavar="WAIT", help="Its id or name. Needed among several, or after an earlier approval."),
 ]
 _POLL_SECONDS = 0.05
 
@@ -150,7 +151,7 @@ def cancel(
     if not json:
         console().print("Cancel requested. It will start nothing further.")
     until = time.monotonic() + patience
-    while not has_stopped(cancelled := target.run()) and time.monotonic() < until:
+    while not (cancelled := target.look()).has_stopped and time.monotonic() < until:
         time.sleep(_POLL_SECONDS)
     _report(target, json, advice.after_cancel(cancelled))
 
@@ -185,6 +186,9 @@ def signal(
     run: RunArgument,
     name: Annotated[str, typer.Argument(metavar="WAIT", help="The wait's name or id.", show_default=False)],
     value: Annotated[str, typer.Argument(metavar="JSON", help="The value that the wait returns.")] = "null",
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="Drop this signal if the run has had one with this id.")
+    ] = None,
     by: ByOption = None,
     store: StoreOption = None,
     tenant: TenantOption = "default",
@@ -192,7 +196,14 @@ def signal(
 ) -> None:
     """Answer a wait. A signal that comes early is kept."""
     parsed = _parse(value, "The signal's value")
-    _send(open_target(run, store, tenant), name, parsed, "Answered", by, json)
+    target = open_target(run, store, tenant)
+    seen = target.run()
+    if id in seen.signal_ids:
+        _report(target, json, [plain(f"It has had the signal with the id {id!r} already, so this one was dropped.")])
+        return
+    if takes := _misfit(seen, name, parsed):  # a type's own validators may accept more than its schema
+        warn(f"{takes} This answer will be set aside unless its type accepts it.")
+    _send(target, seen, name, parsed, "Answered", by, json, id)
 
 
 def approve(
@@ -203,8 +214,8 @@ def approve(
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Answer a wait with true."""
-    _send(open_target(run, store, tenant), name, True, "Approved", by, json)
+    """Answer an approval, or a wait, with true."""
+    _decide(open_target(run, store, tenant), name, True, by, json)
 
 
 def reject(
@@ -215,43 +226,56 @@ def reject(
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Answer a wait with false."""
-    _send(open_target(run, store, tenant), name, False, "Rejected", by, json)
+    """Answer an approval, or a wait, with false."""
+    _decide(open_target(run, store, tenant), name, False, by, json)
 
 
-def _send(target: Target, name: str | None, value: object, verb: str, by: str | None, json: bool) -> None:
-    seen = target.run()
-    before, name = seen.revision, _only_wait(target) if name is None else name
-    _check_type(target, seen, name, value, is_refused=verb != "Answered")
-    target.handle.signal(name, value, by=by)
-    run = target.run()
-    if any(each.revision > before and (each.event.name, each.event.to) == (name, None) for each in run.inbox.values()):
-        warn(f"No wait named {name!r} is open. The signal is kept, and will answer the next wait of that name.")
+def _decide(target: Target, name: str | None, value: bool, by: str | None, json: bool) -> None:
+    seen = target.look()
+    run = seen.verified()
+    address = _address(target, run, seen.summary.status, name)
+    if takes := _misfit(run, address, value):
+        raise Invalid(f"{takes} Answer it with: {target.command('signal', operands=[address, 'JSON'])}")
+    _send(target, run, address, value, "Approved" if value else "Rejected", by, json)
+
+
+def _address(target: Target, run: Run, status: str, name: str | None) -> str:
+    """An id where the call leaves no doubt, so that the answer cannot be kept for a later wait.
+
+    Once a run has had another approval, the same command typed again could mean either, so the person must give the id.
+    """
+    waits = [call for call in commands.unanswered_waits(run) if name in (None, call.site.name)]
+    if name is not None and not (waits and all(map(is_approval, waits))):
+        return name
+    ids = ", ".join(repr(wait_id(call)) for call in waits[:10])
+    if len(waits) != 1:
+        found = f"has {len(waits)} open waits. Name one: {ids}" if waits else "has no open wait"
+    elif any(is_approval(call) and call is not waits[0] for call in run.calls.values()):
+        found = f"has had another approval, so give the id of the request that you mean: {ids}"
+    else:
+        return wait_id(waits[0])
+    raise Conflict(f"Run {target.id!r} is {status} and {found}. See: {target.command('show')}")
+
+
+def _misfit(run: Run, name: str, value: object) -> str | None:
+    """What the wait takes, if its schema rules the value out. The kinds in `expects` are checked by the store."""
+    named = [call.waiting for call in commands.unanswered_waits(run) if name in (call.site.name, wait_id(call))]
+    if not named or (waiting := named[0]) is None or waiting.expects:
+        return None
+    schema = json_schema.recorded(waiting.schema, waiting.expects)
+    return None if json_schema.fits(value, schema) else f"The wait {name!r} takes {json_schema.in_words(schema)}."
+
+
+def _send(
+    target: Target, before: Run, name: str, value: object, verb: str, by: str | None, json: bool, id: str | None = None
+) -> None:
+    target.handle.signal(name, value, by=by, id=id)
+    new = [each.event for each in target.run().inbox.values() if each.revision > before.revision]
+    if any((each.name, each.to) == (name, None) for each in new):
+        warn(f"No wait named {name!r} is open. The signal is kept for the next wait of that name, but not an approval.")
         _report(target, json, [])
     else:
         _report(target, json, [plain(f"{verb} {name!r}.")])
-
-
-def _check_type(target: Target, run: Run, name: str, value: object, *, is_refused: bool) -> None:
-    """A schema may be stricter than its type's own validators, so a value that was typed out is sent all the same."""
-    named = [call for call in commands.unanswered_waits(run) if name in (call.site.name, wait_id(call))]
-    if not named or (waiting := named[0].waiting) is None or waiting.expects:  # the store checks `expects` itself
-        return
-    if not json_schema.fits(value, schema := json_schema.recorded(waiting.schema, waiting.expects)):
-        takes = f"The wait {name!r} takes {json_schema.in_words(schema)}."
-        if is_refused:
-            raise Invalid(f"{takes} Answer it with: {target.command('signal', operands=[name, 'JSON'])}")
-        warn(f"{takes} This answer will be set aside unless its type accepts it.")
-
-
-def _only_wait(target: Target) -> str:
-    """Its id rather than its name, so that the answer cannot be kept for a later wait if this one ends meanwhile."""
-    seen = target.look()
-    ids = [wait_id(call) for call in commands.unanswered_waits(seen.verified())]
-    if len(ids) == 1:
-        return ids[0]
-    found = f"{len(ids)} open waits. Name one: {', '.join(map(repr, ids[:10]))}" if ids else "no open wait"
-    raise Conflict(f"Run {target.id!r} is {seen.summary.status} and has {found}. See: {target.command('show')}")
 
 
 def _parse(text: str, what: str) -> Any:

@@ -7,11 +7,11 @@ from rich.text import Text
 
 from surefoot.api import advice
 from surefoot.api.advice import Need, Option
+from surefoot.api.describe import RunView
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
 from surefoot.core.run import Run
-from surefoot.core.status import has_stopped
 from surefoot.core.timeline import Timeline
 from surefoot.store.contract import Reader
 
@@ -46,6 +46,7 @@ def _paragraph(target: Target, need: Need, whole: bool) -> Iterator[Text]:
             "key": need.key,
             "sent": ", ".join(words.moment(at) + f" (attempt {nth})" * (need.attempt != 1) for nth, at in need.sent),
             "lookup": need.lookup,
+            "next try": need.next_try and words.moment(need.next_try),
             "times out": need.until and words.moment(need.until),
         }
         yield from (Text.assemble((f"  {name:<11}", "dim"), plain(fact)) for name, fact in facts.items() if fact)
@@ -74,8 +75,8 @@ def retry_warnings(target: Target) -> list[Text]:
     return [plain(warning, "yellow") for warning in advice.retry_warnings(preview, target.ref)]
 
 
-def after_cancel(run: Run) -> Iterator[Text]:
-    need = advice.after_cancel(run)
-    yield plain(need.title, "green" if has_stopped(run) else "yellow")
+def after_cancel(seen: RunView) -> Iterator[Text]:
+    need = advice.after_cancel(seen)
+    yield plain(need.title, "green" if seen.has_stopped else "yellow")
     yield from map(plain, need.warnings)
     yield from (plain(note, "dim") for note in need.notes)

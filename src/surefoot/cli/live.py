@@ -111,7 +111,7 @@ def as_text(target: Target, ticks: Iterator[Tick]) -> None:
                 screen.print(Text("\n").join(lines))
             if is_live and seen.summary.status not in ENDED:
                 panel.update(_panel(seen, run, emitted), refresh=True)
-    for line in advice.after_cancel(run) if run.cancelled_at is not None and run.end is None else ():
+    for line in advice.after_cancel(target.look()) if run.cancelled_at is not None and run.end is None else ():
         screen.print(line)
 
 

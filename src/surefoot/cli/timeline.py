@@ -46,7 +46,7 @@ class Printer:
         yield from self._tree(seen, run)
         yield Text()
         yield from self._timeline(seen, run)
-        yield from self._ending(run)
+        yield from self._ending(seen, run)
         yield from advice.needs(self._target, run, self.timeline, whole=self._whole)
 
     def _value(self, value: Raw, length: int = _VALUE_SHOWN) -> str:
@@ -127,7 +127,7 @@ class Printer:
         if call.number in run.in_flight:
             yield in_flight(seen, call)
 
-    def _ending(self, run: Run) -> Iterator[Text]:
+    def _ending(self, seen: RunView, run: Run) -> Iterator[Text]:
         lines = [plain(f"Found: {finding}", "bold red") for finding in run.findings]
         if run.end and run.end.failure:
             lines.append(plain(f"It failed with {run.end.failure}", "red"))
@@ -136,7 +136,7 @@ class Printer:
         elif run.end:
             lines.append(Text.assemble("It returned ", plain(self._value(run.end.value, 2000), "green")))
         elif run.cancelled_at is not None:
-            lines += advice.after_cancel(run)
+            lines += advice.after_cancel(seen)
         for signal in run.inbox.values():
             state = "was never used" if run.end else "is kept until the run takes it"
             lines.append(plain(f"The signal {signal.event.name!r} ({self._value(signal.event.value)}) {state}."))

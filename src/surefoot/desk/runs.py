@@ -77,7 +77,7 @@ def _advice(reader: Reader, source: Source, seen: describe.RunView, timeline: Ti
     if run is None:
         return {"needs": [], "awaited": [], "more_awaited": 0, "tree": []}
     own = advice.needs(reader, client, run, timeline)
-    own += [advice.after_cancel(run)] if run.cancelled_at is not None and run.end is None else []
+    own += [advice.after_cancel(seen)] if run.cancelled_at is not None and run.end is None else []
     others, unread = advice.awaited(reader, client, run, advice.MOST_OTHER_RUNS, source.may_open)
     tree = RunTree(reader, client, may_open=source.may_open).around(run, seen.summary)
     return {

@@ -13,7 +13,7 @@ from surefoot.core.chain import Key, Link
 from surefoot.core.events import Event
 from surefoot.core.listing import Head
 from surefoot.core.run import Call, Run
-from surefoot.core.status import Pulse, Status, has_stopped, status_of, summarize
+from surefoot.core.status import Pulse, Status, status_of, summarize
 from surefoot.core.updates import FeedItem, Update
 from surefoot.desk.source import Json
 
@@ -66,7 +66,7 @@ class SceneBuilder:
         shown, paging = _page_of_calls(run, last_call)
         scene = seen._replace(run=replace(run, calls=shown)).describe()
         if scene["cancel"]:
-            scene["cancel"]["stopped"] = has_stopped(run)
+            scene["cancel"]["stopped"] = seen.has_stopped
         for call in scene["calls"]:
             for described, attempt in zip(call["attempts"], run.calls[call["call"]].attempts, strict=True):
                 described["words"] = timeline.of_attempt(attempt)

@@ -32,6 +32,7 @@ export function SentFacts({ need }) {
     ["Key", html`<code>${need.key}</code>`],
     ["Sent", need.sent.toReversed().map(([attempt, time]) => html`<p>${moment(time)} <small>attempt ${attempt}</small></p>`)],
     need.error && ["Error", need.error],
+    need.next_try && ["Next try", moment(need.next_try)],
     need.lookup && ["Lookup", need.lookup],
   ];
   return html`<${Facts} facts=${facts} />`;

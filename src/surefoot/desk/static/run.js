@@ -71,11 +71,11 @@ export default function Run({ parameters: { id, tenant } }) {
   if (!latest || !store_id) return html`<${Pending} error=${error} />`;
 
   const run = past.data ?? latest;
-  const canAct = player.isLive && !latest.damaged;
+  const canAct = player.isLive && Boolean(latest.paging); // without it, the run is damaged or a newer release wrote it
   const act = (label, Dialog, given, style) => html`
     <button class=${style} disabled=${read_only} title=${read_only ? "This desk is read-only" : null}
       onClick=${() => setDialog({ Dialog, run: latest, ...given })}>${label}</button>`;
-  const isDrawn = !run.damaged;
+  const isDrawn = Boolean(run.paging);
   const steps = run.transitions.map((step) => ({ ...step, when: offset(step.time - latest.created) }));
   return html`
     <div class="stack">
