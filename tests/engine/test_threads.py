@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import contextvars
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio.to_thread
 import pytest
@@ -101,6 +103,53 @@ def test_a_worker_keeps_a_branch_that_is_in_a_thread_while_another_waits(sqlite_
         assert eventually(lambda: asked, patience=20) == ["Approve?"]
         handle.signal("answer", "yes")
         assert (handle.result(timeout=PATIENCE), asked) == ("yes", ["Approve?"])
+
+
+def test_a_replay_waits_for_the_effect_of_a_thread_whose_await_timed_out(sqlite_app):
+    sent, stops, timed_out, paid = [], [Stop], threading.Event(), threading.Event()
+    pay = sqlite_app.effect(name="pay")(lambda: sent.append(1))
+
+    def slow_tool():
+        began.set()
+        timed_out.wait(PATIENCE)
+        time.sleep(0.1)  # time for a replay to reach its end
+        pay()
+        paid.set()
+
+    @sqlite_app.workflow
+    async def flow():
+        job = in_executor(slow_tool)
+        if stops:
+            began.wait(PATIENCE)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(job, 0.001)
+        timed_out.set()
+        if stops and paid.wait(PATIENCE):
+            raise stops.pop()
+        return "done"
+
+    began = threading.Event()
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    timed_out.clear()
+    assert (asyncio.run(flow.run("id")), sent) == ("done", [1])
+
+
+def test_a_job_that_is_cancelled_in_the_queue_never_starts(sqlite_app):
+    ran, release = [], threading.Event()
+
+    @sqlite_app.workflow
+    async def flow():
+        with ThreadPoolExecutor(1) as pool:
+            loop = asyncio.get_running_loop()
+            first = loop.run_in_executor(pool, release.wait, PATIENCE)
+            loop.run_in_executor(pool, ran.append, 1).cancel()
+            await surefoot.aio.sleep(0)
+            release.set()
+            await first
+
+    asyncio.run(flow.run("id"))
+    assert ran == []
 
 
 def test_a_thread_that_outlives_its_run_sends_nothing(sqlite_app):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from surefoot.core import events, replay
 from surefoot.core.events import CallEvent, Event, Site
-from surefoot.core.messages import Append, AskIdle, Caller, Deliver, FireTimer, Refuse, Ticket
+from surefoot.core.messages import Append, AskIdle, Caller, CancelJob, Deliver, FireTimer, Refuse, Ticket
 from surefoot.core.outbox import Outbox
 from surefoot.core.ownership import Options, Ownership, blocking
 from surefoot.core.replay import Replay
@@ -162,6 +162,11 @@ class Delivery:
             self._outbox.send(Refuse(ticket))
         self.blocked_in = None
 
+    @property
+    def awaits_a_thread(self) -> bool:
+        """Whether a thread that is still at work may yet make the recorded calls that are missing."""
+        return bool(self.unmatched) and self._awaits_only_threads() and self._is_busy_in_a_thread()
+
     def check_complete(self, ending: events.Finished) -> None:
         if self.unmatched:
             how = f"the workflow raising {ending.failure}" if ending.failure else "the workflow's end"
@@ -182,7 +187,10 @@ class Delivery:
         self._timers.set(handle, label, length, self._steady())
 
     def cancel_timer(self, handle: object) -> None:
-        self._timers.remove(handle)
+        """A thread runs on when its await is cancelled. So in a replay it may be the one that makes a recorded call."""
+        timer = self._timers.remove(handle)
+        if timer and timer.length == math.inf and not any(site.threaded for site in self.unmatched.values()):
+            self._outbox.send(CancelJob(handle))
 
     def end_job(self, handle: object) -> None:
         self._jobs -= 1

@@ -53,6 +53,7 @@ class RunMachine:
         self._kept_open = 0
         self._flags: set[str] = set()
         self._ending: events.Finished | None = None
+        self._early_end: m.WorkflowEnded | None = None  # the replay has ended ahead of one of its threads
         self._stop_seen: tuple[StopRun | None, bool] = (None, False)
         self._deferred: list[object] = []  # what the workflow did while the run was released
         self._unheard: list[events.Event] = []  # what the release itself found
@@ -67,6 +68,8 @@ class RunMachine:
             _INPUTS[type(input)](self, input)
         else:
             self._take(input)
+        if self._early_end is not None:
+            self._workflow_ended(self._early_end)
         if self._calls.held:
             self._calls.release_held()
         if self.phase is _RUNNING and own.stop is None:
@@ -158,6 +161,9 @@ class RunMachine:
             self._calls.revisit([input.ticket.number])
 
     def _workflow_ended(self, input: m.WorkflowEnded) -> None:
+        self._early_end = input if self._own.stop is None and self._delivery.awaits_a_thread else None
+        if self._early_end is not None:
+            return
         self._own.returned()
         if self._own.stop is None:
             causes = sorted({ticket.number for ticket in input.causes})

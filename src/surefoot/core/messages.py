@@ -136,6 +136,12 @@ class FireTimer(Struct):
     time: float
 
 
+class CancelJob(Struct):
+    """Keep a thread job from starting, if it has not."""
+
+    handle: Any
+
+
 class ReleaseTimers(Struct):
     """From now on the workflow's timers are the event loop's own."""
 
@@ -180,6 +186,7 @@ Command = (
     | Deliver
     | Refuse
     | FireTimer
+    | CancelJob
     | ReleaseTimers
     | AskIdle
     | SetAlarm

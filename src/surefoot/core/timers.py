@@ -62,9 +62,10 @@ class Timers:
             self._heap = sorted(entry for entry in self._heap if self.pending.get(entry[2].id) is entry[2])
         heapq.heappush(self._heap, (timer.due, next(self._order), timer))
 
-    def remove(self, handle: Any) -> None:
+    def remove(self, handle: Any) -> Timer | None:
         if timer := self._by_handle.pop(handle, None):
             del self.pending[timer.id]
+        return timer
 
     def miss(self, id: str) -> None:
         """The history fires a timer that has not been set. Should it be set later, it takes no time."""

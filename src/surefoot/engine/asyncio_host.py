@@ -42,6 +42,8 @@ class AsyncioHost:
             self.idle_soon()
         elif type(command) is m.FireTimer:
             self._on_loop(self._fire, command.handle, command.time)
+        elif type(command) is m.CancelJob:
+            self._on_loop(command.handle.inner.cancel)
         elif type(command) is m.ReleaseTimers:
             self._queue.post(self._release_timers)
 
@@ -137,8 +139,11 @@ class AsyncioHost:
         return job.outer
 
     def _drop(self, job: "_Job") -> None:
-        self._cancel(job)
-        job.inner.cancel()  # unless it has ended, the workflow cancelled its await
+        """Unless the job has ended, the workflow cancelled its await. If the machine knows the job, it decides."""
+        if job in self._timers:
+            self._cancel(job)
+        else:
+            job.inner.cancel()
 
     def _cancel(self, timer: "_Timer | _Job") -> None:
         if self._timers.pop(timer, False) is None:
