@@ -4,18 +4,19 @@ import sys
 from collections import Counter
 
 import pytest
-from surefoot.engine.owner.attempt import Attempt
-from surefoot.engine.owner.execution import Execution
-from surefoot.engine.owner.handover import Handover
 
-from surefoot.core import events, moves
-from surefoot.engine.flow import Promise
-from surefoot.proof.simulator import Rule, simulate
+from surefoot.core import commands, events, moves
+from surefoot.core.attempts import Attempts
+from surefoot.core.delivery import Delivery
+from surefoot.core.messages import Append
+from surefoot.core.open_calls import OpenCalls
+from surefoot.core.run import wait_id
+from surefoot.proof.simulator import Rule, agent, plans, simulate
 from surefoot.store import committer
 from surefoot.store.sql import SqlSession
 
 
-def test_the_runtime_keeps_every_rule_through_every_kind_of_fault():
+def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
     counts = Counter()
     for seed in range(40):
         outcome = simulate(seed)
@@ -23,7 +24,8 @@ def test_the_runtime_keeps_every_rule_through_every_kind_of_fault():
         counts += outcome.counts
     faults = {"crash", "pause", "clock jump", "outage", "rolled-back commit", "commit stored but reported as failed"}
     work = {"effect", "step", "lookup", "run.settled", "run.retried", "run.detached", "run.called", "run.woke"}
-    assert {*faults, *work, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
+    rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
+    assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
 
 
 def test_a_seed_repeats_exactly_in_another_process():
@@ -41,27 +43,22 @@ def no_fencing(monkeypatch):
 
 def no_intent_before_the_call(monkeypatch):
     """The intent is written only with the attempt's end."""
-    write, end = Attempt._write, Attempt._end
+    write, ended, unwritten = OpenCalls._write, Attempts.ended, {}
 
-    def write_all_but_intents(self, event):
+    def start_instead_of_writing_an_intent(self, event):
         if not isinstance(event, events.Intent):
             return write(self, event)
-        pretence = Promise()
-        pretence.settle(True)
-        return pretence
+        call = self.open[event.call]
+        call.intended, unwritten[self._attempts, event.call, event.attempt] = 0, event
+        self._attempts.start(call.ticket, call.ticket.spec.policy, event.attempt, False, event.key, event.arguments)
 
-    def admit(self, attempt):
-        self.live[attempt] = None
-        return True
+    def end_with_the_intent(self, attempt, event):
+        if intent := unwritten.pop((self, attempt.call, attempt.number), None):
+            self._outbox.write(Append([intent]))
+        ended(self, attempt, event)
 
-    def end_with_intent(self, value, error):
-        if self.is_effect:
-            self.execution.journal.write(self._intent())
-        end(self, value, error)
-
-    monkeypatch.setattr(Attempt, "_write", write_all_but_intents)
-    monkeypatch.setattr(Execution, "admit", admit)
-    monkeypatch.setattr(Attempt, "_end", end_with_intent)
+    monkeypatch.setattr(OpenCalls, "_write", start_instead_of_writing_an_intent)
+    monkeypatch.setattr(Attempts, "ended", end_with_the_intent)
 
 
 def every_provider_assumed_to_dedupe(monkeypatch):
@@ -72,16 +69,40 @@ def failed_commits_assumed_lost(monkeypatch):
     monkeypatch.setattr(committer, "_is_stored", lambda writer, key, record: False)
 
 
-def replays_answered_late(monkeypatch):
-    deliver = Handover.deliver_soon
+def timers_not_recorded(monkeypatch):
+    fire = Delivery._fire_unrecorded
+    monkeypatch.setattr(Delivery, "_fire_unrecorded", lambda self, timer, is_live: fire(self, timer, False))
 
-    def dawdle(self):
-        if self._replay.unmatched:
-            self._execution.engine.system.later(0.2, lambda: deliver(self))
-        else:
-            deliver(self)
 
-    monkeypatch.setattr(Handover, "deliver_soon", dawdle)
+def signal_ids_forgotten(monkeypatch):
+    signal = commands.signal
+    monkeypatch.setattr(
+        commands, "signal", lambda run, name, value, by, now, id=None: signal(run, name, value, by, now)
+    )
+
+
+def approvals_answered_by_name(monkeypatch):
+    signal = commands.signal
+
+    def to_whichever_is_open(run, name, *rest, **options):
+        ids = [wait_id(call) for call in commands.unanswered_waits(run) if call.site.name == name.partition("#")[0]]
+        return signal(run, ids[0] if ids else name, *rest, **options)
+
+    monkeypatch.setattr(commands, "signal", to_whichever_is_open)
+
+
+def retry_if_ignored(monkeypatch):
+    monkeypatch.setattr(
+        agent,
+        "_OPTIONS",
+        {kind: each | {"retry_if": None} if "retries" in each else each for kind, each in agent._OPTIONS.items()},
+    )
+
+
+def a_new_key_for_every_attempt(monkeypatch):
+    monkeypatch.setattr(
+        moves, "next_key", lambda run, call, site: moves.call_key(f"{run.start.seed} {run.revision}", site)
+    )
 
 
 def listings_keep_their_reason(monkeypatch):
@@ -93,6 +114,14 @@ def listings_keep_their_reason(monkeypatch):
     monkeypatch.setattr(SqlSession, "summarize", forgetful)
 
 
+# Plans made only of these find a fault in a few seeds, where the usual mix can take a hundred.
+FOCUS = {
+    timers_not_recorded: ("random_nap", "plain"),
+    signal_ids_forgotten: ("wait",),
+    approvals_answered_by_name: ("approval",),
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "rule"),
     [
@@ -101,15 +130,21 @@ def listings_keep_their_reason(monkeypatch):
         (no_intent_before_the_call, Rule.NO_REPEAT),
         (every_provider_assumed_to_dedupe, Rule.NO_REPEAT),
         (failed_commits_assumed_lost, Rule.REPLAYS),
-        (replays_answered_late, Rule.REPLAYS),
+        (timers_not_recorded, Rule.REPLAYS),
+        (signal_ids_forgotten, Rule.SIGNAL_ONCE),
+        (approvals_answered_by_name, Rule.APPROVED),
+        (retry_if_ignored, Rule.RETRY_OBEYED),
+        (a_new_key_for_every_attempt, Rule.NEW_KEY),
         (listings_keep_their_reason, Rule.LISTED),
     ],
     ids=lambda each: getattr(each, "__name__", None) or each.name,
 )
 def test_a_planted_fault_is_caught_and_its_seed_is_printed(monkeypatch, plant, rule):
-    plant(monkeypatch)
-    outcomes = map(simulate, range(100))
-    caught = next(outcome for outcome in outcomes if any(each.rule is rule for each in outcome.violations))
+    for kinds in ("_SIMPLE", "_SIMPLE_IN_ASYNC") if plant in FOCUS else ():
+        monkeypatch.setattr(plans, kinds, tuple(each for each in getattr(plans, kinds) if each in FOCUS[plant]))
+    with monkeypatch.context() as planted:
+        plant(planted)
+        outcomes = map(simulate, range(100))
+        caught = next(outcome for outcome in outcomes if any(each.rule is rule for each in outcome.violations))
     assert f"--seed {caught.seed}" in str(caught)
-    monkeypatch.undo()
     assert not simulate(caught.seed).violations

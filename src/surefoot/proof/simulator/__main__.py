@@ -17,7 +17,6 @@ def main(
     seeds: Annotated[int | None, typer.Option(min=1, help="Stop after this many seeds.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Stop after this long.")] = 300,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Do not stop at the first failure.")] = False,
-    basic: Annotated[bool, typer.Option(help="Leave out asyncio's sleeps, semaphores and threads.")] = True,
     trace: Annotated[bool, typer.Option("--trace", help="Print every fault, call and stored event.")] = False,
 ) -> None:
     """Simulate one seed after another. Exit 1 if any breaks a rule."""
@@ -25,7 +24,7 @@ def main(
     until, failures, counts = time.monotonic() + seconds, 0, Counter[str]()
     for current in itertools.islice(itertools.count(first), 1 if seed is not None else seeds):
         try:
-            outcome = simulate(current, basic=basic)
+            outcome = simulate(current)
         except BaseException:
             print(f"Stopped in seed {current}.")
             raise

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import surefoot
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.plans import EFFECTS, Instruction
-from surefoot.proof.simulator.provider import Provider
+from surefoot.proof.simulator.provider import Declined, Provider, retry_if
 from surefoot.proof.simulator.world import World
 
 T = TypeVar("T")
@@ -22,16 +22,20 @@ T = TypeVar("T")
 LEASE = 1.0
 WINDOW = 3.0
 SIGNAL = "go"
+APPROVAL = "ok"
 TALLY = "tally"
 # What a call may raise by design. Anything else is a finding.
-FAILURES = (surefoot.NotApplied, surefoot.StepFailed, surefoot.Cancelled, ValueError, TimeoutError)
+FAILURES = (surefoot.NotApplied, surefoot.StepFailed, surefoot.Cancelled, ValueError, TimeoutError, Declined)
 
 _MOST_POLLS = 8
+_CALLS_OF_AN_OLD_RUN = 50
+_RETRIED = {"retries": 1, "backoff": 0.05, "retry_if": retry_if}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "step": {"retries": 1, "backoff": 0.05, "deadline": 0.5, "grace": 0.2, "on_stall": "retry"},
-    "plain": {"retries": 1, "backoff": 0.05, "deadline": 0.5},
-    "keyed": {"retries": 1, "backoff": 0.05, "timeout": 1.5, "dedupe_window": WINDOW},
-    "looked_up": {"backoff": 0.05, "deadline": 1, "grace": 0.2, "on_stall": "retry"},
+    "step": _RETRIED | {"deadline": 0.5, "grace": 0.2, "on_stall": "retry"},
+    "plain": _RETRIED | {"deadline": 0.5},
+    "keyed": _RETRIED | {"timeout": 1.5, "dedupe_window": WINDOW, "declined": (Declined,)},
+    "looked_up": _RETRIED | {"retries": 0, "deadline": 1, "grace": 0.2, "on_stall": "retry"},
+    "follow": {"raises": (Declined,)},
 }
 
 
@@ -101,7 +105,7 @@ class Agent:
         }
         for kind, (decorator, body) in bodies.items():
             name = f"def_{kind}" if is_def else kind
-            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS.get(kind, {}))(form(body))
+            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind])(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
 
 
@@ -150,11 +154,19 @@ class _Interpreter:
             case "wait":
                 timeout = None if instruction.is_fatal else instruction.seconds
                 result = await use(surefoot, "wait", SIGNAL, int, details=name, timeout=timeout)
+                model.was_given_signal(name, result)
+            case "approval":
+                timeout = None if instruction.is_fatal else instruction.seconds
+                result = await use(surefoot, "approval", APPROVAL, details=name, timeout=timeout)
+                model.was_given_approval(name, result)
             case "add":
                 model.was_given(name, result := await use(agent.app.state(TALLY, checkpoint_every=3), "add", name, 1))
                 model.tallied.update([name] if model.is_heard else [])
             case "now":
                 result = surefoot.now()
+            case "age":  # a history long enough for a worker to keep the workflow's thread while it waits
+                for _ in range(_CALLS_OF_AN_OLD_RUN):
+                    surefoot.uuid()
             case _:
                 result = await self._use_asyncio(instruction, place, name)
         return result
@@ -174,11 +186,9 @@ class _Interpreter:
             case "semaphore":
                 gate = asyncio.Semaphore(1)
                 return await _gather([self._take_turns(gate, seconds, *branch) for branch in branches])
-            case "threads":  # each branch has a digest of its own, since the order in which they end may differ
-                forks = [_Interpreter(self._agent, self._caller, self._digest) for _ in branches]
-                return await _gather([fork.follow(*branch) for fork, branch in zip(forks, branches, strict=True)])
-            case "thread":
-                return await asyncio.to_thread(_as_def(self._in_thread), seconds, parts[0], place)
+            case "thread":  # it has a digest of its own, since it runs beside the loop
+                fork = _Interpreter(self._agent, Caller(is_blocking=True), self._digest)
+                return await asyncio.to_thread(_as_def(fork._work_and_follow), seconds / 4, parts[0], place)
             case "poll":
                 return await _poll(seconds + 0.001, self._perform(parts[0][0], place, name))
             case "timeout":
@@ -192,12 +202,7 @@ class _Interpreter:
                 return await self._within(seconds, parts[0][0], place, name)
 
     async def _within(self, seconds: float, instruction: Instruction, place: str, name: str) -> object:
-        began = self._agent.world.time
-        try:
-            return await asyncio.wait_for(self._perform(instruction, place, name), seconds)
-        except TimeoutError:
-            self._model.timed_out(surefoot.current().run_id, began)
-            raise
+        return await asyncio.wait_for(self._perform(instruction, place, name), seconds)
 
     async def _take_turns(self, gate: asyncio.Semaphore, pause: float, plan: list[Instruction], path: str) -> str:
         for index, instruction in enumerate(plan):
@@ -206,9 +211,9 @@ class _Interpreter:
                 await self.follow([instruction], f"{path}{index}")
         return self._digest
 
-    async def _in_thread(self, seconds: float, plan: list[Instruction], path: str) -> str:
-        await self._agent.world.delay(seconds / 4)
-        return await _Interpreter(self._agent, Caller(is_blocking=True), self._digest).follow(plan, path)
+    async def _work_and_follow(self, seconds: float, plan: list[Instruction], path: str) -> str:
+        await self._agent.world.delay(self._agent.world.random.uniform(0, seconds))
+        return await self.follow(plan, path)
 
 
 async def _gather(branches: list[Coroutine[Any, Any, str]]) -> list[str]:

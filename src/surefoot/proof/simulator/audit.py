@@ -22,6 +22,10 @@ def restless(reader: Reader, may_park: bool) -> list[Head]:
     return [head for head in heads if not _is_at_rest(head, may_park)]
 
 
+def has_failed_run(reader: Reader) -> bool:
+    return bool(reader.search(Query(space="run", statuses=[Status.FAILED], limit=1)))
+
+
 def _is_at_rest(head: Head, may_park: bool) -> bool:
     summary = head.summary
     if summary is None or summary.owner is not None:

@@ -4,6 +4,7 @@ An operation is named by its caller, in the call's one argument, so that the mod
 """
 
 import enum
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from surefoot.core import chain, events
 from surefoot.core.events import Event
 from surefoot.proof.simulator.world import World, process_of
 from surefoot.store.contract import Append
+
+# What the provider's errors may ask of the caller.
+FINAL, SLOW_DOWN, PAUSE = "Do not try again.", "Slow down.", 0.8
 
 # Events that anyone may append. A result may come late, from an owner that was replaced.
 _OPEN_TO_ALL = (
@@ -29,6 +33,10 @@ class Rule(enum.StrEnum):
     STATE_ONCE = "a workflow's write to a state happens exactly once"
     FENCED = "a replaced owner writes nothing but late results"
     CANCEL_FINAL = "no effect is begun after a cancel"
+    NEW_KEY = "an effect's key changes only after the provider itself refused every attempt under it"
+    RETRY_OBEYED = "an error that is final is not retried, and one that names a pause is not retried sooner"
+    SIGNAL_ONCE = "a signal with an id is consumed once, however often it is sent"
+    APPROVED = "an approval gets only an answer that was given to that request"
     REPLAYS = "unchanged code fits its history"
     ENDS = "every run ends or parks once faults stop"
     VERIFIES = "every history verifies"
@@ -61,9 +69,37 @@ class Operation:
     receipts: list[str] = field(default_factory=list)  # one for each time that it was applied
 
 
+class _Attempts:
+    """Follows one run's events, for the time before which each call may not be tried again."""
+
+    def __init__(self) -> None:
+        self._running: set[tuple[int, int]] = set()
+        self._seen: set[tuple[int, int]] = set()
+        self._not_before: dict[int, float] = {}
+
+    def starts_early(self, event: Event, time: float) -> float | None:
+        """By how many seconds, if the event shows a new attempt that did."""
+        early = None
+        if isinstance(event, events.Retried | events.Settled):  # a person or a lookup has spoken
+            self._not_before.clear()
+        elif isinstance(event, events.OwnerLost | events.Released):
+            self._running.clear()
+        elif isinstance(event, events.GaveUp):
+            self._running.discard((event.call, event.attempt))
+        elif isinstance(event, events.Intent | events.Began | events.Returned | events.Raised):
+            if (attempt := (event.call, event.attempt)) not in self._seen:
+                self._seen.add(attempt)
+                self._running.add(attempt)
+                began = getattr(event, "at", None) or getattr(event, "began", None) or time
+                early = self._not_before.pop(event.call, 0) - began
+            if isinstance(event, events.Raised) and attempt in self._running:  # a late error decides nothing
+                advice = event.failure.message
+                self._not_before[event.call] = math.inf if FINAL in advice else time + PAUSE * (SLOW_DOWN in advice)
+        return early if early and early > 0.001 else None
+
+
 class Model:
-    def __init__(self, world: World, excuses_delays: bool) -> None:
-        self._excuses_delays = excuses_delays
+    def __init__(self, world: World) -> None:
         self.violations: list[Violation] = []
         self.trace: list[str] = []
         self.counts: Counter[str] = Counter()
@@ -72,10 +108,11 @@ class Model:
         self.handed: dict[str, object] = {}  # results that a workflow or a caller was given
         self.acknowledged: list[tuple[str, type[Event]]] = []  # what a caller was told had been stored, by run
         self.tallied: set[str] = set()  # the state writes that workflows were told of
+        self.answers: defaultdict[str, set[bool]] = defaultdict(set)  # that were sent, by request
         self._world = world
+        self._consumers: dict[int, str] = {}
+        self._attempts: defaultdict[str, _Attempts] = defaultdict(_Attempts)
         self._owners: dict[str, str] = {}
-        self._claimed: dict[str, float] = {}
-        self._outrun: set[str] = set()  # runs in which a timeout beat their present owner's event loop
         self._intents: dict[tuple[str, int], float] = {}
 
     @property
@@ -96,8 +133,13 @@ class Model:
         for append in appends:
             for revision, body, _ in append.records if append.kind == "run" else ():
                 envelope = chain.decode_envelope(body)
-                self.note(envelope.type, f"{append.key.name} @{revision} {_brief(events.unwrap(envelope))}")
-                self._stored(append.key.name, events.unwrap(envelope))
+                event = events.unwrap(envelope)
+                self.note(envelope.type, f"{append.key.name} @{revision} {_brief(event)}")
+                is_early = self._attempts[append.key.name].starts_early(event, envelope.time)
+                # A clock that was set has no bearing on an error that is final, but it may shorten a pause.
+                holds = is_early is None or (is_early < math.inf and self.counts["clock jump"])
+                self.require(holds, Rule.RETRY_OBEYED, f"{append.key.name} @{revision} is {is_early} s early")
+                self._stored(append.key.name, event)
 
     def _stored(self, run: str, event: Event) -> None:
         history, owner = self.histories[run], self._owners.get(run)
@@ -105,12 +147,9 @@ class Model:
             detail = f"{self._actor} wrote {type(event).__name__} to {run}, which belongs to {owner or 'nobody'}"
             self.require(owner == self._actor, Rule.FENCED, detail)
         if isinstance(event, events.Claimed):
-            self._owners[run], self._claimed[run] = process_of(event.owner), self._world.time
-            self._outrun.discard(run)
-        elif isinstance(event, events.Blocked) and owner == self._actor and self._world.running:
-            # A delay in the middle of a replay can outlast `replay_timeout`, or a `wait_for` that was met live.
-            was_delayed = self._world.running.paused_until > self._claimed[run] or run in self._outrun
-            self.require(was_delayed and self._excuses_delays, Rule.REPLAYS, f"{run}: {event.reason}")
+            self._owners[run] = process_of(event.owner)
+        elif isinstance(event, events.Blocked) and owner == self._actor:  # a claimant blocks a run only for its crashes
+            self.require(False, Rule.REPLAYS, f"{run}: {event.reason}")
         elif isinstance(event, events.OwnerLost | events.Released | events.Finished):
             self._owners.pop(run, None)
         elif isinstance(event, events.Intent):
@@ -118,12 +157,6 @@ class Model:
             is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
         history.append(event)
-
-    def timed_out(self, run: str, began: float) -> None:
-        """A limit that passed without the loop once being idle was lost to the scheduler, not to the runtime."""
-        process = self._world.running
-        if process and self._owners.get(run) == self._actor and process.loop.busy_since <= began:
-            self._outrun.add(run)
 
     def step_began(self, run: str, name: str) -> None:
         self.note("step", name)
@@ -146,6 +179,9 @@ class Model:
             is_deduped = window and key == other.key and (elapsed < window or send.was_frozen)
             detail = f"{name} was sent as attempt {other.attempt}, and {send.at - other.at:.2f} s later as {attempt}"
             self.require(earlier.attempt < later.attempt and (is_cleared or is_deduped), Rule.NO_REPEAT, detail)
+            if key != other.key:
+                self.counts["new key"] += 1
+                self.require(earlier.attempt in operation.refused, Rule.NEW_KEY, f"{detail}, under another key")
         operation.sends.append(send)
 
     def was_given(self, name: str, value: object) -> None:
@@ -158,6 +194,15 @@ class Model:
         is_real = receipt in self.operations[name].receipts
         self.require(is_real or not self.is_heard, Rule.NOTHING_LOST, f"{name} gave {receipt!r} and was not applied")
 
+    def was_given_signal(self, name: str, value: int) -> None:
+        if self.is_heard:
+            first = self._consumers.setdefault(value, name)
+            self.require(first == name, Rule.SIGNAL_ONCE, f"signal {value} was given to {first} and to {name}")
+
+    def was_given_approval(self, name: str, answer: bool) -> None:
+        self.was_given(name, answer)
+        self.require(answer in self.answers[name], Rule.APPROVED, f"{name} got {answer}, which nobody answered")
+
     def was_told(self, run: str, stored: type[Event]) -> None:
         if self.is_heard:
             self.acknowledged.append((run, stored))
@@ -168,7 +213,24 @@ class Model:
 
 
 def _brief(event: Event) -> str:
-    shown = ("call", "attempt", "owner", "fence", "why", "verdict", "outcome", "by", "not_applied", "reason", "saw")
+    shown = (
+        "call",
+        "attempt",
+        "owner",
+        "fence",
+        "why",
+        "verdict",
+        "outcome",
+        "by",
+        "not_applied",
+        "reason",
+        "saw",
+        "timer",
+        "turn",
+        "played",
+        "to",
+        "signal",
+    )
     words = [f"{name}={getattr(event, name)}" for name in shown if hasattr(event, name)]
     site = getattr(event, "site", None)
     return " ".join([*words, *([f"{site.name}({site.preview[:60]})"] if site else [])])

@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import itertools
 from typing import Any
 
 import surefoot
 from surefoot.core import events
-from surefoot.proof.simulator.agent import FAILURES, SIGNAL, Agent, Caller, finish
+from surefoot.proof.simulator.agent import APPROVAL, FAILURES, SIGNAL, Agent, Caller, finish
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.plans import Instruction
 from surefoot.proof.simulator.world import Process, World
 
 _REFUSALS = (surefoot.Conflict, surefoot.StoreError)
+_UNFINISHED = set(surefoot.Status) - {surefoot.Status.SUCCEEDED, surefoot.Status.CANCELLED}
 _NO_RESULT = (*FAILURES, *_REFUSALS, surefoot.OutcomeUnknown, surefoot.Blocked)
 
 
@@ -49,14 +51,21 @@ class Operator:
     def __init__(self, world: World, model: Model) -> None:
         self._world = world
         self._model = model
+        self._numbers = itertools.count(1)
+        self._repeats: list[tuple[str, str, object, str | None]] = []
         self.resolves = world.chance(0.85)  # otherwise unknown effects stay parked
         self.is_meddling = True  # also cancels runs, and retries those that failed
 
     async def make_rounds(self, agent: Agent) -> None:
         while True:
             await asyncio.sleep(self._world.random.uniform(0.1, 1))
+            with contextlib.suppress(*_REFUSALS):
+                if self._repeats and self._world.chance(0.7):
+                    run_id, name, value, id = self._repeats.pop(0)
+                    self._model.note("repeated signal", f"{name} to {run_id}")
+                    await self._deliver(await agent.app.aio.get(run_id), name, value, id)
             with contextlib.suppress(surefoot.StoreError):
-                for run in await agent.app.aio.runs():
+                for run in await agent.app.aio.runs(status=_UNFINISHED):
                     with contextlib.suppress(*_REFUSALS):
                         await self._attend(run)
 
@@ -72,12 +81,22 @@ class Operator:
             await run.aio.cancel(by="operator")
             model.was_told(run.id, events.CancelRequested)
         for pending in await run.aio.pending():
-            if pending.run_id == run.id and pending.kind == "wait":
-                await run.aio.signal(world.random.choice((pending.id, SIGNAL)), model.counts.total(), by="operator")
-                model.was_told(run.id, events.Signalled)
+            if pending.run_id == run.id and pending.name == APPROVAL:
+                model.answers[pending.details].add(answer := world.chance(0.7))
+                await self._deliver(run, pending.id if world.chance(0.9) else APPROVAL, answer)
+            elif pending.run_id == run.id and pending.kind == "wait":
+                number = next(self._numbers)
+                await self._deliver(run, world.random.choice((pending.id, SIGNAL)), number, str(number))
             elif pending.run_id == run.id and self.resolves:
                 await self._resolve(run, pending)
                 model.was_told(run.id, events.Settled)
+
+    async def _deliver(self, run: surefoot.Handle[Any], name: str, value: object, id: str | None = None) -> None:
+        """As a webhook would: some messages come again later."""
+        if self._world.chance(0.5):
+            self._repeats.append((run.id, name, value, id))
+        await run.aio.signal(name, value, by="operator", id=id)
+        self._model.was_told(run.id, events.Signalled)
 
     async def _resolve(self, run: surefoot.Handle[Any], pending: surefoot.Pending) -> None:
         """Ask the provider, and say what it said."""

@@ -1,7 +1,6 @@
 """One seed's story: a storm of faults over a few runs, then calm, then the audit."""
 
 import contextlib
-import functools
 import gc
 import logging
 import os
@@ -40,25 +39,26 @@ class Outcome(NamedTuple):
         return f"Seed {self.seed}:{found}\nRepeat it: python -m surefoot.proof.simulator --seed {self.seed} --trace"
 
 
-def simulate(seed: int, *, basic: bool = True) -> Outcome:
-    """`basic` leaves out the plans that need recorded timers or calls in threads, and excuses a delayed replay."""
+def simulate(seed: int) -> Outcome:
     parent = _MEMORY_DISK if os.access(_MEMORY_DISK, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="surefoot-", dir=parent) as folder, _collecting_afterwards():
-        return _Simulation(seed, os.path.join(folder, "simulated.db"), basic).play()
+        return _Simulation(seed, os.path.join(folder, "simulated.db")).play()
 
 
 class _Simulation:
-    def __init__(self, seed: int, path: str, basic: bool) -> None:
+    def __init__(self, seed: int, path: str) -> None:
         self._seed = seed
-        self._planner = Planner(random.Random(f"plans {seed}"), basic)
+        self._planner = Planner(random.Random(f"plans {seed}"))
         world = self._world = World(seed)
         self._store = SqliteStore(path, clock=world.wall)
-        self._model = Model(world, basic)
+        self._model = Model(world)
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
         self._operator = people.Operator(world, self._model)
         self._agents: dict[Process, Agent] = {}
         self._operators_process: Process | None = None
+        self._calls: list[tuple[str, Instruction]] = []
+        self._last_call = 0.0
         self._storm = world.random.uniform(2, 6)
 
     def play(self) -> Outcome:
@@ -67,14 +67,16 @@ class _Simulation:
         propagated, log.propagate = log.propagate, False
         try:
             self._begin()
-            world.run_until(self._storm)
+            while world.time < self._storm and self._has_something_to_strike():
+                world.run_until(min(world.time + 0.25, self._storm))
             self._faults.is_storming = self._operator.is_meddling = False
             model.note("calm")
-            world.run_until(world.time + 1)
+            world.run_until(world.time + 0.25)
             may_park = not self._operator.resolves
-            while world.time < _TIME_TO_REST and self._store.read(lambda reader: audit.restless(reader, may_park)):
-                world.run_until(world.time + 0.5)
-            self._store.read(lambda reader: audit.audit(reader, model, may_park))
+            while world.time < _TIME_TO_REST and not (model.violations or world.errors or self._is_quiet(may_park)):
+                world.run_until(world.time + 0.25)
+            if not (model.violations or world.errors):
+                self._store.read(lambda reader: audit.audit(reader, model, may_park))
             for fault in self._store.check():
                 model.require(False, Rule.VERIFIES, fault)
             for error in world.errors:
@@ -86,16 +88,35 @@ class _Simulation:
             log.propagate = propagated
         return Outcome(self._seed, list(model.violations), model.counts.copy(), list(model.trace))
 
+    def _has_something_to_strike(self) -> bool:
+        """Idle processes cost as much to simulate as busy ones, so a call that is yet to come is made at once."""
+        if self._is_quiet(may_park=False) and not self._store.read(audit.has_failed_run):
+            if not self._calls:
+                return False
+            self._call_next()
+        return True
+
+    def _is_quiet(self, may_park: bool) -> bool:
+        """A process that is paused, or a request on its way, may yet bring a late write."""
+        world = self._world
+        is_paused = any(each.is_alive and each.paused_until > world.time - 0.1 for each in world.processes.values())
+        if is_paused or world.time < self._provider.busy_until + 0.1 or world.time < self._last_call + 0.2:
+            return False
+        return not self._store.read(lambda reader: audit.restless(reader, may_park))
+
     def _begin(self) -> None:
-        chance = self._world.random
+        chance, calls = self._world.random, []
         for _ in range(chance.randint(2, 3)):
             self._boot()
         for number in range(chance.randint(2, 5)):
             job = self._planner.job()
             at = chance.uniform(0, self._storm / 2)
             for _ in range(chance.randint(1, 3)):  # the same call again, at once or later, from any process
-                self._world.schedule(at, functools.partial(self._call, f"r{number}", job))
+                calls.append((at, f"r{number}", job))
                 at = chance.choice((at, chance.uniform(at, self._storm)))
+        for at, id, job in sorted(calls, key=lambda call: call[0]):
+            self._calls.append((id, job))
+            self._world.schedule(at, self._call_next)
 
     def _boot(self) -> None:
         world = self._world
@@ -111,8 +132,9 @@ class _Simulation:
     def _replace(self, dead: Process) -> None:
         self._world.schedule(self._world.time + self._world.random.uniform(0, 1), self._boot)
 
-    def _call(self, id: str, job: Instruction) -> None:
-        if alive := [process for process in self._agents if process.is_alive]:
+    def _call_next(self) -> None:
+        if self._calls and (alive := [process for process in self._agents if process.is_alive]):
+            (id, job), self._last_call = self._calls.pop(0), self._world.time
             process = self._world.random.choice(alive)
             self._model.note("call", f"{id} on {process.name}")
             people.call(self._agents[process], process, id, job)

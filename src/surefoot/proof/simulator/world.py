@@ -90,7 +90,7 @@ class World:
                     with contextlib.suppress(Exception):  # its `finally` blocks have no loop to wait on
                         task.get_coro().close()
             process.loop.close()
-            loop_queue.forget(process.loop)  # what it never delivered would keep the loop for ever
+            loop_queue.forget(process.loop)
 
 
 class Process(System):
@@ -172,7 +172,7 @@ class Process(System):
         return timer
 
     def start_timers(self) -> None:
-        """They run from the world's queue."""
+        """The world's queue runs them."""
 
     def every(self, interval: float, task: Callable[[], bool]) -> None:
         self.later(interval, lambda: task() and self.every(interval, task))  # type: ignore[func-returns-value]
@@ -208,7 +208,6 @@ class _Loop(asyncio.BaseEventLoop):
         self._process = process
         self._selector = types.SimpleNamespace(select=lambda timeout: [])
         self._has_turn = False
-        self._last_turn = self.busy_since = 0.0
 
     def time(self) -> float:
         return self._process.world.time
@@ -231,15 +230,13 @@ class _Loop(asyncio.BaseEventLoop):
     def _write_to_self(self) -> None:
         if not self._has_turn:
             self._has_turn = True
-            if self.time() > self._last_turn:
-                self.busy_since = self.time()
             self._process.later(0, self._turn)
 
     def _process_events(self, events: object) -> None:
         pass
 
     def _turn(self) -> None:
-        self._has_turn, self._last_turn = False, self.time()
+        self._has_turn = False
         self.stop()
         self.run_forever()
 
