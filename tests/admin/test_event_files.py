@@ -150,6 +150,7 @@ def test_dates_are_read_as_people_write_them():
         "Wed, 04 Mar 2026 09:30:00 +0100",
         "Wed Mar 04 2026 09:30:00 GMT+0100 (Central European Standard Time)",
         "4 March 2026 09:30 CET",
+        "2026-03-04 14:00:00 +0530 IST",
         "20260304083000",
         *("1772613000" + "0" * zeros for zeros in (0, 3, 6, 9)),
     ]

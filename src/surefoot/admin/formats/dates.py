@@ -68,8 +68,8 @@ def _parse(text: str) -> datetime:
 
     if len(text) > 100 or (text.isdigit() and len(text) != 14):
         raise ValueError(text)
-    # It would take GMT+1 for an hour behind, as POSIX does. JavaScript adds the zone's name in brackets.
-    text = re.sub(r"(?:UTC|GMT)(?=[+-]\d)| \([A-Za-z ]+\)$", "", text)
+    # It would take GMT+1 for an hour behind, as POSIX does. JavaScript and Go name the zone after its offset.
+    text = re.sub(r"(?:UTC|GMT)(?=[+-]\d)|(?<=[+-]\d{4}) (\([A-Za-z ]+\)|[A-Z]{3,5})$", "", text)
     may_swap = not re.search(r"\d{4}(\W ?\d\d?){2}(?![\d:])|\d{8}", text)  # nobody writes year, day, month
     one = parse(text, default=datetime(2000, 1, 1), tzinfos=_zone)
     if one != parse(text, default=datetime(2004, 3, 2), tzinfos=_zone, dayfirst=may_swap):
