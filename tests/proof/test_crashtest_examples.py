@@ -13,9 +13,8 @@ from surefoot.testing import MockProvider
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("example", ["quickstart.py", "support_agent/batch.py"])
-def test_an_example_survives_one_crash_and_two(victims, example):
-    report = victims.sweep([sys.executable, EXAMPLES / example], double=True, sample=4, check=True)
+def test_the_quickstart_survives_one_crash_and_two(victims):
+    report = victims.sweep([sys.executable, EXAMPLES / "quickstart.py"], double=True, sample=4, check=True)
     assert any(", then " in trial.point and trial.verdict != "not reached" for trial in report.trials)
     assert report.counted_by == ["the mock provider"]
 
@@ -23,6 +22,12 @@ def test_an_example_survives_one_crash_and_two(victims, example):
 @pytest.fixture(scope="module")
 def comparison():
     return runpy.run_path(str(EXAMPLES / "comparison" / "compare.py"))
+
+
+def test_the_payables_agent_survives_a_crash_after_its_payment(victims):
+    command = [sys.executable, EXAMPLES / "payables" / "agent.py", "--yes"]
+    report = victims.sweep(command, at="after apply #1", env={"PAYABLES_LIVE": ""}, check=True)
+    assert (report.counts, len(report.effects)) == ({"once": 1}, 2)
 
 
 @pytest.mark.parametrize(
