@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -64,7 +63,7 @@ class SceneBuilder:
         if run is None:
             return seen.describe() | {"transitions": list(self.transitions), "now": seen.now}
         shown, paging = _page_of_calls(run, last_call)
-        scene = seen._replace(run=replace(run, calls=shown)).describe()
+        scene = seen._replace(run=msgspec.structs.replace(run, calls=shown)).describe()
         if scene["cancel"]:
             scene["cancel"]["stopped"] = seen.has_stopped
         for call in scene["calls"]:
