@@ -80,7 +80,7 @@ def test_a_stream_passes_through_as_it_comes(proxy_of, fake, client, effect):
             request.wfile.write(b"4\r\ntwo\n\r\n0\r\n\r\n")
 
     proxy = proxy_of(Route("POST /v1/chat", "MODEL", fake(stream) + "/v1/", effect=effect))
-    with client.stream("POST", proxy.addresses["MODEL"] + "/chat") as reply:
+    with client.stream("POST", proxy.addresses["MODEL"] + "chat") as reply:
         lines = reply.iter_lines()
         assert next(lines) == "one"
         was_read.set()

@@ -50,7 +50,7 @@ def test_only_the_opening_imports_of_known_modules_are_made_ahead(tmp_path, sour
 
 
 def test_a_failure_that_other_trials_caused_is_not_reported(victims, tmp_path, monkeypatch):
-    """Each rerun binds one name, as a fixed port would, and the first two wait for each other."""
+    """The first two reruns wait for each other, and then one fails, as it would on a fixed port."""
     monkeypatch.setattr(syscalls, "why_unavailable", lambda: "no strace")
     program = f"""
         rerun = runs_so_far() > 1

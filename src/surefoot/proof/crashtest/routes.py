@@ -54,7 +54,7 @@ class Route(msgspec.Struct, frozen=True):
     @property
     def base(self) -> str:
         """The upstream's path, such as /v1. The proxy's address ends with it too."""
-        return urlsplit(self.upstream or "").path.rstrip("/")
+        return urlsplit(self.upstream or "").path
 
     def is_effect(self, method: str) -> bool:
         return method in (*WRITING_METHODS, "*") if self.effect is None else self.effect
@@ -64,7 +64,7 @@ class Route(msgspec.Struct, frozen=True):
         target = request.target if "?" in pattern else request.path
         expression = ".*".join(map(re.escape, pattern.split("*")))
         return self.method in ("*", request.method) and any(
-            re.fullmatch(expression, each) for each in (target, target.removeprefix(base))
+            re.fullmatch(expression, each) for each in (target, target.removeprefix(base.rstrip("/")))
         )
 
     def canned_reply(self) -> Reply:
@@ -152,7 +152,7 @@ def _route(table: dict[str, Any], earlier: list[Route], allow_network: bool) -> 
         raise Invalid("give `upstream`, the address of your fake, or a canned `reply`.")
     if route.upstream is not None:
         check_address(route.upstream, "`upstream`", allow_network=allow_network)
-        if route.base != base_of([*earlier, route], route.env):
+        if route.base.rstrip("/") != base_of([*earlier, route], route.env).rstrip("/"):
             raise Invalid(f"`upstream` must end with the same path as in the earlier routes of {route.env}.")
     if not route.is_effect(route.method) and (idle := [name for name in _ONLY_FOR_EFFECTS if name in table]):
         raise Invalid(f"`{idle[0]}` applies only to an effect. Remove it, or write `effect = true`.")

@@ -13,7 +13,7 @@ from surefoot.proof.crashtest.points import Plan, Point
 from surefoot.proof.crashtest.program import Program
 from surefoot.proof.crashtest.proxy import Exchange
 from surefoot.proof.crashtest.service import Service
-from surefoot.proof.crashtest.testbed import Played, Script, Testbed
+from surefoot.proof.crashtest.testbed import Finished, Setup, Testbed
 from surefoot.proof.crashtest.wording import ending, listed
 
 _NO_PROVIDERS_PORT = (0, 53)  # looking up a name connects to these
@@ -30,23 +30,23 @@ class Attempt(NamedTuple):
     seconds: float
 
 
-def _play(bed: Testbed, plan: Plan, script: Script) -> Played:
-    return (Service if bed.options.drive else Program)(bed, script).play(plan)
+def _carry_out(bed: Testbed, plan: Plan, setup: Setup) -> Finished:
+    return (Service if bed.options.drive else Program)(bed, setup).carry_out(plan)
 
 
-def attempt(harness: Harness, plan: Plan, script: Script, *, may_fork: bool) -> Attempt:
+def attempt(harness: Harness, plan: Plan, setup: Setup, *, may_fork: bool) -> Attempt:
     started = time.monotonic()
     with Testbed(harness, may_fork=may_fork) as bed:
-        played = _play(bed, plan, script)
-        evidence = bed.evidence(played.ending)
+        finished = _carry_out(bed, plan, setup)
+        evidence = bed.evidence(finished.ending)
     seconds = round(time.monotonic() - started, 3)
-    return Attempt(plan, played.hits, played.last.points, evidence, bed.proxy.was_outwaited, seconds)
+    return Attempt(plan, finished.hits, finished.last.points, evidence, bed.proxy.was_outwaited, seconds)
 
 
 def world_at(harness: Harness, point: Point) -> Observed | None:
     """What a kill at the point leaves, or None if the program did not come to it."""
     with Testbed(harness) as bed:
-        return bed.observe() if _play(bed, (point,), Script(recovers=False)).hits else None
+        return bed.observe() if _carry_out(bed, (point,), Setup(recovers=False)).hits else None
 
 
 def clean_run(harness: Harness, *, is_first: bool, lists_syscalls: bool = False, looks_on: bool = False) -> Clean:
@@ -54,8 +54,8 @@ def clean_run(harness: Harness, *, is_first: bool, lists_syscalls: bool = False,
     with Testbed(harness) as bed:
         looks: list[tuple[Point | None, Observed]] = [(None, bed.observe())]  # it may fail, with nothing to see yet
         look = (lambda point: looks.append((point, bed.observe()))) if looks_on and options.observe else None
-        played = _play(bed, (), Script(lists_syscalls, look))
-        evidence = bed.evidence(played.ending)
+        finished = _carry_out(bed, (), Setup(lists_syscalls, look))
+        evidence = bed.evidence(finished.ending)
     if evidence.traffic.unmatched:
         raise Invalid(
             f"No route matches {listed(evidence.traffic.unmatched)}, so it might be an effect that nobody counts. "
@@ -70,11 +70,11 @@ def clean_run(harness: Harness, *, is_first: bool, lists_syscalls: bool = False,
     if evidence.world.problem:
         raise Invalid(f"After the clean run, {evidence.world.problem}")
     _check_identities(bed.proxy.exchanges)
-    log = played.last.log
+    log = finished.last.log
     shared, shadowed = (log.outside, log.shadowed) if log else (set(), 0)
-    ours = {played.last.port, *(urlsplit(address).port for address in bed.proxy.addresses.values())}
+    ours = {finished.last.port, *(urlsplit(address).port for address in bed.proxy.addresses.values())}
     ports = {port for port in log.ports if port not in (*ours, *_NO_PROVIDERS_PORT)} if log else None
-    return Clean(played.last.points, evidence, looks, bed.proxy.exchanges, shared, shadowed, ports)
+    return Clean(finished.last.points, evidence, looks, bed.proxy.exchanges, shared, shadowed, ports)
 
 
 def _check_identities(exchanges: list[Exchange]) -> None:

@@ -17,7 +17,7 @@ from surefoot.core.errors import Invalid
 from surefoot.proof.crashtest.evidence import Ending, Evidence
 from surefoot.proof.crashtest.options import with_port
 from surefoot.proof.crashtest.points import Plan, Point
-from surefoot.proof.crashtest.testbed import Launch, Played, Script, Testbed
+from surefoot.proof.crashtest.testbed import Finished, Launch, Setup, Testbed
 from surefoot.proof.loopback import Reply, Request, Server, forward
 
 _TRY_AGAIN = (408, 409, 429)  # with 5xx: the statuses that acknowledge nothing
@@ -33,10 +33,10 @@ def _free_port() -> int:
 
 
 class Service:
-    def __init__(self, bed: Testbed, script: Script) -> None:
+    def __init__(self, bed: Testbed, setup: Setup) -> None:
         self._bed = bed
         self._options = bed.options
-        self._script = script
+        self._setup = setup
         self._targets: list[Point] = []
         self._hits: list[Point] = []
         self._requests: list[Request] = []
@@ -45,7 +45,7 @@ class Service:
         self._end: Ending | None = None  # set once the service is not to be started again
         self._is_over = False
 
-    def play(self, plan: Plan) -> Played:
+    def carry_out(self, plan: Plan) -> Finished:
         self._targets = list(plan)
         self._start()
         # A clean run must not miss late work, and a repeat is likeliest where the service is in doubt.
@@ -63,7 +63,7 @@ class Service:
             self._is_over = True
         if self._end is None:
             self._finish()
-        return Played(self._end or ending, self._hits, self._launch.injector)
+        return Finished(self._end or ending, self._hits, self._launch.injector)
 
     def _drive(self, port: int) -> Ending:
         self._supervise(lambda: True, 0)
@@ -88,7 +88,7 @@ class Service:
             seen = look()
             return seen.traffic.applied, seen.entries, seen.world, len(self._hits)
 
-        deadline, is_complete = time.monotonic() + self._options.timeout, self._script.is_complete
+        deadline, is_complete = time.monotonic() + self._options.timeout, self._setup.is_complete
         while True:
             self._supervise(lambda: not is_complete or is_complete(look()), self._options.patience, _LOOK_SECONDS)
             before = progress()
@@ -103,7 +103,7 @@ class Service:
     def _start(self) -> None:
         self._port = _free_port()  # a new one, since the last may not be free again yet
         target = self._targets.pop(0) if self._targets else None
-        self._launch: Launch = self._bed.launch(target, self._script, self._overlap, self._port)
+        self._launch: Launch = self._bed.launch(target, self._setup, self._overlap, self._port)
 
     def _finish(self) -> None:
         self._is_up.clear()
@@ -130,9 +130,9 @@ class Service:
 
     def _restart(self, status: int) -> None:
         self._finish()
-        if self._launch.injector.has_killed and self._script.recovers:
+        if self._launch.injector.has_killed and self._setup.recovers:
             self._bed.outage()
-        elif self._hits and self._script.recovers and self._restarts < _MOST_RESTARTS:
+        elif self._hits and self._setup.recovers and self._restarts < _MOST_RESTARTS:
             self._restarts += 1
         else:
             self._end = Ending("the service", status, self._launch.process.tail(), must_go_on=True)
@@ -189,7 +189,7 @@ class Service:
         """A second copy gets the same requests. If the service refuses to run twice, the first copy gets them."""
         port = _free_port()
         copy = self._bed.start_program(port)
-        deadline = time.monotonic() + self._script.overlap_seconds
+        deadline = time.monotonic() + self._setup.overlap_seconds
         while not (is_up := self._answers(port)) and copy.wait(_POLL_SECONDS) is None and time.monotonic() < deadline:
             pass
         sender = threading.Thread(target=self._deliver_all, args=(port if is_up else self._port,), daemon=True)

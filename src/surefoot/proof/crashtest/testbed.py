@@ -29,7 +29,7 @@ from surefoot.store import is_url
 _GRACE_SECONDS = 0.3
 
 
-class Script(NamedTuple):
+class Setup(NamedTuple):
     """How a trial is to be run, apart from its faults."""
 
     lists_syscalls: bool = False  # of the run after the last kill
@@ -46,7 +46,7 @@ class Launch(NamedTuple):
     injector: Injector
 
 
-class Played(NamedTuple):
+class Finished(NamedTuple):
     ending: Ending
     hits: list[Point]  # the faults that were applied
     last: Injector
@@ -103,14 +103,14 @@ class Testbed(contextlib.ExitStack):
         path = os.path.normpath(self._cwd / os.path.expanduser(address))
         return stand_in(address if is_url(address) else path, self._folder)
 
-    def launch(self, target: Point | None, script: Script, overlap: Callable[[], object], port: int = 0) -> Launch:
+    def launch(self, target: Point | None, setup: Setup, overlap: Callable[[], object], port: int = 0) -> Launch:
         """Start the program. Until `finish`, its points are heard and the target's fault is applied."""
         held = target if target and target.kind == "sync" else None
         tracer, log = list[str](), None
-        if held or (script.lists_syscalls and not target):
+        if held or (setup.lists_syscalls and not target):
             path, folders = self._file("syscalls"), syscalls.Folders(self._harness.folder, self._folder, self._cwd)
             tracer, log = syscalls.traced(path, held, folders[1:]), syscalls.SyscallLog(path, held, folders)
-        injector = Injector(target, log, script.look, _GRACE_SECONDS if port else 0.0)
+        injector = Injector(target, log, setup.look, _GRACE_SECONDS if port else 0.0)
         self.callback(injector.close)
         (self._own / "orders").write_bytes(msgspec.json.encode(Orders(injector.port, self._skip, self._harness.guard)))
         self._injector, self._overlap = injector, overlap

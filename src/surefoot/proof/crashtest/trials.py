@@ -12,7 +12,7 @@ from surefoot.proof.crashtest.harness import Harness
 from surefoot.proof.crashtest.points import Plan, name_of
 from surefoot.proof.crashtest.results import FAILING, Trial, Verdict
 from surefoot.proof.crashtest.runs import Attempt
-from surefoot.proof.crashtest.testbed import Script
+from surefoot.proof.crashtest.testbed import Setup
 from surefoot.proof.crashtest.verdicts import judge, judge_clean_run
 from surefoot.proof.crashtest.wording import listed
 
@@ -51,15 +51,15 @@ class Trials:
 
     def run(self, plans: Sequence[Plan], *, lists_syscalls: bool = False) -> list[Attempt]:
         usual = self.baseline.clean.ended - self.baseline.clean.began
-        script = Script(lists_syscalls, None, True, min(2 + 3 * usual, self._options.timeout), self._is_complete)
+        setup = Setup(lists_syscalls, None, True, min(2 + 3 * usual, self._options.timeout), self._is_complete)
         is_parallel = self._is_parallel and len(plans) > 1
         if may_fork := self._may_fork and len(plans) >= _WORTH_PRELOADING:
             self._pool.submit(self._harness.preload).result()
-        attempts = self._all(plans, script, is_parallel, may_fork)
+        attempts = self._all(plans, setup, is_parallel, may_fork)
         for index, first in enumerate(attempts):
             if not self._has_failed(first):
                 continue
-            if failure := self._confirmed(first, script, is_parallel or may_fork):
+            if failure := self._confirmed(first, setup, is_parallel or may_fork):
                 attempts[index] = failure
                 continue
             verdict = self.verdict(first)[0]
@@ -68,7 +68,7 @@ class Trials:
                 self._is_parallel = self._may_fork = False
                 self.notes[-1] += " Every trial was then run again, one at a time."
                 return self.run(plans, lists_syscalls=lists_syscalls)
-            attempts[index] = self._alone(first.plan, script)
+            attempts[index] = self._alone(first.plan, setup)
         return attempts
 
     def verdict(self, attempt: Attempt) -> tuple[Verdict, str]:
@@ -81,8 +81,8 @@ class Trials:
             reason += f" ({missed[0]} was not reached)"
         return verdict, reason
 
-    def _all(self, plans: Sequence[Plan], script: Script, is_parallel: bool, may_fork: bool) -> list[Attempt]:
-        run = functools.partial(runs.attempt, self._harness, script=script, may_fork=may_fork)
+    def _all(self, plans: Sequence[Plan], setup: Setup, is_parallel: bool, may_fork: bool) -> list[Attempt]:
+        run = functools.partial(runs.attempt, self._harness, setup=setup, may_fork=may_fork)
         futures = (self._pool.submit(run, plan) for plan in plans)
         attempts, planned = [], self._done + len(plans)
         self._progress(self._done, planned)
@@ -92,10 +92,10 @@ class Trials:
             self._progress(self._done, planned)
         return attempts
 
-    def _alone(self, plan: Plan, script: Script) -> Attempt:
-        return self._pool.submit(runs.attempt, self._harness, plan, script, may_fork=False).result()
+    def _alone(self, plan: Plan, setup: Setup) -> Attempt:
+        return self._pool.submit(runs.attempt, self._harness, plan, setup, may_fork=False).result()
 
-    def _confirmed(self, failure: Attempt, script: Script, had_company: bool) -> Attempt | None:
+    def _confirmed(self, failure: Attempt, setup: Setup, had_company: bool) -> Attempt | None:
         """The run to report, or None if the failure is put down to the other trials or to a busy machine.
 
         An effect too many or too few was really counted. Unless other trials can be to blame, one such run is enough,
@@ -105,7 +105,7 @@ class Trials:
         if is_count and not had_company:
             return failure
         for _ in range(_RUNS_ALONE):
-            if self._has_failed(again := self._alone(failure.plan, script)):
+            if self._has_failed(again := self._alone(failure.plan, setup)):
                 return again
         return failure if is_count and self._shares_no_file else None
 
