@@ -56,7 +56,7 @@ def test_the_first_write_migrates(released, store, how):
 
 def test_every_field_of_a_listing_is_stored_with_an_append(released, store):
     def unlike_any_default(seed):
-        plain = {str: f"text {seed}", int: seed, float: seed + 0.5, bool: True}
+        plain = {str: f'"text {seed}"', int: seed, float: seed + 0.5, bool: True}  # the labels must be JSON
         kinds = {name: getattr(kind, "__args__", [kind])[0] for name, kind in Summary.__annotations__.items()}
         return Summary(**{name: plain[kind] for name, kind in kinds.items()})._replace(owner=None)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -15,6 +15,7 @@ from surefoot.api.streams.projection import Projection
 from surefoot.api.streams.state import State
 from surefoot.api.streams.stream import Entry, Stream, append_all
 from surefoot.api.worker import Worker
+from surefoot.core import labels as run_labels
 from surefoot.core import reloads
 from surefoot.core.arguments import Kind
 from surefoot.core.errors import Invalid
@@ -37,6 +38,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[[Any], Any])
 Address = str | os.PathLike[str]
 Statuses = str | Iterable[str] | None
+Labels = Mapping[str, str] | None
 
 _TRIAL_FOLDER = os.environ.get("SUREFOOT_TRIAL_DIR")  # set by `surefoot crashtest`
 if _TRIAL_FOLDER:
@@ -110,11 +112,23 @@ class App:
         return engine or self._engines.setdefault(address, Engine(address, self._settings))
 
     @contextlib.contextmanager
-    def using(self, *, tenant: str | None = None, store: Address | None = None) -> Iterator["App"]:
-        """Aim the calls made in this context at another tenant or store. Handles keep the scope they were made in."""
+    def using(
+        self,
+        *,
+        tenant: str | None = None,
+        store: Address | None = None,
+        labels: Labels = None,
+        priority: int | None = None,
+    ) -> Iterator["App"]:
+        """Aim the calls made in this context at another tenant or store. Handles keep the scope they were made in.
+
+        Runs that are started in it get the labels and the priority, and pass them on to their children.
+        """
         outer = self._place()
         address = outer.address if store is None else resolve_address(store)
-        token = self._using.set(Place(self, address, outer.tenant if tenant is None else check_tenant(tenant)))
+        tenant = outer.tenant if tenant is None else check_tenant(tenant)
+        priority = outer.priority if priority is None else run_labels.check_priority(priority)
+        token = self._using.set(Place(self, address, tenant, run_labels.check(labels, outer.labels), priority))
         try:
             yield self
         finally:
@@ -225,9 +239,11 @@ class App:
         """The run with this id. Raises `NotFound` if the tenant has none."""
         return block(handle.get(self._place(), id))
 
-    def runs(self, *, status: Statuses = None, prefix: str | None = None) -> list[Handle[Any]]:
+    def runs(
+        self, *, status: Statuses = None, prefix: str | None = None, labels: Labels = None, workflow: str | None = None
+    ) -> list[Handle[Any]]:
         """The tenant's runs: first those that need a person, then the newest."""
-        return block(_runs(self._place(), status, prefix))
+        return block(_runs(self._place(), status, prefix, labels, workflow))
 
     def worker(self, *, concurrency: int = 16, drain: Duration = 30) -> Worker:
         """A worker to use in `with` or `async with`. On leaving, effects in flight get `drain` seconds to finish."""
@@ -304,8 +320,10 @@ class AsyncApp:
     async def get(self, id: str, /) -> Handle[Any]:
         return await drive(handle.get(self._app._place(), id))
 
-    async def runs(self, *, status: Statuses = None, prefix: str | None = None) -> list[Handle[Any]]:
-        return await drive(_runs(self._app._place(), status, prefix))
+    async def runs(
+        self, *, status: Statuses = None, prefix: str | None = None, labels: Labels = None, workflow: str | None = None
+    ) -> list[Handle[Any]]:
+        return await drive(_runs(self._app._place(), status, prefix, labels, workflow))
 
     async def streams(self, *, prefix: str | None = None) -> list[str]:
         return await drive(named.names(self._app._place(), prefix))
@@ -314,8 +332,16 @@ class AsyncApp:
         return await drive(append_all(entries))
 
 
-async def _runs(place: Place, status: Statuses, prefix: str | None) -> list[Handle[Any]]:
-    query = Query(place.tenant, statuses=describe.parse_statuses(status), prefix=prefix and check_id(prefix, "prefix"))
+async def _runs(
+    place: Place, status: Statuses, prefix: str | None, labels: Labels, workflow: str | None
+) -> list[Handle[Any]]:
+    query = Query(
+        place.tenant,
+        statuses=describe.parse_statuses(status),
+        prefix=prefix and check_id(prefix, "prefix"),
+        labels=run_labels.check(labels),
+        workflow=None if workflow is None else check_id(workflow, "name of the workflow"),
+    )
     found = await describe.every_run(place.engine, query) if await place.engine.has_store() else []
     found.sort(key=lambda each: urgency(each.summary))
     return [Handle(place, each.head.key.name, each.summary.workflow) for each in found]

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
-from surefoot.core import verdicts
+from surefoot.core import labels, verdicts
 from surefoot.core.chain import Key
 from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, OutcomeUnknown
 from surefoot.core.events import RunRef
@@ -51,11 +51,19 @@ def _bind(definition: Definition, args: Args, kwargs: Kwargs, limit: int) -> Any
     return definition.arguments(args, kwargs, limit)
 
 
-def _binding(engine: Engine, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Binding:
-    arguments = _bind(definition, args, kwargs, engine.settings.max_value_bytes)
+def _binding(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Binding:
+    """A run that is started inside another inherits its labels and priority, and `using` adds to those."""
+    settings, scope = place.engine.settings, SCOPE.get()
+    arguments = _bind(definition, args, kwargs, settings.max_value_bytes)
     # Observers are called outside the caller's context, so one that traces runs is asked for that here.
-    tracers = (each._trace_for for each in engine.settings.observers if hasattr(type(each), "_trace_for"))  # type: ignore[attr-defined]
-    return Binding(definition, arguments, next((tracer(definition.name, id) for tracer in tracers), None) or None)
+    tracers = (each._trace_for for each in settings.observers if hasattr(type(each), "_trace_for"))  # type: ignore[attr-defined]
+    trace = next((tracer(definition.name, id) for tracer in tracers), None) or None
+    if scope is None or scope.run is None:
+        return Binding(definition, arguments, trace, place.labels, place.priority or 0)
+    outer = scope.run.run.start
+    inherited = labels.check(dict(place.labels), outer.labels) if outer.labels else place.labels
+    priority = outer.priority if place.priority is None else place.priority
+    return Binding(definition, arguments, trace, inherited, priority)
 
 
 async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: Kwargs) -> Any:
@@ -92,7 +100,7 @@ def _refusal(place: Place, name: str, scope: Scope | None) -> NoRun:
 
 async def run(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Any:
     engine, key = place.engine, place.key("run", id)
-    binding = _binding(engine, definition, id, args, kwargs)
+    binding = _binding(place, definition, id, args, kwargs)
     scope = SCOPE.get()
     if scope is not None and scope.run is not None:
         if scope.attempt is not None and not scope.is_over:
@@ -194,7 +202,7 @@ async def _stop_caller(scope: Scope | None, engine: Engine, other: History) -> N
 
 async def start(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Handle[Any]:
     engine, key = place.engine, place.key("run", id)
-    binding = _binding(engine, definition, id, args, kwargs)
+    binding = _binding(place, definition, id, args, kwargs)
     if unstored := binding.arguments.unstored:
         raise Invalid(
             f"{definition.name} cannot be started for a worker, which could not supply {min(unstored)!r}. "

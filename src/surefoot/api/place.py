@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
 from surefoot.core.chain import Key, Space
+from surefoot.core.labels import Labels
 from surefoot.core.limits import check_id
 from surefoot.core.schemas import Schemas
 from surefoot.core.values import Values
@@ -31,6 +32,8 @@ class Place(NamedTuple):
     app: Home
     address: str
     tenant: str
+    labels: Labels = ()  # for the runs that are started here
+    priority: int | None = None
 
     @property
     def engine(self) -> Engine:

@@ -38,6 +38,7 @@ class Selection:
     statuses: Sequence[str] = ()
     attention: bool = False
     workflow: str | None = None
+    labels: Sequence[tuple[str, str]] = ()
     prefix: str | None = None
     text: str | None = None  # in the id or the workflow's name
     key: str | None = None  # of an effect that the run sent
@@ -51,7 +52,7 @@ class Selection:
 
     def query(self, reader: Reader, client: Client) -> Query:
         """With a key this reads every event in the store, so keep the answer."""
-        query = Query(self.tenant, "run", self.prefix, self.text, self.workflow)
+        query = Query(self.tenant, "run", self.prefix, self.text, self.workflow, self.labels)
         if self.key is not None:
             key = self.key.strip().lower()
             holders = reader.search(replace(query, event_bytes=f'"key":"{key}"'.encode(), limit=_MOST_HOLDERS))

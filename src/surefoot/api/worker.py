@@ -16,6 +16,7 @@ from surefoot.api import describe
 from surefoot.api.place import Place
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, Error, NewerRelease, StoreError, Unreachable
+from surefoot.core.listing import Head
 from surefoot.core.status import WorkerReport
 from surefoot.engine import claims
 from surefoot.engine.definition import Definition
@@ -42,7 +43,7 @@ class Worker:
     """
 
     def __init__(self, place: Place, concurrency: int, drain: float) -> None:
-        self._place = place
+        self._place = place._replace(labels=(), priority=None)  # each run has its own
         self._engine = place.engine
         self._concurrency = concurrency
         self._drain = drain
@@ -53,6 +54,7 @@ class Worker:
         self._sentinel: Sentinel | None = None
         self._called: Promise[None] = Promise()
         self._has_started = False
+        self._last_tenant = ""
         self._taking: Promise[None] = Promise()
         self._stopping: Promise[None] = Promise()
 
@@ -204,10 +206,15 @@ class Worker:
         dead, is_any_due = await engine.read(look)
         if not is_any_due or self._stopping.done:
             return False
-        heads = await engine.commit(
-            lambda writer: writer.heads(writer.reserve(list(known), dead, room, _RESERVE_SECONDS))
-        )
+
+        def reserve(writer: Writer) -> dict[Key, Head]:
+            keys = writer.reserve(list(known), dead, room, _RESERVE_SECONDS, self._last_tenant)
+            found = writer.heads(keys)
+            return {key: found[key] for key in keys}
+
+        heads = await engine.commit(reserve)
         for key, head in heads.items():
+            self._last_tenant = key.tenant
             if head.summary is not None and key in self._slots.active:
                 self._slots.serve_again(key, known[head.summary.workflow])
             elif head.summary is not None and not self._stopping.done:

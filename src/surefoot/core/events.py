@@ -55,6 +55,8 @@ class Started(Event, kw_only=True):
     portable: bool = True  # a worker could supply every argument
     parent: RunRef | None = None
     rules: int = 1  # a run keeps the rules of the release that started it
+    labels: dict[str, str] = {}
+    priority: int = 0
     trace: dict[str, str] | None = None  # its caller's tracing context, so that its spans are one trace in any process
 
 

@@ -17,6 +17,8 @@ class Summary(NamedTuple):
     fence: int
     created: float
     changed: float
+    priority: int = 0
+    labels: str = ""  # as JSON, if there are any
 
 
 class Head(NamedTuple):

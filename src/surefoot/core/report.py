@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from surefoot.core import codec, commands
+from surefoot.core import codec, commands, labels
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
@@ -67,6 +67,8 @@ def listed(head: Head, summary: Summary) -> dict[str, Any]:
         "revision": head.link.revision,
         "created": summary.created,
         "changed": summary.changed,
+        "labels": labels.from_text(summary.labels),
+        "priority": summary.priority,
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from surefoot.core import labels
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Call, Run
 
@@ -87,9 +88,9 @@ def summarize(run: Run) -> Summary:
     if run.findings:
         reason, attention = "; ".join(filter(None, (reason, run.findings[-1]))), True
     due = _due(run, status) if run.start.portable and run.owner is None else None
-    return Summary(
-        run.start.workflow, status.value, reason, attention, due, run.owner, run.fence, run.created, run.changed
-    )
+    start = run.start
+    lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels))
+    return Summary(start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting)
 
 
 def nudged(summary: Summary, is_portable: bool, now: float) -> Summary | None:

@@ -11,6 +11,7 @@ from surefoot.core import commands, events, moves
 from surefoot.core.arguments import Arguments
 from surefoot.core.chain import Key
 from surefoot.core.events import RunRef
+from surefoot.core.labels import Labels
 from surefoot.core.messages import StopRun, Unattended
 from surefoot.core.phases import STOPS, Stop
 from surefoot.core.run import Run
@@ -24,6 +25,8 @@ class Binding(NamedTuple):
     definition: Definition
     arguments: Arguments
     trace: dict[str, str] | None = None  # stored if the run is new, and no part of its identity
+    labels: Labels = ()  # likewise
+    priority: int = 0
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
         return events.Started(
@@ -35,6 +38,8 @@ class Binding(NamedTuple):
             portable=not self.arguments.unstored,
             parent=parent,
             rules=events.RULES,
+            labels=dict(self.labels),
+            priority=self.priority,
             trace=self.trace,
         )
 

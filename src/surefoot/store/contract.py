@@ -48,6 +48,7 @@ class Query:
     prefix: str | None = None
     contains: str | None = None  # in the name or the workflow, ignoring case
     workflow: str | None = None
+    labels: Sequence[tuple[str, str]] = ()  # it has all of these
     serials: Sequence[int] | None = None
     event_bytes: bytes | None = None  # somewhere in an event. No index serves this: it reads every event
     statuses: Sequence[str] = ()
@@ -82,8 +83,8 @@ class Reader(Protocol):
 
     def feed(self, key: Key, after: int) -> list[tuple[int, bytes]]: ...
     def owners(self) -> list[str]: ...
-    def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int) -> list[Key]:
-        """Runs of these workflows that are due, or held by one of these owners. The longest due come first."""
+    def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, last_tenant: str = "") -> list[Key]:
+        """Runs of these workflows that are due, or held by one of these owners, in the order of `fairness`."""
 
     def backlog(self, tenant: str | None) -> list[tuple[str, int, float]]:
         """For each workflow with runs that are due: their number, and the time since which the oldest has waited."""
@@ -103,7 +104,9 @@ class Writer(Reader, Protocol):
         """Store a run's listing. With `lease`, its owner also holds it for that many seconds from now."""
 
     def renew(self, owner: str, fences: Sequence[tuple[Key, int]], lease: float) -> None: ...
-    def reserve(self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float) -> list[Key]:
+    def reserve(
+        self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float, last_tenant: str = ""
+    ) -> list[Key]:
         """As `due`, and hide those runs from other workers for `hold` seconds."""
 
     def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:

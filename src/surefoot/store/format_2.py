@@ -8,13 +8,35 @@ connected, but it names that column whenever it reads or locks a stream. So it c
 run, and cannot apply its own rules to a run that follows newer ones.
 """
 
-SQLITE = """
+_DUE_INDEXES = """
+    DROP INDEX streams_by_due;
+    CREATE INDEX streams_by_due ON streams (workflow, due) WHERE due IS NOT NULL AND status || '' <> 'queued';
+    CREATE INDEX streams_by_lane ON streams (tenant, workflow, priority, due)
+        WHERE due IS NOT NULL AND status || '' = 'queued';
+"""
+
+SQLITE = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
+    ALTER TABLE streams ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE streams ADD COLUMN labels TEXT NOT NULL DEFAULT '';
+    {_DUE_INDEXES}
+
+    -- An index of that column. SQLite has none that looks inside a value.
+    CREATE TABLE labelled (label TEXT, stream INTEGER, PRIMARY KEY (label, stream)) STRICT, WITHOUT ROWID;
+    CREATE TRIGGER relabel AFTER UPDATE OF labels ON streams WHEN new.labels <> old.labels BEGIN
+        DELETE FROM labelled WHERE stream = old.serial AND label IN
+            (SELECT key || '=' || value FROM json_each(iif(json_valid(old.labels), old.labels, NULL)));
+        INSERT OR IGNORE INTO labelled SELECT key || '=' || value, new.serial
+            FROM json_each(iif(json_valid(new.labels), new.labels, NULL));
+    END;
 """
 
 # Goes before each query of a format 1 store. A new column reads as its default, and a new table as empty.
 READING_FORMAT_1 = """
-    WITH streams AS NOT MATERIALIZED (SELECT *, pulse AS progress FROM {schema}streams)
+    WITH streams AS NOT MATERIALIZED (
+        SELECT *, pulse AS progress, 0 AS priority, '' AS labels FROM {schema}streams
+    ),
+    labelled (label, stream) AS (SELECT '', 0 WHERE false)
 """
 
 # The columns that an append may set along with a head, and their defaults.
@@ -31,6 +53,8 @@ _LISTING = {
     "lease_until": "0",
     "heartbeat": "0",
     "progress": "''",
+    "priority": "0",
+    "labels": "''",
 }
 _COLUMNS = ", ".join(_LISTING)
 _OR_DEFAULTS = ", ".join(f"coalesce({name}, {default})" for name, default in _LISTING.items())
@@ -41,6 +65,9 @@ _IS_UNMOVED = (
 
 POSTGRES = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
+    ALTER TABLE streams ADD COLUMN priority bigint NOT NULL DEFAULT 0, ADD COLUMN labels text NOT NULL DEFAULT '';
+    {_DUE_INDEXES}
+    CREATE INDEX streams_by_label ON streams USING gin ((nullif(labels, '')::jsonb) jsonb_path_ops) WHERE labels <> '';
     -- A statement that was prepared on this function would not notice that the column has a new name.
     ALTER FUNCTION lock_streams RENAME TO lock_heads;
 

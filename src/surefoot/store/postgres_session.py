@@ -138,6 +138,9 @@ class Session(SqlSession):
         is_storable = "\0" not in f"{query.tenant}{query.prefix}{query.contains}"
         return super().search(query) if is_storable else []
 
+    def has_label(self, key: str, value: str) -> tuple[str, Sequence[Any]]:
+        return "labels <> '' AND nullif(labels, '')::jsonb @> ?::text::jsonb", (_json({key: value}),)
+
     def expect(self, keys: Sequence[Key]) -> None:
         wanted = sorted({key for key in keys if key not in self._heads})
         if any(key in self._ends or key in self._listings for key in wanted):

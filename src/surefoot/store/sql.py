@@ -7,7 +7,9 @@ from typing import Any
 
 from surefoot.core.chain import Key, Link
 from surefoot.core.checkpoint import Checkpoint
+from surefoot.core.fairness import Candidate, in_turns
 from surefoot.core.listing import Head, Summary
+from surefoot.store import due_runs
 from surefoot.store.contract import Query, ReasonCount, WorkerRow
 
 HEAD_COLUMNS = (
@@ -103,6 +105,7 @@ class SqlSession(ABC):
             (query.prefix, "substr(name, 1, ?) = ?", (len(query.prefix or ""), query.prefix)),
             (query.contains, f"({like.format('name')} OR {like.format('workflow')})", text * 2),
             (query.workflow, "workflow || '' = ?", (query.workflow,)),  # not by the index of due runs
+            *((True, *self.has_label(*label)) for label in query.labels),
             (query.serials is not None, f"serial IN ({marks(query.serials or ())})", query.serials or ()),
             (query.event_bytes, in_an_event, (query.event_bytes,)),
             (statuses, f"status IN ({marks(statuses)})", statuses),
@@ -113,6 +116,10 @@ class SqlSession(ABC):
         ]
         where = " AND ".join(clause for wanted, clause, _ in filters if wanted) or "1 = 1"
         return where, [value for wanted, _, values in filters if wanted for value in values]
+
+    def has_label(self, key: str, value: str) -> tuple[str, Sequence[Any]]:
+        """A test that an index serves, and its parameters."""
+        return "serial IN (SELECT stream FROM labelled WHERE label = ?)", (f"{key}={value}",)
 
     def source(self, query: Query) -> str:
         """The table to search, with any hint that the database's planner needs."""
@@ -189,31 +196,44 @@ class SqlSession(ABC):
     def owners(self) -> list[str]:
         return [owner for (owner,) in self.rows("SELECT DISTINCT owner FROM streams WHERE owner IS NOT NULL")]
 
-    def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int) -> list[Key]:
-        return self._due(workflows, owners, limit, "")
+    def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, last_tenant: str = "") -> list[Key]:
+        return [Key(each.tenant, "run", each.name) for each in self._due(workflows, owners, limit, last_tenant)[:limit]]
 
-    def reserve(self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float) -> list[Key]:
-        keys = self._due(workflows, owners, limit, self.skip_locked)
-        until = self.now() + hold
-        self.run_many(f"UPDATE streams SET due = ? WHERE {IS_KEY}", [(until, *key) for key in keys])
+    def reserve(
+        self, workflows: Sequence[str], owners: Sequence[str], limit: int, hold: float, last_tenant: str = ""
+    ) -> list[Key]:
+        candidates, now = self._due(workflows, owners, limit, last_tenant), self.now()
+        keys: list[Key] = []
+        while some := candidates[: min(limit - len(keys), _KEYS_A_STATEMENT)]:
+            del candidates[: len(some)]
+            is_free = f"serial IN ({marks(some)}) AND (due + 0 <= ? OR owner || '' IN ({marks(owners)}))"
+            free = f"SELECT serial FROM streams WHERE {is_free}{self.skip_locked}"
+            sql = f"UPDATE streams SET due = ? WHERE serial IN ({free}) RETURNING serial"
+            taken = {
+                serial for (serial,) in self.rows(sql, (now + hold, *(each.serial for each in some), now, *owners))
+            }
+            keys += [Key(each.tenant, "run", each.name) for each in some if each.serial in taken]
         return keys
 
-    def _due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, lock: str) -> list[Key]:
-        select = "SELECT due, tenant, space, name FROM streams WHERE {} ORDER BY due LIMIT ?" + lock
-        now = self.now()
-        rows = self.all_rows(select.format("workflow = ? AND due <= ?"), [(each, now, limit) for each in workflows])
+    def _due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, last_tenant: str) -> list[Candidate]:
+        select, now = f"SELECT {due_runs.COLUMNS} FROM streams WHERE {{}} ORDER BY due LIMIT ?", self.now()
+        timed = select.format(f"workflow = ? AND due <= ? AND {due_runs.IS_TIMED}")
+        rows = self.all_rows(timed, [(each, now, limit + due_runs.SPARE) for each in workflows])
         if owners:
             orphaned = f"owner IN ({marks(owners)}) AND workflow || '' IN ({marks(workflows)})"  # by the owner index
             rows += self.rows(select.format(orphaned), (*owners, *workflows, limit))
-        return [Key(*row[1:]) for row in sorted(set(rows))[:limit]]
+        queued = due_runs.queued(self.rows, set(workflows), now, limit, last_tenant)
+        return in_turns({each.serial: each for each in (*map(Candidate._make, rows), *queued)}.values(), last_tenant)
 
     def backlog(self, tenant: str | None) -> list[tuple[str, int, float]]:
         only = () if tenant is None else (tenant,)
+        select = f"SELECT workflow, due, changed FROM streams WHERE due <= ?{' AND tenant = ?' if only else ''} AND "
         sql = (
-            "SELECT workflow, count(*), min(CASE WHEN due > changed THEN due ELSE changed END) FROM streams "
-            f"WHERE due <= ?{' AND tenant = ?' if only else ''} GROUP BY workflow ORDER BY workflow"
+            "SELECT workflow, count(*), min(CASE WHEN due > changed THEN due ELSE changed END) FROM "
+            f"({select}{due_runs.IS_QUEUED} UNION ALL {select}{due_runs.IS_TIMED}) AS runs "
+            "GROUP BY workflow ORDER BY workflow"
         )
-        return self.rows(sql, (self.now(), *only))
+        return self.rows(sql, (self.now(), *only) * 2)
 
     def feed(self, key: Key, after: int) -> list[tuple[int, bytes]]:
         sql = f"SELECT position, body FROM feed WHERE stream = {SERIAL} AND position > ? ORDER BY position"
@@ -242,11 +262,13 @@ class SqlSession(ABC):
             self.drop_events(serial, None)
             self.rows("DELETE FROM checkpoints WHERE stream = ?", (serial,))
             self.rows("DELETE FROM feed WHERE stream = ?", (serial,))
-            bury = (
+            self.rows(
                 "UPDATE streams SET deleted = 1, floor = revision, floor_hash = hash, status = '', reason = '', "
-                "attention = 0, due = NULL, owner = NULL"
+                "attention = 0, due = NULL, owner = NULL, labels = '' WHERE serial = ?",
+                (serial,),
             )
-            self.rows(f"{bury if tombstone else 'DELETE FROM streams'} WHERE serial = ?", (serial,))
+            if not tombstone:
+                self.rows("DELETE FROM streams WHERE serial = ?", (serial,))
 
     def workers(self) -> list[WorkerRow]:
         return [WorkerRow(*row) for row in self.rows("SELECT id, seen, report FROM workers ORDER BY id")]
