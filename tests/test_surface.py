@@ -14,9 +14,9 @@ from pathlib import Path
 import typer
 
 import surefoot
+from surefoot import _pytest_plugin as pytest_plugin
 from surefoot import cli, testing
 from surefoot.desk import Desk
-from surefoot.proof import pytest_plugin
 from surefoot.proof.crashtest.results import Trial
 from surefoot.proof.provider import ProviderCall
 

@@ -10,7 +10,7 @@ from msgspec import Raw
 from surefoot.api.client import Client
 from surefoot.api.describe import RunView
 from surefoot.api.retry_preview import RetryPreview
-from surefoot.core import commands, json_schema, report, words
+from surefoot.core import commands, json_schema, report, verdicts, words
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
@@ -29,7 +29,7 @@ class Option(NamedTuple):
     """One thing to do. `verb` is a command, and `outcome` is for `resolve`."""
 
     label: str
-    verb: Literal["resolve", "retry", "approve", "reject", "signal"]
+    verb: Literal["resolve", "recheck", "retry", "approve", "reject", "signal"]
     outcome: Literal["applied", "not_applied", "fail"] | None = None
     takes_value: bool = False
 
@@ -140,7 +140,10 @@ def effect_need(run: Run, call: Call) -> Need:
     if not run.parked and run.cancelled_at is None and (call.intent.window or call.intent.has_lookup):
         means = "its key" if call.intent.window else "its lookup"
         need.notes.append(f"It may yet be settled without you, by {means}, as the run goes on.")
-        need = msgspec.structs.replace(need, next_try=run.wakes_at if run.owner is None else None)
+    elif run.parked and (call.intent.window or call.intent.has_lookup):
+        need.notes.extend(filter(None, [verdicts.about_healing(run, call)]))
+        need.options.append(Option(recheck_warning(run, call), "recheck"))
+    need = msgspec.structs.replace(need, next_try=report.next_try(run))
     result = f"add --result with {json_schema.in_words(need.schema)}, or the workflow gets None"
     need.options.extend(
         [
@@ -150,6 +153,15 @@ def effect_need(run: Run, call: Call) -> Need:
         ]
     )
     return need
+
+
+def recheck_warning(run: Run, call: Call) -> str:
+    assert call.intent is not None
+    if run.cancelled_at is not None or not (call.intent.window or call.intent.has_lookup):
+        return f"A recheck can only ask a lookup about {named(call)}, and sends nothing."
+    ways = ["under its key, while that counts"] * bool(call.intent.window)
+    ways += ['if its lookup says "not applied"'] * call.intent.has_lookup
+    return f"A recheck sends {named(call)} again {', or '.join(ways)}."
 
 
 def _wait(run: Run, call: Call, now: float) -> Need:

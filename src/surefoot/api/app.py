@@ -211,12 +211,13 @@ class App:
         grace: Duration = 2,
         on_stall: str = "wait",
         dedupe_window: Duration | None = None,
+        heal: bool = False,
         not_applied: ExceptionOption = (),
         declined: ExceptionOption = (),
         id: Callable[..., str] | None = None,
     ) -> Any:
         """Work that changes the world. It is never sent again unless the provider or a person allows it."""
-        policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall, dedupe_window)
+        policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall, dedupe_window, heal)
         options = {
             "policy": policy,
             "retry_if": retry_if,

@@ -24,7 +24,7 @@ from surefoot.core.run import Run
 from surefoot.core.status import ENDED, STUCK, Status, named
 from surefoot.store.contract import Reader
 
-Verb = Literal["resolve", "retry", "cancel"]
+Verb = Literal["resolve", "recheck", "retry", "cancel"]
 Outcome = Literal["applied", "not_applied", "fail"]
 
 _REFUSALS = (Blocked, Conflict, Invalid, NewerRelease, NotFound)
@@ -101,7 +101,7 @@ def plan(
         except _REFUSALS as refusal:
             result.skipped.append(Skipped(ref.id, str(refusal)))
             continue
-        for child, saw in run.awaiting.items() if verb == "resolve" else ():  # the effect may be a child's
+        for child, saw in run.awaiting.items() if verb in ("resolve", "recheck") else ():  # the effect may be a child's
             if saw in STUCK and child not in seen and may_open(child):
                 seen.add(child)
                 queue.append(child)
@@ -137,6 +137,12 @@ def _to_resolve(reader: Reader, client: Client, run: Run, item: Item) -> Iterato
         )
 
 
+def _to_recheck(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[Item]:
+    if calls := [call for call in run.unknown_calls() if call.intent]:
+        commands.recheck(run, "a preview")
+        yield msgspec.structs.replace(item, warnings=[advice.recheck_warning(run, call) for call in calls])
+
+
 def _to_retry(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[Item]:
     preview = client.in_tenant(item.tenant).preview_retry(reader, item.id)
     resent = [(holder, call, call.intent.key) for holder, call in preview.resent if call.intent]
@@ -155,6 +161,7 @@ def _to_cancel(reader: Reader, client: Client, run: Run, item: Item) -> Iterator
 
 _VERBS: dict[Verb, tuple[frozenset[Status], Callable[[Reader, Client, Run, Item], Iterator[Item]]]] = {
     "resolve": (STUCK, _to_resolve),
+    "recheck": (frozenset((Status.UNKNOWN,)), _to_recheck),
     "retry": (frozenset((Status.FAILED, Status.BLOCKED)), _to_retry),
     "cancel": (frozenset(Status) - ENDED, _to_cancel),
 }
@@ -180,6 +187,8 @@ def _act(client: Client, verb: Verb, item: Item, by: str, note: str) -> None:
         if verb == "resolve":
             open_attempts = [(call.number, len(call.attempts)) for call in commands.calls_to_resolve(run)]
             is_as_listed = (item.call, item.attempt) in open_attempts
+        elif verb == "recheck":
+            is_as_listed = view.head.link.revision == item.revision
         elif verb == "retry":
             resends = {key for each in _to_retry(reader, client, run, item) for key in each.resend}
             is_as_listed = view.head.link.revision == item.revision and resends <= set(item.resend)
@@ -193,4 +202,4 @@ def _act(client: Client, verb: Verb, item: Item, by: str, note: str) -> None:
     if verb == "resolve":
         client.resolve_if(item.id, by, check, str(item.outcome), item.call, item.attempt, item.result, note)
     else:
-        (client.retry_if if verb == "retry" else client.cancel_if)(item.id, by, check)
+        {"recheck": client.recheck_if, "retry": client.retry_if, "cancel": client.cancel_if}[verb](item.id, by, check)

@@ -123,6 +123,9 @@ class Client:
     def retry_if(self, id: str, by: str, check: Check) -> None:
         self._act_if(id, check, functools.partial(operator.retry, by=by))
 
+    def recheck_if(self, id: str, by: str, check: Check) -> None:
+        self._act_if(id, check, functools.partial(operator.recheck, by=by))
+
     def cancel_if(self, id: str, by: str, check: Check) -> None:
         self._act_if(id, check, functools.partial(operator.cancel, by=by))
 

@@ -181,6 +181,11 @@ async def _retry(self: _Run, *, by: str | None = None) -> None:
     await self._act("retry", None, functools.partial(operator.retry, by=who))
 
 
+async def _recheck(self: _Run, *, by: str | None = None) -> None:
+    """Have an unknown effect tried once more now: by its key while that counts, or else by its lookup."""
+    await self._act("recheck", None, functools.partial(operator.recheck, by=_actor(by)))
+
+
 async def _resolve(
     self: _Run,
     outcome: Literal["applied", "not_applied", "fail"],
@@ -222,6 +227,7 @@ class AsyncHandle(_Run, Generic[R]):
     signal = awaitable(_signal)
     cancel = awaitable(_cancel)
     retry = awaitable(_retry)
+    recheck = awaitable(_recheck)
     resolve = awaitable(_resolve)
 
     def result(self, timeout: Duration | None = None) -> Coroutine[Any, Any, R]:
@@ -240,6 +246,7 @@ class Handle(_Run, Generic[R]):
     signal = blocking(_signal)
     cancel = blocking(_cancel)
     retry = blocking(_retry)
+    recheck = blocking(_recheck)
     resolve = blocking(_resolve)
 
     def result(self, timeout: Duration | None = None) -> R:

@@ -36,6 +36,16 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> None:
     draft.record(*commands.retry(draft.run, by))
 
 
+def recheck(transaction: Transaction, draft: Draft, by: str) -> None:
+    """It reaches the unknown effects of the runs that this one is stuck on, too."""
+    drafts = [transaction.fence_off(draft)]
+    for each in drafts:
+        children = (transaction.existing(run_key(child)) for child in each.run.awaited_children(Status.UNKNOWN))
+        drafts += [transaction.fence_off(child) for child in children if child not in drafts]
+    for each in [each for each in drafts if each.run.unknown_calls()] or [draft]:
+        each.record(*commands.recheck(each.run, by))
+
+
 def resolve(
     transaction: Transaction,
     draft: Draft,

@@ -30,6 +30,7 @@ class StepOptions(TypedDict, total=False):
 
 class EffectOptions(StepOptions, total=False):
     dedupe_window: Duration | None
+    heal: bool
     not_applied: ExceptionOption
     declined: ExceptionOption
     id: Callable[..., str] | None

@@ -18,7 +18,7 @@ COMMANDS = {
     "demo": ("demo",),
     "status": ("status",),
     "runs": ("runs", "show", "watch"),
-    "actions": ("resolve", "cancel", "retry", "signal", "approve", "reject"),
+    "actions": ("resolve", "recheck", "cancel", "retry", "signal", "approve", "reject"),
     "worker": ("worker",),
     "state": ("streams", "state"),
     "transfer": ("export", "import"),

@@ -1,4 +1,4 @@
-"""The commands that act on a run: `resolve`, `cancel`, `retry`, `signal`, `approve` and `reject`."""
+"""The commands that act on a run: `resolve`, `recheck`, `cancel`, `retry`, `signal`, `approve` and `reject`."""
 
 import sys
 import time
@@ -154,6 +154,28 @@ def cancel(
     while not (cancelled := target.look()).has_stopped and time.monotonic() < until:
         time.sleep(_POLL_SECONDS)
     _report(target, json, advice.after_cancel(cancelled))
+
+
+def recheck(
+    run: SomeRunArgument = None,
+    status: StatusOption = None,
+    workflow: WorkflowOption = None,
+    yes: YesOption = False,
+    expect: ExpectOption = None,
+    by: ByOption = None,
+    store: StoreOption = None,
+    tenant: TenantOption = "default",
+    json: JsonOption = False,
+) -> None:
+    """Have an unknown effect tried once more now, by its key or its lookup. Or many."""
+    _check_one_or_many(run, expect, status, workflow)
+    if run is None:
+        client, plan = _plan("recheck", store, select(tenant, status, workflow))
+        perform(client, "recheck", plan, Consent(yes, expect, by, json))
+        return
+    target = open_target(run, store, tenant)
+    target.handle.recheck(by=by)
+    _report(target, json, [Text("A worker, or the run's next caller, will check it again now.")])
 
 
 def retry(

@@ -1,4 +1,4 @@
-"""`resolve`, `retry` and `cancel` on many runs: list them, get a yes, and act on those that were listed."""
+"""`resolve`, `recheck`, `retry` and `cancel` on many runs: list them, get a yes, and act on those that were listed."""
 
 import sys
 from typing import Annotated, NamedTuple
@@ -24,7 +24,7 @@ ExpectOption = Annotated[
 ]
 
 _SKIPPED_SHOWN = 50
-_DONE = {"resolve": "Resolved", "retry": "Retried", "cancel": "Cancelled"}
+_DONE = {"resolve": "Resolved", "recheck": "Asked to recheck", "retry": "Retried", "cancel": "Cancelled"}
 _OUTCOMES = {"applied": "applied", "not_applied": "not applied, and may be sent again", "fail": "failed"}
 
 

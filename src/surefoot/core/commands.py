@@ -39,6 +39,14 @@ def retry(run: Run, by: str) -> list[Event]:
     raise Conflict(f"Run {run.ref.id!r} is {status}. {remedy}", expected="failed or blocked", found=status.value)
 
 
+def recheck(run: Run, by: str) -> list[Event]:
+    if not run.unknown_calls() or run.blocked:
+        raise Conflict(f"Run {run.ref.id!r} is {status_of(run)}, with no unknown effect to check again.")
+    if run.owner is not None:
+        raise Conflict(f"The owner of run {run.ref.id!r} is still at work on it. Recheck once it has let go.")
+    return [events.Rechecked(by=by)]
+
+
 def is_retried_by_calling_again(run: Run) -> bool:
     """A single effect that certainly did nothing may be tried afresh."""
     call = run.calls.get(1)

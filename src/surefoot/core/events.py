@@ -64,6 +64,7 @@ class Claimed(Event, kw_only=True):
     owner: str
     fence: int
     keeps_awaiting: bool = False  # the children that it waits for need not be watched anew
+    rechecks: bool = False  # it was parked, and is claimed only because its next check is due
 
 
 class OwnerLost(Event, kw_only=True):
@@ -79,8 +80,16 @@ class Released(Event, kw_only=True):
     played: int | None = None  # how many turns the workflow had been given, if not all
 
 
-class Parked(Event):
-    """Nothing automatic is left to settle an unknown effect."""
+class Parked(Event, kw_only=True):
+    """Nothing can settle an unknown effect now."""
+
+    until: float | None = None  # when a worker should check again
+
+
+class Rechecked(Event, kw_only=True):
+    """A person's word to try the unknown effects once more now, within the provider's contract."""
+
+    by: str
 
 
 class Blocked(Event, kw_only=True):
@@ -134,6 +143,7 @@ class Intent(CallEvent, kw_only=True):
     deadline: float | None = None
     window: float | None = None
     has_lookup: bool = False
+    heals: bool = False
     expects: list[str] = []
     schema: Raw = ABSENT  # of the result, where `expects` does not say it all; on the first attempt
 
@@ -272,6 +282,7 @@ TYPE_NAMES: dict[type[Event], str] = {
     OwnerLost: "run.owner_lost",
     Released: "run.released",
     Parked: "run.parked",
+    Rechecked: "run.rechecked",
     Blocked: "run.blocked",
     Retried: "run.retried",
     CancelRequested: "run.cancel_requested",

@@ -190,6 +190,8 @@ def _asked(run: Run, call: Call, event: events.Asked, time: float) -> None:
 
 def _settled(run: Run, call: Call, event: events.Settled, time: float) -> None:
     call.settlements += (event,)
+    if event.by:
+        call.recheck, call.parks = "", 0
     if run.owner is None:
         run.woken, run.timers_from = True, None
     if event.outcome == "not_applied":
@@ -280,8 +282,11 @@ def _claimed(run: Run, event: events.Claimed, time: float) -> None:
     run.owner, run.fence = event.owner, event.fence
     run.released, run.wakes_at, run.parked, run.woken = "", None, False, False
     _stop_awaiting(run, run.stuck_on if event.keeps_awaiting else run.awaiting)
+    run.recheck_at = None
     for call in _edit(run, run.troubled):
         call.asked = None
+        if event.rechecks and call.is_unknown:
+            call.recheck = "worker"
     # To the workflow's clock, whatever came while nobody was running it comes now.
     run.began = run.began or time
     run.timers_from = run.timers_from or time
@@ -317,6 +322,21 @@ def _let_go(run: Run, why: str, since: float, is_dead: bool = False) -> None:
         _reindex(run, call)
     run.owner, run.released, run.played = None, why, len(run.turns)
     run.crashes += why in ("lost", "crashed")
+
+
+def _parked(run: Run, event: events.Parked, time: float) -> None:
+    run.parked, run.recheck_at = True, event.until
+    for call in _edit(run, run.troubled):
+        if call.is_unknown and call.number not in run.in_flight:
+            call.recheck, call.parked_after = "", len(call.attempts)
+            call.parks += event.until is not None
+
+
+def _rechecked(run: Run, event: events.Rechecked, time: float) -> None:
+    run.parked, run.recheck_at = False, None
+    for call in _edit(run, run.troubled):
+        if call.is_unknown:
+            call.recheck, call.parked_after = "person", len(call.attempts)
 
 
 def _blocked(run: Run, event: events.Blocked, time: float) -> None:
@@ -425,7 +445,8 @@ _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Claimed: _claimed,
     events.OwnerLost: lambda run, event, time: _let_go(run, "lost", event.since, event.is_dead),
     events.Released: _released,
-    events.Parked: lambda run, event, time: setattr(run, "parked", True),
+    events.Parked: _parked,
+    events.Rechecked: _rechecked,
     events.Blocked: _blocked,
     events.Retried: _retried,
     events.CancelRequested: _cancel_requested,

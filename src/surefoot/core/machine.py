@@ -377,7 +377,7 @@ class RunMachine:
             self._last_write_landed(True)
         else:
             is_unknown = stop.reason is Stop.PARKED or (stop.reason is Stop.CANCELLED and own.run.unknown_calls())
-            parked = events.Parked() if is_unknown and not own.is_interrupted else None
+            parked = events.Parked(until=self._calls.next_check) if is_unknown and not own.is_interrupted else None
             until = self._wakes_at if stop.reason is Stop.WAITING else None
             released = events.Released(why=stop.reason.value, until=until, played=self._delivery.played())
             self._outbox.write(Append([each for each in (stop.blocked, parked, released) if each], is_last=True))

@@ -14,6 +14,7 @@ from surefoot.core.run import Call, Run
 
 MAX_RESENDS = 3
 LONGEST_BACKOFF = 30.0
+FIRST_RECHECK, LONGEST_RECHECK = 10.0, 900.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Policy:
     dedupe_window: float | None = None
     settle: float | None = None  # set when there is a lookup
     jitters: bool = False
+    heal: bool = False
 
     @property
     def gives_up(self) -> bool:
@@ -81,7 +83,7 @@ def next_move(run: Run, call: Call | None, policy: Policy, now: float) -> Move |
     if call.is_unknown:
         return _settle(run, call, policy, now)
     attempts = call.attempts[call.round_start :]
-    if any(each.is_final for each in attempts):
+    if _is_ruled_out(call):
         return Move.FAIL
     failed = sum(each.state in ("failed", "not_applied") for each in attempts)
     if attempts and attempts[-1].state in ("failed", "not_applied"):
@@ -103,17 +105,19 @@ def _after_pause(move: Move, run: Run, call: Call, failures: int, policy: Policy
 
 
 def _settle(run: Run, call: Call, policy: Policy, now: float) -> Move | float:
+    """Once it has been parked, a check sends at most once, and only with `heal` or on a person's word."""
     attempts = call.attempts[call.round_start :]
-    may_resend = len(attempts) <= MAX_RESENDS and not any(each.is_final for each in attempts)
-    if may_resend and _provider_dedupes(run, call, policy, now):
-        move = _after_pause(Move.RESEND, run, call, len(attempts) or 1, policy, now)
+    may_send = not call.recheck or (len(call.attempts) == call.parked_after and _may_heal(run, call, policy))
+    is_within_bound = bool(call.recheck) or (len(attempts) <= MAX_RESENDS and not _is_ruled_out(call))
+    if may_send and is_within_bound and _provider_dedupes(run, call, policy, now):
+        move = _after_pause(Move.RESEND, run, call, 0 if call.recheck else len(attempts) or 1, policy, now)
         if isinstance(move, Move) or _provider_dedupes(run, call, policy, move):
             return move
     if policy.settle is None:
         return Move.PARK
     if call.asked is None:
         return Move.ASK
-    if not call.asked.not_applied:
+    if not (call.asked.not_applied and may_send):
         return Move.PARK
     unknown = [each for each in call.attempts if each.state == "unknown"]
     quiet_from = max(each.ended or now for each in unknown) + policy.settle
@@ -122,6 +126,25 @@ def _settle(run: Run, call: Call, policy: Policy, now: float) -> Move | float:
     is_still_sending = any(each.fence == run.fence and not each.stopped for each in unknown)
     cleared = sum(each.state == "cleared" for each in attempts)
     return Move.PARK if is_still_sending or cleared >= MAX_RESENDS else Move.CLEAR
+
+
+def _is_ruled_out(call: Call) -> bool:
+    return any(each.is_final for each in call.attempts[call.round_start :])
+
+
+def _may_heal(run: Run, call: Call, policy: Policy) -> bool:
+    return run.cancelled_at is None and (call.recheck == "person" or (policy.heal and not _is_ruled_out(call)))
+
+
+def next_check(run: Run, call: Call, policy: Policy, now: float) -> float | None:
+    """When a worker should look again at an effect that is being parked, if anything could come of it."""
+    delay = min(FIRST_RECHECK * 2.0 ** min(call.parks, 32), LONGEST_RECHECK)
+    if policy.heal and not _is_ruled_out(call):
+        paused_until = (call.attempts[-1].ended or now) + (call.attempts[-1].pause or 0)
+        for sooner in (delay, delay / 8, FIRST_RECHECK):  # rather than miss the end of the key's window
+            if _provider_dedupes(run, call, policy, due := max(now + max(sooner, FIRST_RECHECK), paused_until)):
+                return due
+    return None if policy.settle is None else now + delay
 
 
 def may_send(run: Run, call: Call, policy: Policy, now: float) -> bool:

@@ -40,6 +40,7 @@ class OpenCalls:
         self.open: dict[int, _Open] = {}
         self.held: dict[int, None] = {}
         self.resting: dict[int, float] = {}  # until when, by the wall clock
+        self.next_check: float | None = None  # for the effects that it has left unknown
 
     def add(self, ticket: Ticket) -> None:
         call = self.open[ticket.number] = _Open(ticket)
@@ -165,7 +166,7 @@ class OpenCalls:
             self._start(open, call, policy)
         elif not isinstance(move, Move):
             if own.stop is not None and STOPS[own.stop.reason].unknown_effects != "settle":
-                self._close(ticket)
+                self._leave_unknown(ticket, call, policy)
             else:
                 self._rest(ticket, move)
         elif move is Move.ASK:
@@ -179,7 +180,12 @@ class OpenCalls:
             self._write(events.Failed(call.number, failure=failure))
         else:
             own.begin_stop(StopRun(Stop.PARKED if move is Move.PARK else Stop.BLOCKED))
-            self._close(ticket)
+            self._leave_unknown(ticket, call, policy)
+
+    def _leave_unknown(self, ticket: Ticket, call: Call | None, policy: Policy) -> None:
+        due = moves.next_check(self._own.run, call, policy, self._own.now) if call and call.is_unknown else None
+        self.next_check = min(filter(None, (self.next_check, due)), default=None)
+        self._close(ticket)
 
     def _start(self, open: _Open, call: Call | None, policy: Policy) -> None:
         own, ticket = self._own, open.ticket

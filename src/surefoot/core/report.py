@@ -92,6 +92,7 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "heartbeat_age": max(store_now - head.heartbeat, 0.0) if head.summary and head.summary.owner else None,
         "fence": run.fence,
         "findings": run.findings,
+        "next_try": next_try(run),
         "stuck_on": [_ref(child) for child, saw in run.awaiting.items() if saw != Status.WAITING],
         "pending": [_pending(each) for each in pending(run)],
         "signals_kept": [_signal(each) for each in run.inbox.values()],
@@ -100,6 +101,13 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
             _call(run, call, live.get((number, len(call.attempts))), now) for number, call in sorted(run.calls.items())
         ],
     }
+
+
+def next_try(run: Run) -> float | None:
+    """When a worker will next try to settle or retry one of its calls."""
+    if run.owner is not None or not run.troubled or not run.start.portable:
+        return None
+    return run.recheck_at if run.parked else run.wakes_at
 
 
 def describe_update(update: Update) -> dict[str, Any]:

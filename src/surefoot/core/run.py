@@ -83,6 +83,9 @@ class Call(Struct, eq=False, gc=False):
     intent: Intent | None = None  # the first under the current key
     key_start: int = 0  # attempts before this index were sent under earlier keys
     asked: Asked | None = None  # by this owner, since the last attempt
+    parks: int = 0  # how often its run was parked on it
+    parked_after: int = 0  # its attempts at the last of those
+    recheck: Literal["", "worker", "person"] = ""  # on whose word it is being checked again since
     settlements: tuple[Settled, ...] = ()
     problem: str = ""  # applied, but its result could not be stored
     # A wait or a sleep
@@ -129,6 +132,7 @@ class Run(Struct, eq=False):
     began: float = 0.0  # when it was first claimed
     timers_from: float | None = None  # no asyncio timer counts time before this; None until the next claim
     parked: bool = False
+    recheck_at: float | None = None
     woken: bool = False
     blocked: Blocked | None = None
     cancelled_at: float | None = None

@@ -58,15 +58,17 @@ def can_advance(run: Run, claimant: Claimant, now: float) -> bool:
         return False
     status = status_of(run)
     if status is Status.UNKNOWN and not run.blocked:
-        return bool(run.unknown_calls() and not run.parked) or claimant.has_lookup
+        is_due = not run.parked or (run.recheck_at is not None and run.recheck_at <= now)
+        return bool(run.unknown_calls() and is_due) or claimant.has_lookup
     if status is Status.WAITING:
         due = summarize(run).due
         return claimant.is_resident or claimant.is_woken or (due is not None and due <= now)
     return status is Status.QUEUED
 
 
-def claim(run: Run, owner: str) -> events.Claimed:
-    return events.Claimed(owner=owner, fence=run.fence + 1, keeps_awaiting=bool(run.awaiting))
+def claim(run: Run, owner: str, has_lookup: bool = False) -> events.Claimed:
+    rechecks = run.parked and bool(run.unknown_calls()) and not has_lookup
+    return events.Claimed(owner=owner, fence=run.fence + 1, keeps_awaiting=bool(run.awaiting), rechecks=rechecks)
 
 
 def is_suspect(run: Run) -> bool:

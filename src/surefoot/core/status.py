@@ -188,8 +188,9 @@ def _due(run: Run, status: Status) -> float | None:
     if status is Status.WAITING:
         times = [run.wakes_at, *(call.waiting.until for call in run.waits.values() if call.waiting)]
         return min(filter(None, times), default=None)
-    is_unsettled = status is Status.UNKNOWN and not (run.parked or run.blocked) and run.unknown_calls()
-    return 0.0 if status is Status.QUEUED or is_unsettled else None
+    if status is Status.UNKNOWN and not run.blocked and run.unknown_calls():
+        return run.recheck_at if run.parked else 0.0
+    return 0.0 if status is Status.QUEUED else None
 
 
 def named(call: Call) -> str:

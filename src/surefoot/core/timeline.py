@@ -27,6 +27,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Released: ("Its owner let go: {why}", "", "plain"),
     events.Parked: ("Parked", "Nothing further starts until the unknown effect is settled.", "bad"),
     events.Blocked: ("Blocked", "{reason}", "bad"),
+    events.Rechecked: ("Recheck asked for by {by}", "", "plain"),
     events.Retried: ("Retried by {by}", "", "plain"),
     events.CancelRequested: ("Cancel requested by {by}", "", "warn"),
     events.Flagged: ("Flagged", "{reason}", "warn"),
@@ -54,7 +55,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
 }
 _ALWAYS_NOTABLE = {
     *(events.Claimed, events.OwnerLost, events.Parked, events.Blocked, events.Retried, events.CancelRequested),
-    *(events.Signalled, events.SetAside, events.Settled, events.Flagged),
+    *(events.Signalled, events.SetAside, events.Settled, events.Flagged, events.Rechecked),
 }
 _OUTCOMES = {"applied": "applied", "not_applied": "not applied", "fail": "failed"}
 _GIVING_UP = {

@@ -103,6 +103,7 @@ _RUN_KINDS: dict[type[Event], str] = {
     events.Released: "released",
     events.OwnerLost: "owner_lost",
     events.Retried: "retried",
+    events.Rechecked: "rechecked",
     events.CancelRequested: "cancel_requested",
     events.Signalled: "signal",
     events.SetAside: "set_aside",

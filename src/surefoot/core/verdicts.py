@@ -6,7 +6,7 @@ from surefoot.core import failures
 from surefoot.core.commands import command
 from surefoot.core.errors import Blocked, Cancelled, Error, Invalid, OutcomeUnknown
 from surefoot.core.failures import ExceptionTypes
-from surefoot.core.run import Run
+from surefoot.core.run import Call, Run
 from surefoot.core.status import Status, status_of, why_blocked
 from surefoot.core.values import Values
 
@@ -44,6 +44,16 @@ def why_no_result(run: Run, store: str | None = None) -> Error:
     return Blocked(f"Run {name} is blocked: {why_blocked(run).rstrip('.')}. {remedy}")
 
 
+def about_healing(run: Run, call: Call) -> str:
+    intent = call.intent
+    if intent is None or not run.start.portable or not (intent.window or intent.has_lookup):
+        return ""
+    does = "keeps trying within the provider's contract" if intent.heals else "keeps asking its lookup"
+    checks = f"A worker {does}. " if run.recheck_at else ""
+    recommends = not intent.heals and run.cancelled_at is None
+    return (checks + "With heal=True, a worker would also send it again when that is safe." * recommends).strip()
+
+
 def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
     if calls := run.unknown_calls():
         call, holder = calls[0], run.ref
@@ -53,6 +63,7 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
         if (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] != "builtins":
             cause += " If that error always means that nothing was done, list it in not_applied= or declined=."
         cause += f" Its lookup ended with {call.asked.error}." if call.asked and call.asked.error else ""
+        cause += f" {advice}" if (advice := about_healing(run, call)) else ""
     else:
         holder = run.awaited_children(Status.UNKNOWN)[0]
         subject, facts, cause = f"An effect in run {holder.id!r}, called by run {run.ref.id!r},", {}, ""

@@ -61,6 +61,10 @@ async def cancel(source: Source, ask: RunRequest, by: str) -> None:
     await _handle(source, ask).cancel(by=by)
 
 
+async def recheck(source: Source, ask: RunRequest, by: str) -> None:
+    await _handle(source, ask).recheck(by=by)
+
+
 async def retry(source: Source, ask: Retry, by: str) -> None:
     """Checked and stored in one transaction, so that it sends nothing that the person was not shown."""
 

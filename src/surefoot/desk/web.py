@@ -64,6 +64,7 @@ class Desk:
                 self._action("/api/run/resolve", actions.Resolve, actions.resolve),
                 self._action("/api/run/signal", actions.Signal, actions.signal),
                 self._action("/api/run/cancel", runs.RunRequest, actions.cancel),
+                self._action("/api/run/recheck", runs.RunRequest, actions.recheck),
                 self._action("/api/run/retry", actions.Retry, actions.retry),
                 self._document("/api/streams", streams.StreamsAsk, lambda: streams.listed),
                 self._document("/api/stream", streams.StreamAsk, lambda: streams.at_revision),

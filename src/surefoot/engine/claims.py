@@ -169,7 +169,7 @@ class _Claims:
         pool = None if request.is_resident else request.pool
         if pool is not None and scheduling.is_suspect(draft.run) and not pool.admit_suspect(request.key):
             return draft, Next.LEAVE
-        draft.record(scheduling.claim(draft.run, engine.db.owner))
+        draft.record(scheduling.claim(draft.run, engine.db.owner, claimant.has_lookup))
         draft.hold(engine.settings.lease)
         return draft, Next.CLAIM
 

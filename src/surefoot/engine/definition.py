@@ -37,7 +37,10 @@ def policy_from(
     grace: Duration,
     on_stall: str,
     dedupe_window: Duration | None = None,
+    heal: bool = False,
 ) -> Policy:
+    if not isinstance(heal, bool):
+        raise Invalid(f"heal must be True or False, but it is {heal!r}.")
     if on_stall not in _STALL_ACTIONS:
         raise Invalid(f"on_stall must be one of {', '.join(map(repr, _STALL_ACTIONS))}, but it is {on_stall!r}.")
     return Policy(
@@ -48,6 +51,7 @@ def policy_from(
         seconds(grace, "grace", zero=True),
         on_stall,
         optional_seconds(dedupe_window, "dedupe_window"),
+        heal=heal,
     )
 
 

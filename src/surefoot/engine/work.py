@@ -58,6 +58,7 @@ class Work(Invocation):
             deadline=policy.deadline,
             window=policy.dedupe_window,
             has_lookup=policy.settle is not None,
+            heals=policy.heal,
             expects=definition.result_kinds,
             schema=definition.result_schema,
         )

@@ -98,6 +98,11 @@ export const Cancel = ({ run, onClose }) => html`
     <p><b><bdi>${run.id}</bdi></b> and the runs that it started stop for good. Nothing is undone, and an effect in flight may still finish.</p>
   <//>`;
 
+export const Recheck = ({ run, says, onClose }) => html`
+  <${Confirm} title="Check again now" verb="Recheck" onConfirm=${() => post("api/run/recheck", target(run))} onClose=${onClose}>
+    <p>${says}</p>
+  <//>`;
+
 export function Retry({ run, onClose }) {
   const { data, error } = useDocument("api/run/resends", target(run));
   const effects = data?.effects ?? [];

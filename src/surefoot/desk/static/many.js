@@ -8,6 +8,7 @@ import { html, useState } from "./ui.js";
 
 const VERBS = {
   resolve: { label: "Resolve", past: "Resolved", noun: "effect", statuses: ["unknown"] },
+  recheck: { label: "Recheck", past: "Asked to recheck", noun: "run", statuses: ["unknown"], says: "Each is tried once more, within its provider's contract." },
   retry: { label: "Retry", past: "Retried", noun: "run", statuses: ["failed", "blocked"], says: "Each goes on from where it stopped. Finished calls are answered from its history." },
   cancel: {
     label: "Cancel", past: "Cancelled", noun: "run", statuses: ["unknown", "blocked", "stalled", "waiting", "running", "queued"],

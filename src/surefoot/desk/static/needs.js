@@ -1,5 +1,5 @@
 // What a run needs from a person. The words are those that `surefoot show` prints; the commands become buttons.
-import { Answer, Resolve, Retry, SentFacts } from "./actions.js";
+import { Answer, Recheck, Resolve, Retry, SentFacts } from "./actions.js";
 import { moment, plural, reasonOf } from "./format.js";
 import { Badge, Notice, Value } from "./parts.js";
 import { runLink } from "./route.js";
@@ -8,7 +8,10 @@ import { html } from "./ui.js";
 const TONES = { wait: "ask", cancelled: "plain" };
 
 function buttons(need, run, act) {
-  if (need.kind === "effect") return act("Resolve…", Resolve, { run, need }, "primary");
+  if (need.kind === "effect") {
+    const recheck = need.options.find(({ verb }) => verb === "recheck");
+    return [act("Resolve…", Resolve, { run, need }, "primary"), recheck && act("Recheck…", Recheck, { run, says: recheck.label })];
+  }
   return need.options.map(({ verb }, index) => {
     const [label, Dialog, given] = {
       approve: ["Approve", Answer, { verb: "Approve", value: "true" }],

@@ -105,7 +105,8 @@ class Agent:
         }
         for kind, (decorator, body) in bodies.items():
             name = f"def_{kind}" if is_def else kind
-            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind])(form(body))
+            heals = {"heal": is_def} if kind in EFFECTS else {}
+            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind], **heals)(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
 
 

@@ -14,6 +14,7 @@ from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _TALLY = chain.Key("default", "stream", TALLY)
+_AFTER_A_RECHECK = 15.0  # the first comes sooner than this, and a lookup is asked for ever
 
 
 def restless(reader: Reader, may_park: bool) -> list[Head]:
@@ -30,7 +31,8 @@ def _is_at_rest(head: Head, may_park: bool) -> bool:
     summary = head.summary
     if summary is None or summary.owner is not None:
         return False
-    return summary.status in ENDED or (may_park and summary.status == Status.UNKNOWN and summary.due is None)
+    has_been_rechecked = summary.due is None or summary.due - summary.changed > _AFTER_A_RECHECK
+    return summary.status in ENDED or (may_park and summary.status == Status.UNKNOWN and has_been_rechecked)
 
 
 def audit(reader: Reader, model: Model, may_park: bool) -> None:

@@ -21,7 +21,7 @@ FINAL, SLOW_DOWN, PAUSE = "Do not try again.", "Slow down.", 0.8
 # Events that anyone may append. A result may come late, from an owner that was replaced.
 _OPEN_TO_ALL = (
     *(events.Started, events.Claimed, events.OwnerLost, events.Blocked, events.Retried, events.CancelRequested),
-    *(events.Signalled, events.Watched, events.Told, events.Nudged, events.Returned, events.Raised),
+    *(events.Signalled, events.Watched, events.Told, events.Nudged, events.Rechecked, events.Returned, events.Raised),
 )
 
 
@@ -80,7 +80,7 @@ class _Attempts:
     def starts_early(self, event: Event, time: float) -> float | None:
         """By how many seconds, if the event shows a new attempt that did."""
         early = None
-        if isinstance(event, events.Retried | events.Settled):  # a person or a lookup has spoken
+        if isinstance(event, events.Retried | events.Rechecked | events.Settled):  # a person or a lookup has spoken
             self._not_before.clear()
         elif isinstance(event, events.OwnerLost | events.Released):
             self._running.clear()

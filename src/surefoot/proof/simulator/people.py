@@ -77,6 +77,9 @@ class Operator:
         if status == "blocked" or (status == "failed" and self.is_meddling and world.chance(0.5)):
             await run.aio.retry(by="operator")
             model.was_told(run.id, events.Retried)
+        elif status == "unknown" and self.is_meddling and world.chance(0.3):
+            await run.aio.recheck(by="operator")
+            return
         elif self.is_meddling and world.chance(0.03):
             await run.aio.cancel(by="operator")
             model.was_told(run.id, events.CancelRequested)
