@@ -153,7 +153,13 @@ class App:
     def workflow(self, fn: Callable[P, T], /) -> typed.Workflow[P, T]: ...
     @overload
     def workflow(
-        self, /, *, name: str | None = None, ignore: Collection[str] = (), raises: ExceptionOption = ()
+        self,
+        /,
+        *,
+        name: str | None = None,
+        ignore: Collection[str] = (),
+        raises: ExceptionOption = (),
+        timeout: Duration | None = None,
     ) -> typed.WorkflowDecorator: ...
     def workflow(
         self,
@@ -163,9 +169,10 @@ class App:
         name: str | None = None,
         ignore: Collection[str] = (),
         raises: ExceptionOption = (),
+        timeout: Duration | None = None,
     ) -> Any:
         """A function that is called again after a crash, with its finished calls answered from the log."""
-        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises)
+        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises, run_timeout=timeout)
 
     @overload
     def step(self, fn: Callable[P, T], /) -> typed.Step[P, T]: ...
@@ -186,10 +193,13 @@ class App:
         timeout: Duration | None = None,
         grace: Duration = 2,
         on_stall: str = "wait",
+        match: str = "arguments",
     ) -> Any:
         """Work that is safe to do again: a model call, a search, a read."""
         policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall)
-        return self._decorator("step", fn, name=name, ignore=ignore, raises=raises, policy=policy, retry_if=retry_if)
+        return self._decorator(
+            "step", fn, name=name, ignore=ignore, raises=raises, policy=policy, retry_if=retry_if, match=match
+        )
 
     @overload
     def effect(self, fn: Callable[P, T], /) -> typed.Effect[P, T]: ...

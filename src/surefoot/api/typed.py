@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Later = Coroutine[Any, Any, T]
 
 
-class StepOptions(TypedDict, total=False):
+class _WorkOptions(TypedDict, total=False):
     name: str | None
     ignore: Collection[str]
     raises: ExceptionOption
@@ -28,7 +28,11 @@ class StepOptions(TypedDict, total=False):
     on_stall: Literal["wait", "retry", "cancel"]
 
 
-class EffectOptions(StepOptions, total=False):
+class StepOptions(_WorkOptions, total=False):
+    match: Literal["arguments", "name"]
+
+
+class EffectOptions(_WorkOptions, total=False):
     dedupe_window: Duration | None
     heal: bool
     not_applied: ExceptionOption

@@ -5,9 +5,10 @@ together on replay, and a race could come out differently.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from surefoot.core import events, replay
+from surefoot.core import by_name, events, replay
 from surefoot.core.events import CallEvent, Event, Site
 from surefoot.core.messages import Append, AskIdle, Caller, CancelJob, Deliver, FireTimer, Refuse, Ticket
 from surefoot.core.outbox import Outbox
@@ -30,6 +31,7 @@ class Delivery:
         self._records_timers = own.run.start.rules >= 2
         self._held_back: list[Event] = []  # nothing is written until the history is matched
         self._last_new: Site | None = None
+        self.put_off: list[Ticket] = []
         self._jobs = 0
         self._is_asked = False
         self._flush_at = math.inf
@@ -69,6 +71,30 @@ class Delivery:
         self._replay.synced(placed)
 
     # Calls
+
+    def puts_off(self, ticket: Ticket) -> bool:
+        """A task's step is matched by name once the workflow is idle, so that calls with equal arguments go first."""
+        if not self._replay.needs_name(ticket):
+            return False
+        if ticket.caller is Caller.TASK:
+            self.put_off.append(ticket)
+            self.ask_idle()
+            return True
+        self._match_by_name(ticket, True)
+        return False
+
+    def take_put_off(self) -> Iterator[Ticket]:
+        """Each must be matched before the next is asked for."""
+        tickets, self.put_off = self.put_off, []
+        counts = Counter(ticket.spec.name for ticket in tickets)
+        for ticket in tickets:
+            if self._replay.needs_name(ticket):
+                self._match_by_name(ticket, counts[ticket.spec.name] == 1)
+            yield ticket
+
+    def _match_by_name(self, ticket: Ticket, is_alone: bool) -> None:
+        if not self._replay.match_by_name(self._own.run, ticket, is_alone):
+            self._own.begin_stop(blocking(by_name.ambiguity(ticket.spec.name)))
 
     def match(self, ticket: Ticket) -> Call | None:
         """Returns the call, if it is on record."""

@@ -57,6 +57,7 @@ class Started(Event, kw_only=True):
     rules: int = 1  # a run keeps the rules of the release that started it
     labels: dict[str, str] = {}
     priority: int = 0
+    timeout: float | None = None
     trace: dict[str, str] | None = None  # its caller's tracing context, so that its spans are one trace in any process
 
 

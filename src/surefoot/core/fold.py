@@ -289,6 +289,8 @@ def _claimed(run: Run, event: events.Claimed, time: float) -> None:
             call.recheck = "worker"
     # To the workflow's clock, whatever came while nobody was running it comes now.
     run.began = run.began or time
+    if run.times_out is None and run.start.timeout is not None:
+        run.times_out = time + run.start.timeout
     run.timers_from = run.timers_from or time
     run.turns[run.played :] = [structs.replace(turn, time=time) for turn in run.turns[run.played :]]
 
@@ -357,6 +359,8 @@ def _finished(run: Run, event: events.Finished, time: float) -> None:
 def _retried(run: Run, event: events.Retried, time: float) -> None:
     """Go on from the failed call. Calls made since keep their outcomes, but need not be made again."""
     causes = [run.calls[number] for number in run.causes if run.end and number in run.calls]
+    if run.end is not None:  # or a late retry would only get the run cancelled, for good
+        run.times_out = None
     run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
     run.timers_from = None
     _stop_awaiting(run, run.awaiting)

@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from surefoot.core import events, moves
+from surefoot.core import events, moves, run_timeout
 from surefoot.core import messages as m
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
@@ -127,13 +127,16 @@ class RunMachine:
 
     def _begin(self, _: m.Begin) -> None:
         self._delivery.begin()
+        self._check_timeout()
         self._check_run()
         if self._own.stop is None:
             self._outbox.send(m.StartWorkflow())
         else:
             self._own.returned()
 
-    def _call_made(self, ticket: Ticket) -> None:
+    def _call_made(self, ticket: Ticket, may_put_off: bool = True) -> None:
+        if ticket.spec.by_name and may_put_off and self._delivery.puts_off(ticket):
+            return
         call = self._delivery.match(ticket)
         if ticket.spec.kind == "note":
             return
@@ -154,13 +157,23 @@ class RunMachine:
         if call is not None and self._own.run.cancelled_at is not None and self.phase is Phase.RUNNING:
             self._check_run()
 
+    def _match_put_off(self) -> None:
+        for ticket in self._delivery.take_put_off() if self._delivery.put_off else ():
+            self._call_made(ticket, may_put_off=False)
+
+    def _went_idle(self, _: m.Idle) -> None:
+        self._delivery.went_idle()
+        self._match_put_off()
+
     def _await_cancelled(self, input: m.AwaitCancelled) -> None:
+        self._match_put_off()
         if self._own.stop is None and not self._own.has_returned:
             self._delivery.cancel(input.ticket)
             self._attempts.interrupt(call=input.ticket.number)
             self._calls.revisit([input.ticket.number])
 
     def _workflow_ended(self, input: m.WorkflowEnded) -> None:
+        self._match_put_off()
         self._early_end = input if self._own.stop is None and self._delivery.awaits_a_thread else None
         if self._early_end is not None:
             return
@@ -242,12 +255,20 @@ class RunMachine:
                 own.begin_stop(StopRun(Stop.CANCELLED))
             self._attempts.cancel()
 
+    def _check_timeout(self) -> None:
+        own = self._own
+        if run_timeout.is_over(own.run, own.now):
+            self._outbox.write(Append(cancels_by=run_timeout.canceller(own.run)))
+        elif (at := run_timeout.due(own.run)) is not None:
+            self._outbox.wake_by(own.monotonic + min(at - own.now + 0.001, run_timeout.CLOCK_CHECK_SECONDS))
+
     def _tick(self, input: m.Tick) -> None:
         self._outbox.ticked(self._own.monotonic)
         if self.phase is Phase.RUNNING or self.phase is Phase.STOPPING:
             self._attempts.tick(input.unstarted, input.lost)
             self._calls.tick()
             self._delivery.tick()
+            self._check_timeout()
 
     def _renewed(self, input: m.Renewed) -> None:
         if input.fence != self._own.fence:
@@ -414,7 +435,7 @@ _INPUTS: dict[type, Callable[[RunMachine, Any], object]] = {
     m.TimerElapsed: lambda self, input: self._delivery.elapse(input.handle),
     m.JobEnded: lambda self, input: self._delivery.end_job(input.handle),
     m.LoopUsed: lambda self, input: self._delivery.use_loop(input.is_hooked),
-    m.Idle: lambda self, input: self._delivery.went_idle(),
+    m.Idle: RunMachine._went_idle,
     m.WorkflowEnded: RunMachine._workflow_ended,
     m.Flag: RunMachine._flag,
     m.BodyEnded: RunMachine._body_ended,

@@ -25,6 +25,7 @@ class CallSpec:
     name: str
     fingerprint = ""
     preview = ""
+    by_name = False  # a step that may be answered by a recorded one with other arguments
     policy: Policy | None = None  # a step or an effect with a body
     intent: events.Intent  # an effect's, less what the machine fills in
     waiting: events.Waiting  # likewise for a wait or a sleep

@@ -29,6 +29,7 @@ class Policy:
     settle: float | None = None  # set when there is a lookup
     jitters: bool = False
     heal: bool = False
+    by_name: bool = False
 
     @property
     def gives_up(self) -> bool:

@@ -7,6 +7,7 @@ order of the log, live and on replay, so that races come out the same. Cancelled
 from collections import deque
 from collections.abc import Iterable
 
+from surefoot.core.by_name import RecordedSteps
 from surefoot.core.events import Site
 from surefoot.core.messages import Caller, Ticket
 from surefoot.core.run import Call, Run, Turn, outlives_await
@@ -25,13 +26,16 @@ class Replay:
         self._cursor = 0  # in the run's turns
         self._unsynced = 0  # turns that were played, and are still on their way to the log
         self._in_order: deque[tuple[int, int]] = deque()
+        self._steps: RecordedSteps | None = None  # made when a step first has to be matched by name
+        self._unmade: set[int] = set()
+        self._by_name: dict[str, Ticket] = {}  # the latest await of each step that was matched so
         self.unmatched: dict[int, Site] = {}
         self.waiting: dict[int, Ticket] = {}
         self.expect(run.calls.values())
 
     def expect(self, calls: Iterable[Call]) -> None:
         """Take in calls that another owner recorded."""
-        required = []
+        required, self._steps = [], None
         for call in calls:
             self._numbers[_identity(call.site)] = call.number
             self._next_number = max(self._next_number, call.number + 1)
@@ -52,10 +56,40 @@ class Replay:
         number = self._numbers.pop((alike, occurrence), 0) if self._numbers else 0
         if number:
             self.unmatched.pop(number, None)
+            self._unmade.discard(number)
         else:
             number, self._next_number = self._next_number, self._next_number + 1
         is_threaded = ticket.caller is Caller.OTHER_THREAD
         ticket.assign(number, Site(spec.kind, spec.name, spec.fingerprint, occurrence, spec.preview, is_threaded), 0)
+
+    def needs_name(self, ticket: Ticket) -> bool:
+        """Whether the await may be matched by name, and has no equal on record."""
+        spec = ticket.spec
+        if not (spec.by_name and (self.unmatched or self._is_by_name_open(spec.name))):
+            return False
+        return self._next_identity(ticket) not in self._numbers
+
+    def match_by_name(self, run: Run, ticket: Ticket, is_alone: bool) -> bool:
+        """Have `match` give the await the recorded step of its name, if there is one. False if that is a guess."""
+        name = ticket.spec.name
+        if self._steps is None:
+            self._steps, self._unmade = RecordedSteps(run.calls.values()), {*self._numbers.values(), *self.unmatched}
+        found = self._steps.candidates(name, self._unmade, self.unmatched)
+        if self._is_by_name_open(name) or found[1:] or (found and not is_alone):
+            return False
+        for call in found:
+            if self._numbers.get(_identity(call.site)) == call.number:
+                del self._numbers[_identity(call.site)]
+            self._numbers[self._next_identity(ticket)], self._by_name[name] = call.number, ticket
+        return True
+
+    def _is_by_name_open(self, name: str) -> bool:
+        ticket = self._by_name.get(name)
+        return ticket is not None and ticket.number in self.waiting
+
+    def _next_identity(self, ticket: Ticket) -> tuple[str, int]:
+        alike = _alike(ticket.spec.kind, ticket.spec.name, ticket.spec.fingerprint)
+        return alike, self._occurrences.get(alike, 0) + 1
 
     def wait(self, ticket: Ticket) -> None:
         self.waiting[ticket.number] = ticket
@@ -162,7 +196,18 @@ def mismatch(recorded: Site | None, found: Site | str) -> str:
     return (
         f"the code no longer fits its history: recorded {describe(recorded)}, found {describe(found)}. Either the code "
         f"was changed, or {what} from the clock, randomness, the order of a set or I/O outside a step"
+        + (
+            '. If the change is meant, as with an edited prompt, give the step match="name"'
+            * _name_helps(recorded, found)
+        )
     )
+
+
+def _name_helps(recorded: Site | None, found: Site | str) -> bool:
+    if recorded is None or not isinstance(found, Site) or recorded.fingerprint == found.fingerprint:
+        return False
+    is_built_in = found.name.startswith("surefoot.") or found.name.endswith(".start")
+    return recorded.kind == found.kind == "step" and recorded.name == found.name and not is_built_in
 
 
 def describe(site: Site | str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from surefoot.core import codec, commands, labels
+from surefoot.core import codec, commands, labels, run_timeout
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
@@ -90,6 +90,7 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "traceback": end.failure.traceback if end and end.failure else None,
         "cancel": cancel if run.cancelled_at is not None else None,
         "heartbeat_age": max(store_now - head.heartbeat, 0.0) if head.summary and head.summary.owner else None,
+        "times_out": run_timeout.due(run),
         "fence": run.fence,
         "findings": run.findings,
         "next_try": next_try(run),

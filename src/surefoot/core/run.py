@@ -130,6 +130,7 @@ class Run(Struct, eq=False):
     wakes_at: float | None = None  # for a timer or a retry, if it was released to wait
     played: int = 0  # the turns that its workflow had been given when its last owner let go
     began: float = 0.0  # when it was first claimed
+    times_out: float | None = None  # when its workflow's timeout runs out
     timers_from: float | None = None  # no asyncio timer counts time before this; None until the next claim
     parked: bool = False
     recheck_at: float | None = None

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from surefoot.core import commands, events
+from surefoot.core import commands, events, run_timeout
 from surefoot.core.events import Event
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, STUCK, Status, status_of, summarize
@@ -41,6 +41,8 @@ def next_step(run: Run, claimant: Claimant, is_owner_lost: bool, now: float) -> 
         if is_owner_lost:
             return Next.CLAIM
         return Next.WAIT if claimant.is_resident and status not in ENDED and status not in STUCK else Next.LEAVE
+    if run_timeout.is_over(run, now):  # the claim's transaction cancels it
+        return Next.CLAIM
     return Next.CLAIM if _is_fresh_try(run, claimant) or can_advance(run, claimant, now) else Next.LEAVE
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from surefoot.core import labels
+from surefoot.core import labels, run_timeout
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Call, Run
 
@@ -88,6 +88,8 @@ def summarize(run: Run) -> Summary:
     if run.findings:
         reason, attention = "; ".join(filter(None, (reason, run.findings[-1]))), True
     due = _due(run, status) if run.start.portable and run.owner is None else None
+    if run.times_out is not None and run.start.portable and run.owner is None:
+        due = min((at for at in (due, run_timeout.due(run)) if at is not None), default=None)
     start = run.start
     lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels))
     return Summary(start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting)
@@ -119,11 +121,8 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
     elif children := run.awaited_children(Status.UNKNOWN):
         return Status.UNKNOWN, f"an effect in run {children[0].id!r} may or may not have happened", True
     elif run.cancelled_at is not None and not run.effects_in_flight():
-        return (
-            Status.CANCELLED,
-            "" if has_stopped(run) else "cancel requested; its work has not been seen to stop",
-            False,
-        )
+        caution = "" if has_stopped(run) else "cancel requested; its work has not been seen to stop"
+        return Status.CANCELLED, "; ".join(filter(None, (run_timeout.why_cancelled(run), caution))), False
     if reason := why_blocked(run):
         return Status.BLOCKED, reason, True
     return _judge_unowned(run) if run.owner is None else _judge_owned(run)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from surefoot.core import events, scheduling
+from surefoot.core import events, run_timeout, scheduling
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Conflict, StoreError
 from surefoot.core.events import Event, RunRef
@@ -162,6 +162,8 @@ class _Claims:
             return None, None
         if lost := engine.db.owner_lost(draft.history, transaction.writer):
             draft.record(lost)
+        if run_timeout.is_over(draft.run, engine.system.now()):
+            transaction.cancel(draft, run_timeout.canceller(draft.run))
         claimant = self._claimant(draft.run)
         draft.record(*scheduling.before_claim(draft.run, claimant))
         if draft.run.owner is not None or not scheduling.can_advance(draft.run, claimant, engine.system.now()):

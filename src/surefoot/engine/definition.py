@@ -71,6 +71,8 @@ class Definition:
         declined: ExceptionOption = (),
         retry_if: RetryIf | None = None,
         make_id: Callable[..., str] | None = None,
+        run_timeout: Duration | None = None,
+        match: str = "arguments",
     ) -> None:
         self.binding_kind: object = type(fn) if isinstance(fn, staticmethod | classmethod) else None
         fn = getattr(fn, "__func__") if self.binding_kind else fn  # noqa: B009
@@ -92,7 +94,10 @@ class Definition:
                 f"but {self.name} has {retry_if!r}."
             )
         self.retry_if = retry_if
-        self.policy = replace(policy, jitters=retry_if is not None)
+        if match not in ("arguments", "name"):
+            raise Invalid(f"match must be 'arguments' or 'name', but {self.name} has {match!r}.")
+        self.policy = replace(policy, jitters=retry_if is not None, by_name=match == "name")
+        self.run_timeout = optional_seconds(run_timeout, f"The timeout of {self.name}")
         self.declined: tuple[type[BaseException], ...] = _exception_types(declined, "declined")
         self.not_applied: tuple[type[BaseException], ...] = (
             NotApplied,

@@ -40,6 +40,7 @@ class Binding(NamedTuple):
             rules=events.RULES,
             labels=dict(self.labels),
             priority=self.priority,
+            timeout=self.definition.run_timeout,
             trace=self.trace,
         )
 

@@ -47,7 +47,7 @@ class Work(Invocation):
         else:
             self.fingerprint, self.preview = arguments.fingerprint(run.rules), arguments.preview
         if definition.kind == "step":
-            self.kind = "step"
+            self.kind, self.by_name = "step", policy.by_name
             return
         self.kind = "effect"
         self.intent = events.Intent(
