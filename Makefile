@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
 # The tests start hundreds of interpreters, which would each compile every import anew.
 unexport PYTHONDONTWRITEBYTECODE
-EXTRAS := postgres,desk,otel,pydantic-ai,langgraph,adk,openai-agents,http,mcp
+EXTRAS := postgres,desk,otel,pydantic-ai,langgraph,adk,openai-agents,http,sqlalchemy,mcp
 
 .PHONY: demo test lint bench soak simulate constraints
 

@@ -21,7 +21,7 @@ from surefoot.proof.crashtest.results import Trial
 from surefoot.proof.provider import ProviderCall
 
 ROOT = Path(__file__).parent.parent
-INTEGRATIONS = ("adk", "generic", "http", "langgraph", "openai_agents", "otel", "pydantic_ai")
+INTEGRATIONS = ("adk", "generic", "http", "langgraph", "openai_agents", "otel", "pydantic_ai", "sqlalchemy")
 MODULES = ("surefoot", "surefoot.testing", "surefoot.desk", *(f"surefoot.integrations.{name}" for name in INTEGRATIONS))
 
 

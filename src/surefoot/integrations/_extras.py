@@ -11,6 +11,7 @@ TESTED = {
     "langchain": ("1.7", "2"),
     "google-adk": ("2.17", "3"),
     "openai-agents": ("0.28", "0.29"),
+    "sqlalchemy": ("2.0.43", "3"),
     "httpx2": ("2.18", "3"),
     "httpx": ("0.27", "1"),
     "opentelemetry-api": ("1.30", "2"),

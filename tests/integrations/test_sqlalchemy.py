@@ -1,0 +1,162 @@
+"""`transaction` on real databases. Rows are counted through another connection than the one that wrote them."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from surefoot import Invalid, NotApplied
+from surefoot.integrations.sqlalchemy import receipts_table, transaction
+
+INSERT = sa.text("INSERT INTO orders VALUES (:name)")
+
+
+@dataclass
+class Booked:
+    name: str
+
+
+class SoldOut(Exception):
+    pass
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def engine(request, tmp_path):
+    """The user's own database, whichever store Surefoot has."""
+    if request.param == "sqlite":
+        engine = sa.create_engine(f"sqlite:///{tmp_path}/shop.db")
+    else:
+        cluster = request.getfixturevalue("cluster")
+        url = sa.make_url(cluster.url(schema := cluster.new_name())).set(drivername="postgresql+psycopg")
+        engine = sa.create_engine(url.set(query={"options": f"-csearch_path={schema}"}))
+        with engine.begin() as connection:
+            connection.execute(sa.text(f"CREATE SCHEMA IF NOT EXISTS {schema}"))
+    with engine.begin() as connection:
+        connection.execute(sa.text("CREATE TABLE orders (name text)"))
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def store(sqlite_store):
+    return sqlite_store
+
+
+def orders(engine):
+    with engine.connect() as connection:
+        return sorted(connection.scalars(sa.text("SELECT name FROM orders")))
+
+
+def async_url(engine):
+    return engine.url.set(drivername="sqlite+aiosqlite") if engine.name == "sqlite" else engine.url
+
+
+KILLED_EVERYWHERE = """
+    import sqlalchemy as sa, sqlalchemy.ext.asyncio, sqlalchemy.dialects.postgresql, psycopg
+    from surefoot.engine import system
+    from surefoot.integrations.sqlalchemy import transaction
+
+    def book(name, kill_at):
+        left = [kill_at]
+
+        def point(*_):
+            left[0] -= 1
+            left[0] or die()
+
+        system.current.point = point
+        is_async = sys.argv[2] == "async"
+        engine = (sa.ext.asyncio.create_async_engine if is_async else sa.create_engine)(sys.argv[1])
+        for moment in ("after_cursor_execute", "commit", "reset"):  # "reset" follows the user's commit
+            sa.event.listen(engine.sync_engine if is_async else engine, moment, point)
+        app, insert = surefoot.App(), sa.text("INSERT INTO orders VALUES (:name)")
+
+        def in_def(session, name: str) -> str:
+            session.execute(insert, {"name": name})
+            return name.upper()
+
+        async def in_async(session, name: str) -> str:
+            await session.execute(insert, {"name": name})
+            return name.upper()
+
+        got = transaction(app, engine)(in_async if is_async else in_def).once(name, name)
+        os._exit((asyncio.run(got) if is_async else got) != name.upper())
+
+    def status(name, kill_at):
+        return os.waitstatus_to_exitcode(os.waitpid(os.fork() or book(name, kill_at), 0)[1])
+
+    status("first", -1)
+    kills = 0
+    while status(f"at{kills}", kills + 1) == -9:
+        assert status(f"at{kills}", -1) == 0, "it did not finish by itself"
+        kills += 1
+    print(kills)
+"""
+
+
+@pytest.mark.parametrize("style", ["def", "async"])
+def test_killed_at_every_point_it_writes_one_row_and_never_parks(programs, engine, style):
+    url = (async_url(engine) if style == "async" else engine.url).render_as_string(hide_password=False)
+    ran = programs.run(programs.write(KILLED_EVERYWHERE), url, style)
+    assert ran.returncode == 0, ran.stderr
+    kills = json.loads(ran.stdout)
+    assert kills >= 10 and orders(engine) == sorted(["first", *(f"at{each}" for each in range(kills + 1))])
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+def test_a_commit_whose_reply_is_lost_is_settled_by_the_table(app, engine, monkeypatch, is_committed):
+    @transaction(app, engine, retries=1, backoff=0)
+    def book(session, name: str) -> Booked:
+        session.execute(INSERT, {"name": name})
+        return Booked(name)
+
+    def lose_the_reply(connection):
+        monkeypatch.undo()
+        connection.commit() if is_committed else connection.rollback()
+        raise engine.dialect.loaded_dbapi.OperationalError("the connection broke")
+
+    book.once("first", "a")
+    monkeypatch.setattr(engine.dialect, "do_commit", lose_the_reply)
+    assert (book.once("second", "b"), orders(engine)) == (Booked("b"), ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("then", "raised", "message"),
+    [
+        (lambda session: session.commit() or 1 / 0, NotApplied, "rolled back: ZeroDivisionError"),
+        (lambda session: session.rollback(), NotApplied, "rolled its transaction back|rolled back"),
+        (lambda session: object(), NotApplied, "object is not data"),
+        (lambda session: (_ for _ in ()).throw(SoldOut("none left")), SoldOut, "none left"),
+    ],
+    ids=["an error after its own commit", "its own rollback", "an unstorable result", "a listed error"],
+)
+def test_a_failure_leaves_nothing_behind_and_needs_no_person(app, engine, then, raised, message):
+    @transaction(app, engine, raises=SoldOut)
+    def book(session):
+        session.execute(INSERT, {"name": "a"})
+        return then(session)
+
+    with pytest.raises(raised, match=message):
+        app.workflow(name="flow")(lambda: book()).run("id")
+    assert (orders(engine), app.get("id").status()) == ([], "failed")
+
+
+def test_the_users_own_migration_can_make_the_table(app, engine):
+    receipts = receipts_table(metadata := sa.MetaData())
+    metadata.create_all(engine)
+    assert transaction(app, engine, name="book")(lambda session: 7).once("id") == 7
+    with engine.connect() as connection:
+        assert connection.scalars(sa.select(receipts.c.result)).all() == ["7"]
+
+
+def test_what_could_not_be_exactly_once_is_refused(app, engine):
+    async def book(session):
+        pass
+
+    with pytest.raises(Invalid, match="needs an AsyncEngine"):
+        transaction(app, engine)(book)
+    with pytest.raises(Invalid, match="needs an Engine"):
+        transaction(app, create_async_engine(async_url(engine)))(lambda session: None)
+    with pytest.raises(NotApplied, match="autocommit"):
+        transaction(app, engine.execution_options(isolation_level="AUTOCOMMIT"))(lambda session: None).once("id")
