@@ -117,6 +117,7 @@ def listings_keep_their_reason(monkeypatch):
 
 # Plans made only of these find a fault in a few seeds, where the usual mix can take a hundred.
 FOCUS = {
+    failed_commits_assumed_lost: ("add", "sleep"),
     timers_not_recorded: ("random_nap", "plain"),
     signal_ids_forgotten: ("wait",),
     approvals_answered_by_name: ("approval",),
