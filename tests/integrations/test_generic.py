@@ -113,6 +113,17 @@ class TestOnOneStore:
             tool("a")
         assert tool("a") == "job-1"
 
+    def test_a_declined_call_is_not_retried_and_the_next_has_a_new_key(self, app):
+        def pay() -> None:
+            keys.append(surefoot.current().key)
+            raise KeyError("no funds")
+
+        keys, tool = [], guard(pay, conversation="chat", app=app, declined=KeyError, retries=2)
+        for _ in range(2):
+            with pytest.raises(KeyError):
+                tool()
+        assert len(keys) == len(set(keys)) == 2
+
     def test_on_hold_raise_is_for_agents_that_write_code(self, start, jobs):
         tool, jobs.faults = start(on_hold="raise"), [TimeoutError()]
         for name in "ab":

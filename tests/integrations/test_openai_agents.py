@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 import surefoot
+from surefoot.integrations.http import transient
 from tests.support.chats import JOB, DurableOpenAIChat, Held, Jobs, OpenAIChat
 from tests.support.programs import PATIENCE, eventually, is_suspended
 
@@ -338,10 +339,10 @@ def test_a_hosted_request_that_never_began_or_only_reads_may_be_made_again(app, 
     assert (run(chat).final_output, len(api.requests)) == ("done", 2)
 
 
-def test_a_models_error_keeps_its_type_and_retry_asks_again(app, sdk):
+def test_a_models_error_keeps_its_type_and_a_400_is_not_tried_again_until_retry(app, sdk):
     import openai
 
-    chat, api = OpenAIChat(app, []), Api(sdk)
+    chat, api = OpenAIChat(app, [], model_options={"retries": 3, "retry_if": transient}), Api(sdk)
     chat.agent.model, api.faults = api.model, [400]
     for _ in range(2):
         with pytest.raises(openai.BadRequestError):

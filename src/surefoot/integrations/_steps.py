@@ -9,7 +9,7 @@ from surefoot.integrations._registry import registered
 
 Body = Callable[[], Awaitable[Any]]
 
-STEP_OPTIONS = ("retries", "backoff", "deadline", "timeout", "grace", "on_stall")
+STEP_OPTIONS = ("retries", "retry_if", "backoff", "deadline", "timeout", "grace", "on_stall")
 
 _LONGEST_EMIT = 4000
 

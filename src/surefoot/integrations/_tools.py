@@ -33,7 +33,9 @@ class ToolOptions(TypedDict, total=False):
     settle: Any
     dedupe_window: Any
     not_applied: Any
+    declined: Any
     retries: int
+    retry_if: Any
     backoff: Any
     deadline: Any
     timeout: Any
