@@ -158,3 +158,21 @@ def test_a_blocking_wait_in_an_async_workflow_does_not_hold_the_workers_loop(app
         eventually(lambda: handle.pending() and handle.describe()["owner"] is None)
         handle.signal("go", "went")
         assert handle.result(timeout=30) == "went"
+
+
+def test_a_blocking_wait_beside_a_timer_does_not_hold_the_workers_loop(app):
+    async def blocks():
+        return surefoot.wait("second")
+
+    @app.workflow
+    async def flow():
+        sleeping = asyncio.ensure_future(asyncio.sleep(3600))  # the engine now asks whether the loop is idle
+        answer = await asyncio.ensure_future(blocks())
+        sleeping.cancel()
+        return answer
+
+    with app.worker():
+        handle = asyncio.run(flow.start("id"))
+        eventually(lambda: handle.pending() and handle.describe()["owner"] is None)
+        handle.signal("second", "went")
+        assert handle.result(timeout=30) == "went"

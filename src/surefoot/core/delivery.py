@@ -254,11 +254,11 @@ class Delivery:
     def review(self, is_idle: bool) -> bool:
         """Give the workflow its next turn if it `is_idle`, or ask to be told when it is. True if it may rest."""
         self.is_idle = is_idle
+        if not self.has_loop or self.blocked_in is not None:
+            return self._replay.next_turn(self._own.run) is None and not self.unmatched
         if self._is_asked:  # nothing can be played before the answer comes
             return False
         turn = self._replay.next_turn(self._own.run)
-        if not self.has_loop or self.blocked_in is not None:
-            return turn is None and not self.unmatched
         if turn is not None and not is_idle:
             self.ask_idle()
             return False
