@@ -2,7 +2,7 @@
 
 from surefoot.api.app import App
 from surefoot.api.handle import Handle
-from surefoot.api.inside import aio, approval, current, emit, now, patched, progress, sleep, uuid, wait
+from surefoot.api.inside import aio, approval, continue_as_new, current, emit, now, patched, progress, sleep, uuid, wait
 from surefoot.api.streams.state import State
 from surefoot.api.streams.stream import Stream
 from surefoot.core.errors import (
@@ -47,6 +47,7 @@ __all__ = [
     "Update",
     "aio",
     "approval",
+    "continue_as_new",
     "current",
     "emit",
     "now",

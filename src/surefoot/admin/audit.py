@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from surefoot.api.streams import recovery
-from surefoot.core import chain, checkpoint, events, fold, state
+from surefoot.core import chain, checkpoint, events, fold, generations, state
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, NewerRelease, not_found
@@ -36,6 +36,9 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)  # faults in derived data
     run: Run | None = None
+    generations: list[tuple[int, float]] = field(default_factory=list)  # where and when each but the last ended
+    signal_ids: list[tuple[int, str]] = field(default_factory=list)
+    earlier_children: list[RunRef] = field(default_factory=list)
     position: state.Position | None = None
     sound: list[Checkpoint] = field(default_factory=list)  # oldest first, and without their values
     unsound: list[Checkpoint] = field(default_factory=list)
@@ -91,13 +94,23 @@ def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
     replayed = RunFold(head.key)
 
     def apply(revision: int, envelope: Envelope) -> None:
+        if envelope.id is not None:
+            verdict.signal_ids.append((revision, envelope.id))
+            _check_id(reader, verdict, revision, envelope.id)
+        if envelope.type == events.TYPE_NAMES[events.Continued]:
+            verdict.generations.append((revision - 1, envelope.time))
+            verdict.earlier_children += generations.children_of(replayed.run) if replayed.run else ()
         try:
             if not verdict.is_newer:
                 replayed.apply(revision, envelope)
         except NewerRelease:
             verdict.is_newer = True
 
-    _feed(reader, verdict, Validator(head.key, apply), progress)
+    _feed(reader, verdict, Validator(head.key, apply, head.floor), progress)
+    if head.floor:
+        verdict.sound = reader.checkpoints(head.key, generations.SIGNAL_IDS, None, 1)
+        if not any(each.link == head.floor and checkpoint.is_whole(head.key, each) for each in verdict.sound):
+            raise Blocked("the signal ids of its pruned generations are lost", revision=head.floor.revision)
     if verdict.is_newer:
         verdict.notes = [f"{NEWER}, so only its hashes were checked. Upgrade Surefoot here"]
         return
@@ -106,6 +119,12 @@ def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
     verdict.run, verdict.notes = replayed.run, replayed.run.findings
     if not _is_listed_as(head.summary, summarize(replayed.run)):
         verdict.repairs.append("its listing does not match its events")
+    _note_misfiled(verdict)
+
+
+def _note_misfiled(verdict: Verdict) -> None:
+    if verdict.misfiled:
+        verdict.repairs.append(f"the index of its ids is wrong, first at revision {verdict.misfiled[-1][0]}")
 
 
 def _is_listed_as(stored: Summary | None, true: Summary) -> bool:
@@ -142,8 +161,7 @@ def _examine_stream(reader: Reader, verdict: Verdict, progress: Progress) -> Non
         _note_checkpoint(verdict, each, is_sound)
     _feed(reader, verdict, validator, progress)
     verdict.position = state.Position(head.link, replayed.position.value) if replayed else None
-    if verdict.misfiled:
-        verdict.repairs.append(f"the index of its ids is wrong, first at revision {verdict.misfiled[-1][0]}")
+    _note_misfiled(verdict)
     if head.floor and not verdict.sound:
         raise Blocked(
             f"it was pruned to revision {floor.revision}, and has no sound checkpoint", revision=floor.revision
@@ -197,17 +215,22 @@ def _rebuild(writer: Writer, verdict: Verdict) -> None:
         reason = f"its history is damaged: {verdict.damage}"
         if verdict.run or verdict.damage:  # with neither, a newer release has written to it since
             store_listing(writer, key, summarize(verdict.run) if verdict.run else damaged(head.summary, reason))
+            _reindex(writer, verdict)
     elif (
         head.floor == verdict.head.floor
         and recovery.link_at(writer, head, verdict.head.link.revision) == verdict.head.link
     ):
         for each in verdict.unsound:
             writer.drop_checkpoints(key, each.projection, [each.link.revision])
-        for ids in ([(at, None) for at, _ in verdict.misfiled], [each for each in verdict.misfiled if each[1]]):
-            if ids:
-                writer.reindex(key, ids)
+        _reindex(writer, verdict)
         if verdict.position is not None and _lacks_checkpoint(verdict):
             recovery.save_checkpoint(writer, key, state.checkpoint_of(key, verdict.position), head.floor)
+
+
+def _reindex(writer: Writer, verdict: Verdict) -> None:
+    for ids in ([(at, None) for at, _ in verdict.misfiled], [each for each in verdict.misfiled if each[1]]):
+        if ids:
+            writer.reindex(verdict.head.key, ids)
 
 
 def against(reader: Reader, key: Key, kept: Link) -> tuple[str, bool]:

@@ -13,7 +13,7 @@ from surefoot.admin.formats.cloudevents import Closing, KeptCheckpoint, KeptEven
 from surefoot.admin.formats.notation import Notation
 from surefoot.admin.formats.plain_events import USUAL_COLUMNS, PlainEvent, plain_event
 from surefoot.admin.formats.rows import Columns, Row, listed
-from surefoot.core import chain, checkpoint, codec, state
+from surefoot.core import chain, checkpoint, codec, generations, state
 from surefoot.core.chain import Envelope, Key, Record, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Invalid, NewerRelease
@@ -286,5 +286,5 @@ class _History:
 
 def _depends_on_tenant(run: Run) -> bool:
     """Its events name other runs together with their tenant."""
-    is_tied = run.start.parent or run.watchers or any(call.child for call in run.calls.values())
+    is_tied = run.start.parent or run.watchers or generations.children_of(run)
     return bool(is_tied) and status_of(run) not in ENDED

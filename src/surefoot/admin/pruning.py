@@ -1,4 +1,4 @@
-"""Pruning: a finished run becomes a tombstone, and a stream loses its events behind a verified checkpoint."""
+"""Pruning: a finished run becomes a tombstone, a stream loses its oldest events, and a run its earlier generations."""
 
 import array
 import bisect
@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple
 from surefoot.admin import audit
 from surefoot.admin.audit import Progress, Verdict
 from surefoot.api.streams import recovery
-from surefoot.core import pruning
+from surefoot.core import generations, pruning
 from surefoot.core.chain import Key, Link, decode_envelope
 from surefoot.core.checkpoint import Checkpoint
-from surefoot.core.errors import Invalid
+from surefoot.core.errors import Blocked, Invalid, NewerRelease
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import block
-from surefoot.engine.history import run_key
+from surefoot.engine.history import History, run_key
 from surefoot.store.contract import Query, Reader, Writer
 from surefoot.store.paging import records
 
@@ -32,7 +32,7 @@ class Decision(NamedTuple):
     events: int = 0
     ids: int = 0  # forgotten with those events
     floor: Link | None = None
-    base: Checkpoint | None = None  # a state's checkpoint at the floor
+    base: Checkpoint | None = None  # the checkpoint at the floor of a state or a run
     children: Sequence[Key] = ()  # the runs that a run called
     parent: Key | None = None  # the run that created it
     is_unreadable: bool = False  # so its parent is not known
@@ -63,6 +63,9 @@ class Pruner:
     def everything(self, tenant: str | None) -> Iterator[Decision]:
         for batch in audit.in_batches(self._engine, Query(tenant, self._space), self._decide_unasked):
             yield from self._carry_out(batch)
+        if self._space == "stream":
+            for batch in audit.in_batches(self._engine, Query(tenant, "run"), self._decide_if_continued):
+                yield from self._carry_out(batch)
 
     def these(self, tenant: str, names: Sequence[str]) -> list[Decision]:
         """All or none: if one of them has to stay, so do the rest. A run takes its finished descendants along."""
@@ -71,6 +74,8 @@ class Pruner:
             for head in audit.named(reader, tenant, name):
                 if head.key.space == self._space:
                     return self._decide(reader, head)
+            if self._space == "stream" and head.summary is not None and head.summary.base:
+                return self._decide(reader, head)
             if self._space == "run":
                 raise Invalid(f"{name!r} is not a run. Add --history to prune its events.")
             raise Invalid(f"{name!r} is a run. Leave out --history to prune it.")
@@ -110,6 +115,10 @@ class Pruner:
                 return Decision(head, "keep", _HAS_FINDING)
         return self._decide(reader, head)
 
+    def _decide_if_continued(self, reader: Reader, head: Head) -> Decision:
+        has_earlier = head.summary is not None and head.summary.base > recovery.floor_of(head).revision
+        return self._decide(reader, head) if has_earlier else Decision(head, "prune")
+
     def _decide(self, reader: Reader, head: Head) -> Decision:
         verdict = audit.examine(reader, head, self._progress)
         if verdict.damage:
@@ -120,13 +129,24 @@ class Pruner:
             return self._decide_history(reader, verdict)
         if verdict.run is None:
             return Decision(head, "prune")  # a tombstone already
+        if self._space == "stream":
+            return self._decide_generations(reader, verdict)
         run = verdict.run
         parent = run_key(run.start.parent) if run.start.parent else None
         reason = pruning.why_keep(run) or _why_needed(reader, run)
         if reason or run.latest > self._cutoff:
             return Decision(head, "keep", reason or _TOO_RECENT, parent=parent)
-        children = [run_key(call.child) for call in run.calls.values() if call.child is not None]
+        children = [run_key(child) for child in {*verdict.earlier_children, *generations.children_of(run)}]
         return Decision(head, "prune", events=verdict.events, children=children, parent=parent)
+
+    def _decide_generations(self, reader: Reader, verdict: Verdict) -> Decision:
+        head, done = verdict.head, recovery.floor_of(verdict.head).revision
+        end = max((revision for revision, time in verdict.generations if time <= self._cutoff), default=None)
+        if end is None or (floor := recovery.link_at(reader, head, end)) is None:
+            return Decision(head, "keep", "its earlier generations ended too recently")
+        ids = (id for revision, id in verdict.signal_ids if revision <= end)
+        base = generations.pruned_ids(head.key, floor, next(iter(verdict.sound), None), ids)
+        return Decision(head, "prune", events=end - done, floor=floor, base=base)
 
     def _decide_history(self, reader: Reader, verdict: Verdict) -> Decision:
         head, done = verdict.head, recovery.floor_of(verdict.head)
@@ -176,8 +196,19 @@ def _why_needed(reader: Reader, run: Run) -> str:
     others = [run_key(ref) for ref in (run.start.parent, *run.watchers) if ref is not None]
     for head in reader.heads(others).values() if others else ():
         if not head.deleted and (head.summary is None or head.summary.status not in ENDED):
+            if head.summary is not None and head.summary.base and _has_moved_on(reader, head, run):
+                continue
             return f"run {head.key.name!r} may still need its result"
     return ""
+
+
+def _has_moved_on(reader: Reader, parent: Head, child: Run) -> bool:
+    """Whether only an earlier generation called the child. Or a run that never ends would keep all its children."""
+    try:
+        run = History(parent.key).catch_up(reader, parent).run
+    except (Blocked, NewerRelease):
+        return False
+    return child.ref not in run.awaiting and child.ref not in generations.children_of(run)
 
 
 def _apply(writer: Writer, decision: Decision) -> Decision:

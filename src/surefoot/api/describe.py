@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from surefoot.core import fold, report
+from surefoot.core import fold, generations, report
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Invalid, NewerRelease, NotFound
 from surefoot.core.events import RunRef
@@ -98,7 +98,7 @@ def _busy_descendant(reader: Reader, engine: Engine, run: Run) -> RunRef | None:
     """One of the runs that a cancel reached whose work has not been seen to stop."""
     parents = [run]
     for parent in parents:
-        for ref in {call.child for call in parent.calls.values() if call.child}:
+        for ref in generations.children_of(parent):
             with contextlib.suppress(NotFound):
                 child = glance(reader, engine, run_key(ref)).run
                 if child is not None and child.start.parent == parent.ref:

@@ -50,7 +50,10 @@ class _Run:
         return f"<{type(self).__name__} {self.id!r} in tenant {self.tenant!r}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Run) and (self._place, self.id) == (other._place, other.id)
+        return isinstance(other, _Run) and self._identity() == other._identity()
+
+    def _identity(self) -> object:
+        return self._place.app, self._place.address, self._key
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -4,7 +4,7 @@ import numbers
 import types
 import uuid as uuids
 from datetime import UTC, datetime
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from surefoot.core.codec import Form
 from surefoot.core.errors import Invalid, NoRun
@@ -14,6 +14,7 @@ from surefoot.core.messages import Emitted, Progressed
 from surefoot.core.replay import PATCHED
 from surefoot.engine import system
 from surefoot.engine.context import SCOPE, Scope, workflow_calls
+from surefoot.engine.continuing import Continue, next_start
 from surefoot.engine.flow import awaitable, block, blocking, drive, first
 from surefoot.engine.invocation import Sleep, Wait
 
@@ -69,6 +70,14 @@ def patched(name: str) -> bool:
     check_id(name, "name of the patch")
     workflow = workflow_calls()
     return bool(workflow.note(PATCHED, name, True, unnoted=False)) if workflow else True
+
+
+def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
+    """End this history, and call the run's workflow again with these arguments, under the same id."""
+    workflow = workflow_calls()
+    if workflow is None:
+        raise NoRun("continue_as_new() was called outside a workflow's own code. Move it to the workflow.")
+    raise Continue(next_start(workflow.run, args, kwargs))
 
 
 async def _sleep(duration: Duration, /) -> None:

@@ -10,6 +10,7 @@ from surefoot.core import commands
 from surefoot.core.errors import Conflict
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.status import Status
+from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
 
@@ -22,7 +23,8 @@ def whoami() -> str:
 
 
 def signal(transaction: Transaction, draft: Draft, name: str, value: Raw, by: str, id: str | None) -> None:
-    draft.record(*commands.signal(draft.run, name, value, by, transaction.system.now(), id))
+    if id is None or not was_signalled_earlier(transaction.writer, draft.run, id):
+        draft.record(*commands.signal(draft.run, name, value, by, transaction.system.now(), id))
 
 
 def cancel(transaction: Transaction, draft: Draft, by: str) -> None:

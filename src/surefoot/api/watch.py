@@ -30,8 +30,8 @@ class Follower:
         if policy not in POLICIES:
             raise Invalid(f"updates must be one of {', '.join(map(repr, POLICIES))}, but it is {policy!r}.")
         self._engine = engine
-        self._history = History(key, self._on_event)
         self._cursor = min(whole_number(after, "after"), 2**62)
+        self._history = History(key, self._on_event, since=(self._cursor >> PLACE_BITS) - 1)
         self._policy = policy
         self._status: Status | None = None
         self._items: deque[tuple[int, updates.FeedItem]] = deque()

@@ -142,7 +142,7 @@ def prune(
     history: Annotated[
         bool,
         typer.Option(
-            "--history", help="Prune not runs, but events behind a verified checkpoint. Their ids are forgotten."
+            "--history", help="Prune only events behind a checkpoint (forgetting their ids), and earlier generations."
         ),
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,

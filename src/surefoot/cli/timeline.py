@@ -10,7 +10,7 @@ from surefoot.api.run_tree import RunTree
 from surefoot.cli import advice, words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
-from surefoot.core import report, timeline
+from surefoot.core import report, run_timeout, timeline
 from surefoot.core.limits import shorten
 from surefoot.core.run import Call, Run
 from surefoot.core.status import pulse_of
@@ -67,6 +67,10 @@ class Printer:
         parent = f", by run {run.start.parent.id!r}" if run.start.parent else ""
         age = words.span(seen.now - run.created)
         yield plain(f"Started {words.moment(run.created)}, {age} ago{tenant}{parent}.", "dim")
+        if run.generation > 1:
+            yield plain(f"This is its generation {run.generation:,}. The earlier ones are not shown.", "dim")
+        if (times_out := run_timeout.due(run)) is not None:
+            yield plain(f"Its timeout cancels it at {words.moment(times_out)}.", "dim")
         if run.owner:
             beat = words.span(seen.store_now - seen.head.heartbeat)
             yield plain(f"Held by {words.process(run.owner)}. Its last heartbeat was {beat} ago.", "dim")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from surefoot.core import events, shapes
-from surefoot.core.codec import preview
+from surefoot.core import events, generations, shapes
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, Event, RunRef
 from surefoot.core.run import Call, Run, is_approval, wait_id
@@ -18,7 +17,7 @@ OUTCOMES = ("applied", "not_applied", "fail")
 def check_same_call(run: Run, workflow: str, fingerprint: str, arguments: str) -> None:
     """An id is bound to one function and its arguments."""
     if (run.start.workflow, run.start.fingerprint) != (workflow, fingerprint):
-        expected, found = f"{run.start.workflow}({preview(run.start.arguments)})", f"{workflow}({arguments})"
+        expected, found = f"{run.start.workflow}({generations.first_arguments(run)})", f"{workflow}({arguments})"
         raise Conflict(
             f"The id {run.ref.id!r} is bound to {expected}, but this call is {found}. "
             "Pass the same arguments to resume it, or use a new id for new work.",
@@ -82,14 +81,16 @@ def unanswered_waits(run: Run) -> list[Call]:
 
 def _addressed_wait(run: Run, name: str) -> Call | None:
     unanswered = unanswered_waits(run)
-    _, mark, number = name.rpartition("#")
-    call = run.calls.get(int(number)) if mark and number.isdecimal() and len(number) < 12 else None
-    if call is not None and call.site.kind == "wait" and wait_id(call) == name:
+    stem, mark, digits = name.rpartition("#")
+    number = int(digits) if mark and digits.isdecimal() and len(digits) < 12 else 0
+    call = run.calls.get(number)
+    is_earlier = number and generations.is_earlier_wait(run, stem, number)
+    if is_earlier or (call is not None and call.site.kind == "wait" and wait_id(call) == name):
         if not any(call is each for each in unanswered):
             raise Conflict(f"The wait {name!r} of run {run.ref.id!r} is over: it was answered or it timed out.")
         return call
     named = [call for call in unanswered if call.site.name == name and not is_approval(call)]
-    if not named and (name in run.approvals or (mark and name.rpartition("#")[0] in run.approvals)):
+    if not named and (name in run.approvals or (mark and stem in run.approvals)):
         ids = ", ".join(repr(wait_id(call)) for call in unanswered if is_approval(call))
         raise Conflict(
             f"An approval is answered only by the id of a request that is open, and {name!r} is not one. "

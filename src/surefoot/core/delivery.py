@@ -14,7 +14,7 @@ from surefoot.core.messages import Append, AskIdle, Caller, CancelJob, Deliver, 
 from surefoot.core.outbox import Outbox
 from surefoot.core.ownership import Options, Ownership, blocking
 from surefoot.core.replay import Replay
-from surefoot.core.run import Call, Outcome, Turn
+from surefoot.core.run import Call, Outcome, Signal, Turn
 from surefoot.core.timers import Timer, Timers
 
 _RIDE_SECONDS = 1.0  # how long a firing waits for another write before it gets one of its own
@@ -192,6 +192,11 @@ class Delivery:
     def awaits_a_thread(self) -> bool:
         """Whether a thread that is still at work may yet make the recorded calls that are missing."""
         return bool(self.unmatched) and self._awaits_only_threads() and self._is_busy_in_a_thread()
+
+    def unseen_signals(self) -> list[Signal]:
+        """Those that a wait has taken, and the workflow has not been given."""
+        calls = self._own.run.calls
+        return [call.answer for number in self._replay.waiting if (call := calls.get(number)) and call.answer]
 
     def check_complete(self, ending: events.Finished) -> None:
         if self.unmatched:

@@ -277,6 +277,45 @@ class Nudged(Event, kw_only=True):
     child: RunRef
 
 
+# Generations
+
+
+class KeptSignal(msgspec.Struct):
+    revision: int
+    time: float
+    event: Signalled
+
+
+class KeptReceipt(msgspec.Struct, omit_defaults=True):
+    call: int
+    site: Site
+    intent: Intent
+    began: float
+    ended: float | None
+    value: Raw = ABSENT
+    failure: Failure | None = None
+
+
+class Continued(Event, kw_only=True):
+    """One generation ends, and its owner lets go. The next needs no earlier event."""
+
+    start: Started
+    generation: int = 0
+    base: int = 0  # the revision before this one
+    first_call: int = 1
+    fence: int = 0
+    created: float = 0.0
+    times_out: float | None = None
+    first_arguments: str = ""
+    signals: list[KeptSignal] = []  # not consumed
+    receipts: list[KeptReceipt] = []  # not claimed
+    watchers: list[Watched] = []
+    children: list[RunRef] = []  # not finished
+    waits: list[str] = []  # the names of the latest
+    approvals: list[str] = []  # those of them that were approvals
+    findings: list[str] = []
+
+
 TYPE_NAMES: dict[type[Event], str] = {
     Started: "run.started",
     Claimed: "run.claimed",
@@ -290,6 +329,7 @@ TYPE_NAMES: dict[type[Event], str] = {
     Flagged: "run.flagged",
     Fired: "run.fired",
     Finished: "run.finished",
+    Continued: "run.continued",
     Began: "run.began",
     Intent: "run.intent",
     Returned: "run.returned",
@@ -334,6 +374,8 @@ def unwrap(envelope: Envelope) -> Event:
         raise Inconsistent(f"it is not a valid {envelope.type} event: {error}") from None
     if type(event) is Started and event.rules > RULES:
         raise _newer(f"version {event.rules} of the rules")
+    if type(event) is Continued and event.start.rules > RULES:
+        raise _newer(f"version {event.start.rules} of the rules")
     return event
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Raw, structs
 
-from surefoot.core import codec, errors, events, failures
+from surefoot.core import codec, errors, events, failures, generations
 from surefoot.core.chain import Inconsistent
 from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
 from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn, is_approval
@@ -19,6 +19,8 @@ _QUIET = frozenset((events.Intent, events.Noted, events.Began, events.Fired))
 
 
 def begin(ref: RunRef, event: Event, time: float) -> Run:
+    if isinstance(event, events.Continued):
+        return generations.begin(ref, event, time)
     if not isinstance(event, events.Started):
         raise Inconsistent("a run must begin with run.started")
     return Run(ref, event, created=time, changed=time, latest=time)
@@ -457,6 +459,7 @@ _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Flagged: lambda run, event, time: run.findings.append(event.reason),
     events.Fired: _fired,
     events.Finished: _finished,
+    events.Continued: generations.apply,
     events.Signalled: _signalled,
     events.SetAside: lambda run, event, time: run.set_aside.append((_take_signal(run, event.signal), event.reason)),
     events.Awaiting: _awaiting,

@@ -19,6 +19,7 @@ class Summary(NamedTuple):
     changed: float
     priority: int = 0
     labels: str = ""  # as JSON, if there are any
+    base: int = 0  # the revision before its latest generation, after which a reader starts
 
 
 class Head(NamedTuple):

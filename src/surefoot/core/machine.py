@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from surefoot.core import events, moves, run_timeout
+from surefoot.core import events, generations, moves, run_timeout
 from surefoot.core import messages as m
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
@@ -53,6 +53,7 @@ class RunMachine:
         self._kept_open = 0
         self._flags: set[str] = set()
         self._ending: events.Finished | None = None
+        self._next_start: events.Started | None = None
         self._early_end: m.WorkflowEnded | None = None  # the replay has ended ahead of one of its threads
         self._stop_seen: tuple[StopRun | None, bool] = (None, False)
         self._deferred: list[object] = []  # what the workflow did while the run was released
@@ -181,6 +182,7 @@ class RunMachine:
         if self._own.stop is None:
             causes = sorted({ticket.number for ticket in input.causes})
             self._ending = events.Finished(value=input.value, failure=input.failure, causes=causes)
+            self._next_start = input.next_start
             self._delivery.check_complete(self._ending)
         self._attempts.interrupt()
         self._calls.revisit_all()
@@ -391,7 +393,10 @@ class RunMachine:
     def _release(self) -> None:
         own, stop = self._own, self._own.stop
         self._move("no call is in flight")
-        if stop is None:
+        if stop is None and self._next_start is not None:
+            continued = generations.request(self._next_start, self._delivery.unseen_signals())
+            self._outbox.write(Append((continued,), is_last=True))
+        elif stop is None:
             assert self._ending is not None
             self._outbox.write(Append((self._ending,), is_last=True))
         elif self._is_broken or not moves.holds(own.run, own.fence):

@@ -239,6 +239,7 @@ class WorkflowEnded(Struct):
     value: Raw = ABSENT
     failure: Failure | None = None
     causes: Sequence[Ticket] = ()  # the awaits whose errors led to the failure
+    next_start: events.Started | None = None  # it continues as new
 
 
 class Flag(Struct):

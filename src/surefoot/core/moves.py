@@ -193,7 +193,7 @@ def permits(run: Run, fence: int, event: Event) -> bool:
         if call is not None and (call.outcome is not None or call.problem):
             return False
         return run.cancelled_at is None if call is not None and call.is_unknown else may_start(run)
-    if isinstance(event, events.Finished):
+    if isinstance(event, events.Finished | events.Continued):
         return may_start(run) and not run.effects_in_flight()
     if isinstance(event, events.Settled):
         return call is not None and call.is_unknown and event.attempt == len(call.attempts)

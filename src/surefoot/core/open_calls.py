@@ -101,8 +101,8 @@ class OpenCalls:
     def _advance(self, open: _Open) -> None:
         ticket, own = open.ticket, self._own
         call, policy = own.run.calls.get(ticket.number), ticket.spec.policy
-        if open.intended:
-            assert policy is not None and call is not None
+        if open.intended and call is not None:  # another owner may have taken the run to its next generation
+            assert policy is not None
             self._send(open, call, policy)
         elif (call is not None and call.outcome is not None) or not self._is_wanted(ticket, call):
             self._close(ticket)

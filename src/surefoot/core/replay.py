@@ -18,7 +18,7 @@ PATCHED = "surefoot.patched"
 class Replay:
     def __init__(self, run: Run) -> None:
         self._numbers: dict[tuple[str, int], int] = {}  # of the recorded calls that have not been made yet
-        self._next_number = 1
+        self._next_number = run.first_call
         self._occurrences: dict[str, int] = {}
         self._detached: dict[str, list[Ticket]] = {}
         self._cancels: dict[int, int] = {}

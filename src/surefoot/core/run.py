@@ -123,6 +123,12 @@ class Run(Struct, eq=False):
     changed: float  # its listing
     latest: float  # the highest time on any event
     revision: int = 1
+    generation: int = 1
+    base: int = 0  # the revision before this generation's first event
+    first_call: int = 1
+    first_arguments: str = ""  # a preview of the first generation's, if this is a later one
+    earlier_children: list[RunRef] = []
+    earlier_waits: list[str] = []
     owner: str | None = None
     fence: int = 0
     crashes: int = 0  # since it last advanced

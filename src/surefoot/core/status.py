@@ -91,7 +91,7 @@ def summarize(run: Run) -> Summary:
     if run.times_out is not None and run.start.portable and run.owner is None:
         due = min((at for at in (due, run_timeout.due(run)) if at is not None), default=None)
     start = run.start
-    lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels))
+    lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels), run.base)
     return Summary(start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting)
 
 

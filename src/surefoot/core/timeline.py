@@ -33,6 +33,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Flagged: ("Flagged", "{reason}", "warn"),
     events.Fired: ("A timer fired, or a thread job ended", "", "plain"),
     events.Finished: ("Run finished", "{value}", "good"),
+    events.Continued: ("Continued as new: generation {generation}", "", "plain"),
     events.Began: ("{it} started{again}", "", "plain"),
     events.Intent: ("Intent recorded for {it}", "The effect may be sent from here on.", "plain"),
     events.Returned: ("{it} returned{again}", "{value}", "good"),
@@ -55,7 +56,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
 }
 _ALWAYS_NOTABLE = {
     *(events.Claimed, events.OwnerLost, events.Parked, events.Blocked, events.Retried, events.CancelRequested),
-    *(events.Signalled, events.SetAside, events.Settled, events.Flagged, events.Rechecked),
+    *(events.Signalled, events.SetAside, events.Continued, events.Settled, events.Flagged, events.Rechecked),
 }
 _OUTCOMES = {"applied": "applied", "not_applied": "not applied", "fail": "failed"}
 _GIVING_UP = {
@@ -74,6 +75,8 @@ class Timeline:
         self.entries: list[Entry] = []
 
     def on_event(self, run: Run, event: Event, time: float) -> None:
+        if type(event) is events.Continued:  # the earlier entries would name calls that the run no longer has
+            self.entries.clear()
         if type(event) in _ALWAYS_NOTABLE or _is_notable(event):
             self.entries.append(entry(run, event, event.since if isinstance(event, events.OwnerLost) else time))
 

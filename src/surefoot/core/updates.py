@@ -99,6 +99,7 @@ def _update(run: Run, cursor: int, status: Status, fields: dict[str, Any]) -> Up
 
 _RUN_KINDS: dict[type[Event], str] = {
     events.Started: "accepted",
+    events.Continued: "continued",
     events.Claimed: "claimed",
     events.Released: "released",
     events.OwnerLost: "owner_lost",

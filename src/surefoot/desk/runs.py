@@ -10,7 +10,7 @@ from surefoot.api import advice, describe
 from surefoot.api.client import Client
 from surefoot.api.run_tree import RunTree
 from surefoot.core import chain, events, fold, report
-from surefoot.core.chain import Envelope, Key, Validator
+from surefoot.core.chain import Envelope, Validator
 from surefoot.core.errors import Blocked, NotFound
 from surefoot.core.events import Event, RunRef
 from surefoot.core.listing import Head, Summary
@@ -103,9 +103,9 @@ def _brief(ref: RunRef | None, summary: Summary | None) -> Json:
 
 
 def _replay(
-    reader: Reader, key: Key, upto: int | None, listener: Callable[[Run, Event, float], object]
+    reader: Reader, head: Head, upto: int | None, listener: Callable[[Run, Event, float], object]
 ) -> tuple[Validator, list[Run]]:
-    folded: list[Run] = []
+    key, folded = head.key, list[Run]()
 
     def apply(revision: int, envelope: Envelope) -> None:
         event = events.unwrap(envelope)
@@ -115,16 +115,17 @@ def _replay(
             folded.append(fold.begin(RunRef(key.tenant, key.name), event, envelope.time))
         listener(folded[0], event, envelope.time)
 
-    validator = Validator(key, apply)
-    validator.feed(paging.records(reader, key, 0, upto))
+    validator = Validator(key, apply, head.floor)
+    validator.feed(paging.records(reader, key, validator.position.revision, upto))
     return validator, folded
 
 
 def _past(reader: Reader, client: Client, head: Head, at: int, ask: RunAsk) -> Json:
-    if not 1 <= at <= head.link.revision:
-        raise NotFound(f"Run {ask.id!r} has revisions 1 to {head.link.revision}, and no revision {at}.")
+    first = head.floor.revision + 1 if head.floor else 1
+    if not first <= at <= head.link.revision:
+        raise NotFound(f"Run {ask.id!r} has revisions {first} to {head.link.revision}, and no revision {at}.")
     builder = SceneBuilder(at)
-    validator, folded = _replay(reader, head.key, at, builder.on_event)
+    validator, folded = _replay(reader, head, at, builder.on_event)
     if validator.position.revision < at:
         validator.finish(head.link)
     items = client.feed(reader, ask.id, (at << PLACE_BITS) + FIRST_FEED_PLACE, _FEED_ITEMS)
@@ -151,7 +152,7 @@ def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
     key = head.key
     steps: list[Json] = []
     try:
-        _replay(reader, key, None, lambda *told: steps.append(entry(*told)._asdict()))[0].finish(head.link)
+        _replay(reader, head, None, lambda *told: steps.append(entry(*told)._asdict()))[0].finish(head.link)
     except Blocked as damage:
         error = str(damage)
     delivered = list(map(plain_record, paging.records(reader, key)))

@@ -180,7 +180,7 @@ class _Claims:
         engine, request = self._engine, self._request
         runner, self._cached = self._cached, None
         # A retry, or a person's word, changes what the history means to a workflow that is in the middle of it.
-        fits = runner is not None and runner.history.run.timers_from == claim.run.timers_from
+        fits = runner is not None and _epoch(runner.history.run) == _epoch(claim.run)
         if runner is not None and fits and await runner.resume(request, claim):
             engine.add(runner)
         else:
@@ -210,6 +210,10 @@ class _Claims:
         is_suspended = status is Status.WAITING and not request.is_resident
         has_gone_far = reason is not Stop.LOST and (status in ENDED or status in STUCK or is_suspended)
         return runner.history if has_gone_far and runner.history.exists else None
+
+
+def _epoch(run: Run) -> object:
+    return run.generation, run.timers_from
 
 
 def _list_as_damaged(writer: Writer, key: Key, damage: Blocked) -> None:

@@ -1,5 +1,6 @@
 """A run as read from the store and verified."""
 
+import math
 from collections.abc import Callable
 
 from surefoot.core import chain, events, fold
@@ -23,8 +24,9 @@ class History:
 
     run: Run
 
-    def __init__(self, key: Key, listener: Listener | None = None) -> None:
-        """`listener` is told of each event that is read."""
+    def __init__(self, key: Key, listener: Listener | None = None, since: float = math.inf) -> None:
+        """`listener` is told of each event that is read. Earlier generations are skipped if they end by `since`."""
+        self._since = since
         self.key = key
         self.head: Head | None = None
         self.link = chain.origin(key)
@@ -49,12 +51,27 @@ class History:
     def catch_up(self, reader: Reader, head: Head | None) -> "History":
         self.head = head
         if head is not None and not head.deleted and (head.link != self.link or not self.exists):
+            if head.floor or (head.summary and head.summary.base):
+                self._skip_generations(reader, head)
             validator = Validator(self.key, self._fold_stored, self.link)
             try:
                 paging.catch_up(reader, validator, head)
             finally:
                 self.link = validator.position
         return self
+
+    def _skip_generations(self, reader: Reader, head: Head) -> None:
+        floor = head.floor or chain.origin(self.key)
+        if self.exists and self.link.revision >= floor.revision:
+            return
+        base = head.summary.base if head.summary else 0
+        found = reader.events(self.key, base - 1, 1) if floor.revision < base <= self._since else []
+        self.link, self.exists = chain.link_of(found[0]) if found else floor, False
+
+    @property
+    def length(self) -> int:
+        """The events of its latest generation."""
+        return self.link.revision - (self.run.base if self.exists else 0)
 
     def required(self) -> "History":
         if self.head is not None and self.head.deleted:

@@ -31,11 +31,11 @@ class Snapshots:
         return History(key).catch_up(reader, head)
 
     def keep(self, history: History) -> None:
-        if history.link.revision < _SHORTEST:
+        if history.length < _SHORTEST:
             return
         with self._lock:
             replaced = self._kept.pop(history.key, None)
             self._kept[history.key] = history
-            self._events += history.link.revision - (replaced.link.revision if replaced else 0)
+            self._events += history.length - (replaced.length if replaced else 0)
             while self._events > _MOST_EVENTS and len(self._kept) > 1:
-                self._events -= self._kept.popitem(last=False)[1].link.revision
+                self._events -= self._kept.popitem(last=False)[1].length

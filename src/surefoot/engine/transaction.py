@@ -4,7 +4,7 @@ import contextlib
 import random
 from collections.abc import Callable, Sequence
 
-from surefoot.core import chain, commands, events, status, updates
+from surefoot.core import chain, commands, events, generations, status, updates
 from surefoot.core.chain import Envelope, Key
 from surefoot.core.errors import Blocked, NewerRelease, NotFound
 from surefoot.core.events import Event, RunRef
@@ -61,6 +61,8 @@ class Draft:
         for event in new:
             time = self._system.now()
             self._staged.append(events.wrap(event, time, new_stamp()))
+            if type(event) is events.Signalled:  # the index of ids outlasts a generation
+                self._staged[-1].id = event.id
             self.news.append(event)
             if self._is_observed:
                 self.updates += fold_observed(self.history, event, time)
@@ -74,8 +76,9 @@ class Draft:
     def save(self, writer: Writer) -> bool:
         """Returns whether a worker should take the run now."""
         history = self.history
+        ids = [envelope.id for envelope in self._staged]
         records, self._staged = chain.seal(history.link, self._staged), []
-        writer.append([Append(history.key, "run", history.link, records)])
+        writer.append([Append(history.key, "run", history.link, records, ids if any(ids) else ())])
         history.stored(chain.link_of(records[-1]))
         summary = summarize(history.run)
         writer.summarize(history.key, summary, self.lease)
@@ -132,7 +135,7 @@ class Transaction:
         parents, seen = [root], {root.run.ref}
         while parents:
             run = parents.pop().run
-            for ref in [call.child for call in run.calls.values() if call.child and call.child not in seen]:
+            for ref in [child for child in generations.children_of(run) if child not in seen]:
                 with contextlib.suppress(Blocked, NotFound, NewerRelease):
                     child = self.existing(run_key(ref))
                     if child.run.start.parent == run.ref and ref not in seen:

@@ -16,6 +16,7 @@ from surefoot.core.ownership import blocking
 from surefoot.core.phases import Stop
 from surefoot.engine.asyncio_host import AsyncioHost
 from surefoot.engine.context import RunContext, Scope
+from surefoot.engine.continuing import requested_start
 from surefoot.engine.executors import Body, Threads, unstarted_coroutine
 from surefoot.engine.flow import Either, Promise, drive, first
 from surefoot.engine.invocation import Invocation, Note
@@ -89,13 +90,17 @@ class Workflow:
 
     def _on_end(self, value: Any, error: BaseException | None) -> None:
         run, ended = self.run, m.WorkflowEnded()
-        if run.stop is None and error is not None and (stop := self._interruption(error)):
+        if start := requested_start(error):
+            ended = m.WorkflowEnded(next_start=start)
+        elif run.stop is None and error is not None and (stop := self._interruption(error)):
             run.post(stop)
         elif run.stop is None:
             ended = self._ended(value, error)
         self._causes.clear()
         if self._loop is None:
             run.post(ended, True)
+        elif ended.next_start is not None:  # as below, but it is not idle meanwhile, so no task is given a signal
+            self._loop.call_soon(Context().run, run.post, ended)
         else:  # tasks that it has just created make their calls first
             self._loop.call_soon(run.post, ended, context=Context())
 

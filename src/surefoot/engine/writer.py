@@ -11,11 +11,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from surefoot.core import chain, events, feed, fold, moves
+from surefoot.core import chain, events, feed, fold, generations, moves
 from surefoot.core import messages as m
 from surefoot.core.errors import Conflict
 from surefoot.core.events import Event
+from surefoot.core.run import Run
 from surefoot.core.updates import FeedItem
+from surefoot.engine import continuing
 from surefoot.engine.database import Database
 from surefoot.engine.history import History
 from surefoot.engine.transaction import Draft, Transaction, fold_observed, new_stamp
@@ -64,6 +66,7 @@ class RunWriter:
         self._broken: BaseException | None = None
         self._needs_transaction = is_behind or bool(opening)
         self._has_committed = True
+        self._own_generation: Run | None = None  # once the history has gone past it
         self._feed_position = 0
         self._feed_rows: dict[m.Append, tuple[int, bytes] | None] = {}
 
@@ -117,6 +120,8 @@ class RunWriter:
             return m.Committed(None, batch.writes, [False] * len(batch.writes), error=landed.error)
         if batch.append is None:
             transaction, draft, permitted = landed.result
+            if self._own_generation is None and self.history.exists and draft.run.base != self.history.run.base:
+                self._own_generation = self.history.run
             self.history, self._opening, self._needs_transaction = draft.history, (), False
             self._feed_rows.clear()
             self._db.announce(transaction)
@@ -156,8 +161,14 @@ class RunWriter:
         if is_more_than_events and not moves.holds(draft.run, self._fence):
             return False
         if not all(moves.permits(draft.run, self._fence, event) for event in write.events):
+            if self.history.exists:
+                own = self._own_generation or self.history.run
+                draft.record(*generations.late_receipts(own, draft.run, write.events))
             return False
-        draft.record(*write.events)
+        if write.is_last and isinstance(requested := write.events[0], events.Continued):
+            draft.record(continuing.completed(transaction.writer, draft.run, requested))
+        else:
+            draft.record(*write.events)
         if write.job:
             draft.record(*write.job(transaction, draft))
         if write.cancels_by and draft.run.cancelled_at is None:

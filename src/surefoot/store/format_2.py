@@ -19,6 +19,7 @@ SQLITE = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
     ALTER TABLE streams ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE streams ADD COLUMN labels TEXT NOT NULL DEFAULT '';
+    ALTER TABLE streams ADD COLUMN base INTEGER NOT NULL DEFAULT 0;
     {_DUE_INDEXES}
 
     -- An index of that column. SQLite has none that looks inside a value.
@@ -34,7 +35,7 @@ SQLITE = f"""
 # Goes before each query of a format 1 store. A new column reads as its default, and a new table as empty.
 READING_FORMAT_1 = """
     WITH streams AS NOT MATERIALIZED (
-        SELECT *, pulse AS progress, 0 AS priority, '' AS labels FROM {schema}streams
+        SELECT *, pulse AS progress, 0 AS priority, '' AS labels, 0 AS base FROM {schema}streams
     ),
     labelled (label, stream) AS (SELECT '', 0 WHERE false)
 """
@@ -55,6 +56,7 @@ _LISTING = {
     "progress": "''",
     "priority": "0",
     "labels": "''",
+    "base": "0",
 }
 _COLUMNS = ", ".join(_LISTING)
 _OR_DEFAULTS = ", ".join(f"coalesce({name}, {default})" for name, default in _LISTING.items())
@@ -66,6 +68,7 @@ _IS_UNMOVED = (
 POSTGRES = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
     ALTER TABLE streams ADD COLUMN priority bigint NOT NULL DEFAULT 0, ADD COLUMN labels text NOT NULL DEFAULT '';
+    ALTER TABLE streams ADD COLUMN base bigint NOT NULL DEFAULT 0;
     {_DUE_INDEXES}
     CREATE INDEX streams_by_label ON streams USING gin ((nullif(labels, '')::jsonb) jsonb_path_ops) WHERE labels <> '';
     -- A statement that was prepared on this function would not notice that the column has a new name.

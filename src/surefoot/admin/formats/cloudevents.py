@@ -210,7 +210,7 @@ def _parse(fields: dict[str, Any]) -> Line:
 
 def _kept_head(key: Key, head: _Head) -> KeptHead:
     is_run = key.space == "run"
-    if (head.kind == "run") != is_run or head.tombstone != (is_run and head.floor is not None):
+    if (head.kind == "run") != is_run or (head.tombstone and not (is_run and head.floor is not None)):
         raise ValueError("its kind, floor and source do not agree")
     return KeptHead(key, head.kind, head.link(), head.floor.link() if head.floor else None, head.tombstone)
 

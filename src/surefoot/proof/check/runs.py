@@ -117,7 +117,7 @@ def _before_its_end(reader: Reader, head: Head) -> Run:
     """The verified run, less the events from the one that ended it, as a new owner would have it."""
     history, now = History(head.key).load(reader), system.current.now()
     if history.run.end is not None:
-        envelopes = [chain.decode_envelope(body) for _, body, _ in paging.records(reader, head.key)]
+        envelopes = [chain.decode_envelope(body) for _, body, _ in paging.records(reader, head.key, history.run.base)]
         ending = events.TYPE_NAMES[events.Claimed if history.run.start.once else events.Finished]
         history = History(head.key)
         for envelope in envelopes[: max(at for at, each in enumerate(envelopes) if each.type == ending)]:
