@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 unexport PYTHONDONTWRITEBYTECODE
 EXTRAS := postgres,desk,otel,pydantic-ai,langgraph,adk,openai-agents,http,sqlalchemy,mcp
 
-.PHONY: demo test lint bench soak simulate constraints
+.PHONY: demo test lint bench soak soak-limits simulate constraints
 
 demo: .venv/.base
 	$(BIN)/surefoot demo
@@ -28,6 +28,10 @@ bench: .venv/.bench
 soak: .venv/.dev
 	bash .ci/tools
 	$(BIN)/python -m tests.soak $(ARGS)
+
+soak-limits: .venv/.dev
+	bash .ci/tools
+	$(BIN)/python -m tests.soak_limits $(ARGS)
 
 simulate: .venv/.dev
 	$(BIN)/python -m surefoot.proof.simulator $(ARGS)

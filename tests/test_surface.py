@@ -84,6 +84,7 @@ def reached_names():
             yield from members(f"{label}.aio", value.aio)
         yield from members("current()", seen[0])
         yield from members("projection", app.projection(initial=0, name="sum")(lambda value, event: value))
+        yield from members("limit", app.limit("name", rate=1))
         yield from members("clock.aio", testing.VirtualClock().aio)
         yield from members("trial", Trial)
         yield from members("provider call", ProviderCall)

@@ -153,3 +153,18 @@ def test_paging_going_back_and_choosing_a_tenant_keep_their_place(app, page):
     choose(page, "Tenant", "europe")
     page.clock.resume()  # only now does the cleared search take effect
     expect(rows(page)).to_have_text([re.compile("job-7")])
+
+
+def test_labels_lead_to_their_runs_and_limits_are_shown(app, page):
+    flow = app.workflow(name="flow", limit=app.limit("<one>", concurrency=1))(lambda: None)
+    flow.start("unlabelled")
+    with app.using(labels={"team": "<b>ops"}, priority=2):
+        flow.start("labelled")
+    page.goto("")
+    expect(page.get_by_text("The limit '<one>' (1 at once): 0 holding, 1 waiting.")).to_be_visible()
+    page.goto("#/runs?show=all")
+    rows(page).filter(has_text="for the limit '<one>'").click()
+    expect(page.get_by_text("under the limit <one>")).to_contain_text("priority 2")
+    page.get_by_role("link", name="team=<b>ops").click()
+    expect(rows(page)).to_contain_text(["team=<b>ops"])
+    expect(rows(page)).to_have_count(1)

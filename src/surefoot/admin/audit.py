@@ -1,11 +1,11 @@
 """Checks a whole stream, and what is derived from it. Events are never repaired; derived data can be."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from surefoot.api.streams import recovery
-from surefoot.core import chain, checkpoint, events, fold, generations, state
+from surefoot.core import chain, checkpoint, events, fold, generations, permits, state
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, NewerRelease, not_found
@@ -119,6 +119,8 @@ def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
     verdict.run, verdict.notes = replayed.run, replayed.run.findings
     if not _is_listed_as(head.summary, summarize(replayed.run)):
         verdict.repairs.append("its listing does not match its events")
+    if not permits.are_stored(permits.all_rows(replayed.run), reader.limits().rows_of(replayed.run.ref)):
+        verdict.repairs.append("its places in limits do not match its events")
     _note_misfiled(verdict)
 
 
@@ -188,6 +190,17 @@ def store_listing(writer: Writer, key: Key, summary: Summary) -> None:
     writer.summarize(key, summary, lease=0 if summary.owner else None)
 
 
+def store_permits(writer: Writer, key: Key, rows: Sequence[permits.Row]) -> None:
+    """The next sweep wakes whoever has room after this."""
+    stored = writer.limits().rows_of(RunRef(key.tenant, key.name))
+    if not permits.are_stored(rows, stored):
+        tables = writer.lock_limits()
+        tables.remove(stored)
+        tables.add(rows)
+        for bucket in {row.bucket for row in (*stored, *rows)}:
+            tables.flag(bucket)
+
+
 def needs_rebuilding(verdict: Verdict) -> bool:
     if verdict.damage:
         return verdict.head.key.space == "run" and not verdict.head.deleted
@@ -216,6 +229,8 @@ def _rebuild(writer: Writer, verdict: Verdict) -> None:
         if verdict.run or verdict.damage:  # with neither, a newer release has written to it since
             store_listing(writer, key, summarize(verdict.run) if verdict.run else damaged(head.summary, reason))
             _reindex(writer, verdict)
+        if verdict.run:
+            store_permits(writer, key, permits.all_rows(verdict.run))
     elif (
         head.floor == verdict.head.floor
         and recovery.link_at(writer, head, verdict.head.link.revision) == verdict.head.link

@@ -13,7 +13,7 @@ from surefoot.admin.formats.cloudevents import Closing, KeptCheckpoint, KeptEven
 from surefoot.admin.formats.notation import Notation
 from surefoot.admin.formats.plain_events import USUAL_COLUMNS, PlainEvent, plain_event
 from surefoot.admin.formats.rows import Columns, Row, listed
-from surefoot.core import chain, checkpoint, codec, generations, state
+from surefoot.core import chain, checkpoint, codec, generations, permits, state
 from surefoot.core.chain import Envelope, Key, Record, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Invalid, NewerRelease
@@ -42,6 +42,7 @@ class Page(_Item):
 class End(_Item):
     checkpoints: list[Checkpoint]
     summary: Summary | None
+    permits: list[permits.Row]
 
 
 class Foreign(_Item):
@@ -281,7 +282,8 @@ class _History:
         if self._state is not None and self.applied >= checkpoint.USUAL_SPAN:
             latest = state.checkpoint_of(head.key, state.Position(head.link, self._state.position.value))
             self._checkpoints += filter(None, [latest])
-        return End(self._checkpoints, summarize(run) if run else None)
+        rows = permits.all_rows(run, tenant) if run else []
+        return End(self._checkpoints, summarize(run) if run else None, rows)
 
 
 def _depends_on_tenant(run: Run) -> bool:

@@ -4,6 +4,7 @@ import array
 import bisect
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from surefoot.admin import audit
@@ -60,11 +61,11 @@ class Pruner:
         self._dry_run = dry_run
         self._progress = progress
 
-    def everything(self, tenant: str | None) -> Iterator[Decision]:
-        for batch in audit.in_batches(self._engine, Query(tenant, self._space), self._decide_unasked):
+    def everything(self, query: Query) -> Iterator[Decision]:
+        for batch in audit.in_batches(self._engine, replace(query, space=self._space), self._decide_unasked):
             yield from self._carry_out(batch)
         if self._space == "stream":
-            for batch in audit.in_batches(self._engine, Query(tenant, "run"), self._decide_if_continued):
+            for batch in audit.in_batches(self._engine, Query(query.tenant, "run"), self._decide_if_continued):
                 yield from self._carry_out(batch)
 
     def these(self, tenant: str, names: Sequence[str]) -> list[Decision]:

@@ -19,6 +19,7 @@ from surefoot.core import labels as run_labels
 from surefoot.core import reloads
 from surefoot.core.arguments import Kind
 from surefoot.core.errors import Invalid
+from surefoot.core.events import Use
 from surefoot.core.limits import MAX_VALUE_BYTES, Duration, check_id, check_tenant, seconds, whole_number
 from surefoot.core.schemas import Schemas
 from surefoot.core.status import urgency
@@ -30,6 +31,7 @@ from surefoot.engine.database import Settings
 from surefoot.engine.definition import Definition, ExceptionOption, RetryIf, policy_from
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import block, drive
+from surefoot.engine.limit import Limit, LimitOption, numbers_of
 from surefoot.store import is_url
 from surefoot.store.contract import Query
 
@@ -95,6 +97,7 @@ class App:
         self._values = Values()
         self._schemas = Schemas(self._values)
         self._projections: dict[tuple[str, int], reloads.Origin] = {}
+        self._limits: dict[str, Use] = {}
         self._engines: dict[str, Engine] = {}
         self._default: Place | None = None
         self._using: ContextVar[Place | None] = ContextVar("surefoot.using", default=None)
@@ -160,6 +163,7 @@ class App:
         ignore: Collection[str] = (),
         raises: ExceptionOption = (),
         timeout: Duration | None = None,
+        limit: LimitOption = None,
     ) -> typed.WorkflowDecorator: ...
     def workflow(
         self,
@@ -170,9 +174,12 @@ class App:
         ignore: Collection[str] = (),
         raises: ExceptionOption = (),
         timeout: Duration | None = None,
+        limit: LimitOption = None,
     ) -> Any:
         """A function that is called again after a crash, with its finished calls answered from the log."""
-        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises, run_timeout=timeout)
+        return self._decorator(
+            "workflow", fn, name=name, ignore=ignore, raises=raises, run_timeout=timeout, limit=limit
+        )
 
     @overload
     def step(self, fn: Callable[P, T], /) -> typed.Step[P, T]: ...
@@ -194,11 +201,20 @@ class App:
         grace: Duration = 2,
         on_stall: str = "wait",
         match: str = "arguments",
+        limit: LimitOption = None,
     ) -> Any:
         """Work that is safe to do again: a model call, a search, a read."""
         policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall)
         return self._decorator(
-            "step", fn, name=name, ignore=ignore, raises=raises, policy=policy, retry_if=retry_if, match=match
+            "step",
+            fn,
+            name=name,
+            ignore=ignore,
+            raises=raises,
+            policy=policy,
+            retry_if=retry_if,
+            match=match,
+            limit=limit,
         )
 
     @overload
@@ -225,6 +241,7 @@ class App:
         not_applied: ExceptionOption = (),
         declined: ExceptionOption = (),
         id: Callable[..., str] | None = None,
+        limit: LimitOption = None,
     ) -> Any:
         """Work that changes the world. It is never sent again unless the provider or a person allows it."""
         policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall, dedupe_window, heal)
@@ -234,8 +251,28 @@ class App:
             "not_applied": not_applied,
             "declined": declined,
             "make_id": id,
+            "limit": limit,
         }
         return self._decorator("effect", fn, name=name, ignore=ignore, raises=raises, **options)
+
+    def limit(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: int | None = None,
+        per: Duration = 1,
+        max_unknown: int | None = None,
+    ) -> Limit:
+        """A bound that holds across every process on the store. Pass it as `limit=` to workflows, steps or effects.
+
+        At most `concurrency` go on at once, and at most `rate` start in any `per` seconds. While `max_unknown` of its
+        effects are unknown, no new one is sent.
+        """
+        numbers = numbers_of(name, concurrency, rate, per, max_unknown)
+        if self._limits.setdefault(numbers.name, numbers) != numbers:
+            raise Invalid(f"This app already has a limit named {name!r}, with other numbers. Give one another name.")
+        return Limit(numbers)
 
     def codec(self, type: type[T], *, encode: Callable[[T], object], decode: Callable[[Any], T]) -> None:
         """Teach the app to store a class and its subclasses, wherever they are nested.

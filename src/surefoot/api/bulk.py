@@ -15,7 +15,7 @@ from msgspec import Raw
 from surefoot.api import advice
 from surefoot.api.client import Client
 from surefoot.api.selection import Selection
-from surefoot.core import codec, commands, json_schema, words
+from surefoot.core import codec, commands, json_schema, permits, words
 from surefoot.core.errors import Blocked, Conflict, Invalid, NewerRelease, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
@@ -90,12 +90,14 @@ def plan(
     result = Plan([], [], len(found) > most)
     queue = [RunRef(each.head.key.tenant, each.head.key.name) for each in reversed(found[:most])]
     seen = set(queue)
+    held_back: list[Item] = []
     for ref in queue:
         try:
             view = client.in_tenant(ref.tenant).look(reader, ref.id)
             run, summary = view.verified(), view.summary
             listed = Item(tenant=ref.tenant, id=ref.id, status=summary.status, revision=view.head.link.revision)
-            result.items.extend(
+            is_held_back = verb == "cancel" and permits.wait_of(run, permits.WHOLE_RUN)
+            (held_back if is_held_back else result.items).extend(
                 make_items(reader, client, run, msgspec.structs.replace(listed, about=summary.workflow))
             )
         except _REFUSALS as refusal:
@@ -105,6 +107,9 @@ def plan(
             if saw in STUCK and child not in seen and may_open(child):
                 seen.add(child)
                 queue.append(child)
+    result.items[:0] = reversed(
+        held_back
+    )  # a limit's queue goes from the back, or each cancel would start the next run
     return result
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
-from surefoot.core import labels, verdicts
+from surefoot.core import events, failures, labels, permits, verdicts
 from surefoot.core.chain import Key
-from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, OutcomeUnknown
+from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, NotApplied, OutcomeUnknown
 from surefoot.core.events import RunRef
 from surefoot.core.messages import Append, Flag, KeepOpen, StopRun
 from surefoot.core.phases import Stop
@@ -20,6 +20,7 @@ from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import Either, Promise, block, drive, first, launch
 from surefoot.engine.history import History
+from surefoot.engine.lone_permit import LONE_HOLDERS, LonePermit
 from surefoot.engine.request import Binding, Request, Sentinel
 from surefoot.engine.store_call import StoreCall
 from surefoot.engine.system import log
@@ -51,19 +52,31 @@ def _bind(definition: Definition, args: Args, kwargs: Kwargs, limit: int) -> Any
     return definition.arguments(args, kwargs, limit)
 
 
-def _binding(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Binding:
+def _binding(
+    place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs, is_awaited: bool = True
+) -> Binding:
     """A run that is started inside another inherits its labels and priority, and `using` adds to those."""
     settings, scope = place.engine.settings, SCOPE.get()
     arguments = _bind(definition, args, kwargs, settings.max_value_bytes)
     # Observers are called outside the caller's context, so one that traces runs is asked for that here.
     tracers = (each._trace_for for each in settings.observers if hasattr(type(each), "_trace_for"))  # type: ignore[attr-defined]
     trace = next((tracer(definition.name, id) for tracer in tracers), None) or None
+    uses = definition.limits.uses(arguments.named) if definition.limits and definition.kind == "workflow" else ()
+    holders = _holders(scope, is_awaited)
     if scope is None or scope.run is None:
-        return Binding(definition, arguments, trace, place.labels, place.priority or 0)
+        return Binding(definition, arguments, trace, place.labels, place.priority or 0, holders, uses)
     outer = scope.run.run.start
     inherited = labels.check(dict(place.labels), outer.labels) if outer.labels else place.labels
     priority = outer.priority if place.priority is None else place.priority
-    return Binding(definition, arguments, trace, inherited, priority)
+    return Binding(definition, arguments, trace, inherited, priority, holders, uses)
+
+
+def _holders(scope: Scope | None, is_awaited: bool = True) -> list[str]:
+    """Who may lend a seat to what is started here."""
+    holders = []
+    if scope is not None and scope.run is not None:
+        holders = permits.lineage(scope.run.run, scope.attempt.call if scope.attempt else None, is_awaited)
+    return holders + [each for each in LONE_HOLDERS.get() if is_awaited and each not in holders]
 
 
 async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: Kwargs) -> Any:
@@ -75,6 +88,23 @@ async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: K
         raise _refusal(place, name, scope)
     if definition.kind == "workflow" and workflow_calls() is None:
         raise NoRun(f"The workflow {name} needs an id. Call {name}.run(id, ...) or {name}.start(id, ...).")
+    if definition.limits is not None and definition.kind == "workflow":
+        raise Invalid(f"The workflow {name} has a limit, which counts runs. Give it a run: call {name}.run(id, ...).")
+    if definition.limits is None:
+        return await _call(place, definition, args, kwargs)
+    uses = definition.limits.uses(definition.parameters.bind(args, kwargs))
+    permit = LonePermit(place.engine, place.tenant, uses, _holders(scope))
+    token = LONE_HOLDERS.set((*LONE_HOLDERS.get(), permit.holder))
+    try:
+        await permit.acquire(lambda: scope is not None and scope.is_abandoned)
+        return await _call(place, definition, args, kwargs)
+    finally:
+        LONE_HOLDERS.reset(token)
+        await permit.release()
+
+
+async def _call(place: Place, definition: Definition, args: Args, kwargs: Kwargs) -> Any:
+    scope = SCOPE.get()
     if scope is None or (scope.workflow is not None and definition.kind == "step"):
         scope = Scope(place.tenant, scope.run if scope else None)  # a step's body is never workflow code
     call = functools.partial(definition.fn, *args, **kwargs)
@@ -174,10 +204,27 @@ async def _wait_awaited(engine: Engine, key: Key, binding: Binding) -> History |
                 request.interrupt()
             elif scope is not None and scope.run is not None and not scope.run.is_over:
                 launch(_see_out(scope, scope.run, engine, ended))
+            if is_effect and definition.limits and not is_ctrl_c:
+                launch(_withdraw(engine, key, ended))
             if is_ctrl_c:  # `asyncio.run` is about to cancel every task, effects among them
                 await drive(first(ended, timeout=_CTRL_C_PATIENCE, clock=engine.system))
             raise
     return ended.result()
+
+
+async def _withdraw(engine: Engine, key: Key, ended: Promise[History | None]) -> None:
+    """Nobody awaits this lone effect any more. If a limit still holds it back, it fails, and may be called again."""
+
+    def withdraw(transaction: Transaction) -> bool:
+        draft = transaction.lock(key)
+        call = draft.run.calls.get(1) if draft.history.exists else None
+        if call is not None and call.outcome is None and not call.attempts:
+            withdrawn = NotApplied("Its await was cancelled while it waited for a limit, so it was not sent.")
+            draft.record(events.Failed(1, failure=failures.capture(withdrawn)))
+        return call is not None
+
+    while not (ended.done or await engine.transact(withdraw, key)):
+        await first(ended, timeout=0.01, clock=engine.system)
 
 
 async def _see_out(scope: Scope, run: RunContext, engine: Engine, ended: Promise[History | None]) -> None:
@@ -202,7 +249,7 @@ async def _stop_caller(scope: Scope | None, engine: Engine, other: History) -> N
 
 async def start(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Handle[Any]:
     engine, key = place.engine, place.key("run", id)
-    binding = _binding(place, definition, id, args, kwargs)
+    binding = _binding(place, definition, id, args, kwargs, is_awaited=False)
     if unstored := binding.arguments.unstored:
         raise Invalid(
             f"{definition.name} cannot be started for a worker, which could not supply {min(unstored)!r}. "

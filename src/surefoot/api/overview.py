@@ -9,6 +9,7 @@ import msgspec
 from surefoot.api.client import Client
 from surefoot.api.selection import cause_of, count_by_status, stated_reason
 from surefoot.core import words
+from surefoot.core.permits import HELD, WAITING
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
 from surefoot.store.contract import Query, Reader, ReasonCount
 
@@ -51,6 +52,7 @@ class Overview(msgspec.Struct):
     more_causes: int
     workers: list[Line]
     backlog: list[Line]
+    limits: list[Line]
     chart: Chart
 
 
@@ -76,6 +78,7 @@ def read(
         len(causes[_MOST_CAUSES:]),
         list(workers(reader, client)),
         list(backlog(reader, client, tenant)),
+        list(limits(reader, tenant)),
         chart or _chart(reader, tenant, now),
     )
 
@@ -117,6 +120,29 @@ def backlog(reader: Reader, client: Client, tenant: str | None) -> Iterator[Line
         cause = why_not_taken(workflow, live)
         waiting = f"{words.counted(count, 'run')} of {workflow} {'is' if count == 1 else 'are'} ready to go on"
         yield Line(f"{waiting}{cause and ': ' + cause}. The oldest has waited {words.span(now - since)}.", bool(cause))
+
+
+def limits(reader: Reader, tenant: str | None, *, only_busy: bool = False) -> Iterator[Line]:
+    """The numbers are the store's. What holds and waits is counted in the tenant, over all keys."""
+    totals = reader.limits().totals(tenant)
+    for name, limit in reader.limits().numbers().items():
+        waiting = {kind: totals.get((name, kind, WAITING), 0) for kind in ("concurrency", "rate", "max_unknown")}
+        held, unknown = (totals.get((name, kind, HELD), 0) for kind in ("concurrency", "max_unknown"))
+        bounds = [
+            f"{limit.concurrency:,} at once" if limit.concurrency else "",
+            f"{limit.rate:,} in {limit.per:,g} s" if limit.rate else "",
+            f"{limit.max_unknown:,} unknown" if limit.max_unknown else "",
+        ]
+        uses = [
+            f"{held:,} holding" if limit.concurrency else "",
+            f"{unknown:,} unknown" if limit.max_unknown else "",
+            f"{sum(waiting.values()):,} waiting",
+        ]
+        text = f"The limit {name!r} ({', '.join(filter(None, bounds))}): {', '.join(filter(None, uses))}."
+        if is_shut := waiting["max_unknown"] > 0:
+            text += " Nothing new is sent until unknown effects are settled."
+        if any(waiting.values()) or not only_busy:
+            yield Line(text, is_shut)
 
 
 def _chart(reader: Reader, tenant: str | None, now: float) -> Chart:

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypedDi
 from surefoot.api.handle import Handle
 from surefoot.core.limits import Duration
 from surefoot.engine.definition import ExceptionOption, RetryIf
+from surefoot.engine.limit import LimitOption
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -26,6 +27,7 @@ class _WorkOptions(TypedDict, total=False):
     timeout: Duration | None
     grace: Duration
     on_stall: Literal["wait", "retry", "cancel"]
+    limit: LimitOption
 
 
 class StepOptions(_WorkOptions, total=False):

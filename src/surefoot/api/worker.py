@@ -16,6 +16,7 @@ from surefoot.api import describe
 from surefoot.api.place import Place
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, Error, NewerRelease, StoreError, Unreachable
+from surefoot.core.events import Use
 from surefoot.core.listing import Head
 from surefoot.core.status import WorkerReport
 from surefoot.engine import claims
@@ -94,6 +95,8 @@ class Worker:
             try:
                 await engine.open(create=True)
                 self._looked_at = engine.system.monotonic()
+                if limits := self._limits():
+                    await engine.transact(lambda transaction: transaction.limiter.declare(limits))
                 return await engine.commit(self._report)
             except StoreError as error:
                 if not (error.transient or isinstance(error, Unreachable)):
@@ -145,6 +148,10 @@ class Worker:
     def _known(self) -> dict[str, Definition]:
         return {name: each for name, each in list(self._place.app._registry.items()) if each.kind != "step"}
 
+    def _limits(self) -> list[Use]:
+        definitions = list(self._place.app._registry.values())
+        return [numbers for each in definitions if each.limits for numbers in each.limits.numbers]
+
     # Saying that it is alive
 
     async def _beat(self) -> None:
@@ -192,6 +199,8 @@ class Worker:
         for key, definition in self._slots.to_serve():  # without waiting for a slot, since one may be blocking the loop
             if found := definition or engine.cached_definition(key):
                 self._begin(key, found, is_woken=definition is None)
+        if self._limits():
+            engine.sweeper.sweep_soon()
         if engine.threads.are_exhausted:
             return False
         self._looked_at = engine.system.monotonic()

@@ -19,6 +19,7 @@ from surefoot.cli import advice, words
 from surefoot.cli.bulk import Consent, ExpectOption, SomeRunArgument, YesOption, perform
 from surefoot.cli.common import (
     JsonOption,
+    LabelOption,
     RunArgument,
     StatusOption,
     StoreOption,
@@ -67,6 +68,7 @@ def resolve(
     encoding: EncodingOption = None,
     status: StatusOption = None,
     workflow: WorkflowOption = None,
+    label: LabelOption = None,
     yes: YesOption = False,
     expect: ExpectOption = None,
     by: ByOption = None,
@@ -75,7 +77,7 @@ def resolve(
     json: JsonOption = False,
 ) -> None:
     """Settle an effect whose outcome is unknown, or many."""
-    _check_one_or_many(run, expect, status, workflow, file)
+    _check_one_or_many(run, expect, status, workflow, label, file)
     if applied + not_applied + fail not in ((1,) if file is None else (0, 1)):
         raise Invalid("Say what happened with exactly one of --applied, --not-applied and --fail.")
     if result is not None and (file is not None or not applied):
@@ -87,14 +89,14 @@ def resolve(
     if run is not None:
         _resolve_one(open_target(run, store, tenant), outcome, given, call, attempt, note, by, json)
         return
-    client, plan = _plan("resolve", store, select(tenant, status, workflow))
+    client, plan = _plan("resolve", store, select(tenant, status, workflow, label))
     if file is None:
         value = Raw(codec.encode(given["result"], "the result", client.max_value_bytes)) if given else codec.ABSENT
         plan = bulk.with_outcome(plan, outcome, value)
     else:
-        with opened(file) as (source, label):
+        with opened(file) as (source, name):
             stated = outcome if applied or not_applied or fail else None
-            plan = receipts.match(source.read(), label, mapped or [], Notation(decimal, None, encoding), plan, stated)
+            plan = receipts.match(source.read(), name, mapped or [], Notation(decimal, None, encoding), plan, stated)
     perform(client, "resolve", plan, Consent(yes, expect, by, json), note)
 
 
@@ -119,7 +121,9 @@ def _resolve_one(
 
 def _check_one_or_many(run: str | None, expect: str | None, *selectors: object) -> None:
     if (run is None) == all(each is None for each in selectors) or (run and expect):
-        raise Invalid("Name one RUN, or else select many with --workflow or --status (or, to resolve, --from).")
+        raise Invalid(
+            "Name one RUN, or else select many with --label, --workflow or --status (or, to resolve, --from)."
+        )
 
 
 def _plan(verb: Verb, store: str | None, selection: Selection) -> tuple[Client, Plan]:
@@ -132,6 +136,7 @@ def cancel(
     wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait to see one run stop.")] = 2,
     status: StatusOption = None,
     workflow: WorkflowOption = None,
+    label: LabelOption = None,
     yes: YesOption = False,
     expect: ExpectOption = None,
     by: ByOption = None,
@@ -141,9 +146,9 @@ def cancel(
 ) -> None:
     """Cancel a run and its children for good, or many."""
     patience = seconds(wait, "--wait", zero=True)
-    _check_one_or_many(run, expect, status, workflow)
+    _check_one_or_many(run, expect, status, workflow, label)
     if run is None:
-        client, plan = _plan("cancel", store, select(tenant, status, workflow))
+        client, plan = _plan("cancel", store, select(tenant, status, workflow, label))
         perform(client, "cancel", plan, Consent(yes, expect, by, json))
         return
     target = open_target(run, store, tenant)
@@ -160,6 +165,7 @@ def recheck(
     run: SomeRunArgument = None,
     status: StatusOption = None,
     workflow: WorkflowOption = None,
+    label: LabelOption = None,
     yes: YesOption = False,
     expect: ExpectOption = None,
     by: ByOption = None,
@@ -168,9 +174,9 @@ def recheck(
     json: JsonOption = False,
 ) -> None:
     """Have an unknown effect tried once more now, by its key or its lookup. Or many."""
-    _check_one_or_many(run, expect, status, workflow)
+    _check_one_or_many(run, expect, status, workflow, label)
     if run is None:
-        client, plan = _plan("recheck", store, select(tenant, status, workflow))
+        client, plan = _plan("recheck", store, select(tenant, status, workflow, label))
         perform(client, "recheck", plan, Consent(yes, expect, by, json))
         return
     target = open_target(run, store, tenant)
@@ -182,6 +188,7 @@ def retry(
     run: SomeRunArgument = None,
     status: StatusOption = None,
     workflow: WorkflowOption = None,
+    label: LabelOption = None,
     yes: YesOption = False,
     expect: ExpectOption = None,
     by: ByOption = None,
@@ -190,9 +197,9 @@ def retry(
     json: JsonOption = False,
 ) -> None:
     """Go on from a failed run's failed call, or replay a blocked run again. Or many."""
-    _check_one_or_many(run, expect, status, workflow)
+    _check_one_or_many(run, expect, status, workflow, label)
     if run is None:
-        client, plan = _plan("retry", store, select(tenant, status, workflow))
+        client, plan = _plan("retry", store, select(tenant, status, workflow, label))
         perform(client, "retry", plan, Consent(yes, expect, by, json))
         return
     target = open_target(run, store, tenant)

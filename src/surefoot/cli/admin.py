@@ -14,13 +14,26 @@ from surefoot.admin.formats.cloudevents import KeptHead
 from surefoot.admin.pruning import USUAL_DAYS, Decision, Pruner
 from surefoot.admin.verifying import Finding, Verification
 from surefoot.api.client import Client
-from surefoot.cli.common import JsonOption, StoreOption, TenantOption, console, open_client, plain, print_json, warn
+from surefoot.cli.common import (
+    JsonOption,
+    LabelOption,
+    StatusOption,
+    StoreOption,
+    TenantOption,
+    WorkflowOption,
+    console,
+    open_client,
+    plain,
+    print_json,
+    select,
+    warn,
+)
 from surefoot.cli.meter import Meter
 from surefoot.cli.transfer import AnyTenantOption, NamesArgument, opened
 from surefoot.cli.words import counted
 from surefoot.core.chain import Key, Link
 from surefoot.core.errors import Blocked, Invalid, NotFound, StoreDamaged, StoreError
-from surefoot.store.contract import Store
+from surefoot.store.contract import Query, Store
 
 _UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_LISTED = 20
@@ -145,6 +158,9 @@ def prune(
             "--history", help="Prune only events behind a checkpoint (forgetting their ids), and earlier generations."
         ),
     ] = False,
+    status: StatusOption = None,
+    workflow: WorkflowOption = None,
+    label: LabelOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     store: StoreOption = None,
     tenant: TenantOption = "default",
@@ -155,11 +171,15 @@ def prune(
     age = None if older_than is None else parse_age(older_than)
     if names and all_tenants:
         raise Invalid("A NAME belongs to one tenant. Use --tenant instead of --all-tenants.")
+    if (names or history) and (status or workflow is not None or label):
+        raise Invalid("--label, --workflow and --status select runs, so they go with neither a NAME nor --history.")
+    chosen = select(None if all_tenants else tenant, status, workflow, label)
+    query = Query(chosen.tenant, workflow=chosen.workflow, labels=chosen.labels, statuses=chosen.statuses)
     engine = open_client(store, tenant).place.engine
     with Meter("Checked") as meter:
         pruner = Pruner(engine, age, by_name=bool(names), history=history, dry_run=dry_run, progress=meter)
         named = pruner.these(tenant, names) if names else []
-        report = _tally(named or pruner.everything(None if all_tenants else tenant))
+        report = _tally(named or pruner.everything(query))
     if report["events"] and not dry_run:
         _erase_leftovers(engine.store)
     if as_json:

@@ -16,7 +16,8 @@ from surefoot.cli.common import agrees, console, plain, print_json
 from surefoot.core.errors import Conflict, Invalid, StoreError
 
 SomeRunArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="The run's id. Or select many with --workflow and --status.")
+    str | None,
+    typer.Argument(metavar="[RUN]", help="The run's id. Or select many with --label, --workflow and --status."),
 ]
 YesOption = Annotated[bool, typer.Option("--yes", help="Act on many runs, or after a warning, without asking.")]
 ExpectOption = Annotated[

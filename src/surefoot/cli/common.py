@@ -13,6 +13,7 @@ from surefoot.api.app import App
 from surefoot.api.client import Client
 from surefoot.api.describe import parse_statuses
 from surefoot.api.selection import Selection
+from surefoot.core import labels
 
 StoreOption = Annotated[
     str | None,
@@ -27,6 +28,9 @@ StatusOption = Annotated[
     list[str] | None, typer.Option("--status", metavar="STATUS", help="Only runs in these, separated by commas.")
 ]
 WorkflowOption = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only runs of this workflow.")]
+LabelOption = Annotated[
+    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Only runs with this label. Repeatable.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -48,10 +52,10 @@ def open_client(store: str | None, tenant: str, *, create: bool = False) -> Clie
     return Client(App(store, tenant=tenant)._place()).open(create=create)
 
 
-def select(tenant: str | None, status: list[str] | None, workflow: str | None) -> Selection:
+def select(tenant: str | None, status: list[str] | None, workflow: str | None, label: list[str] | None) -> Selection:
     """The runs that the options shared by `runs` and the actions name."""
     names = [name.strip().lower() for each in status or () for name in each.split(",")]
-    return Selection(tenant, parse_statuses(names or None), workflow=workflow)
+    return Selection(tenant, parse_statuses(names or None), workflow=workflow, labels=labels.parse(label or []))
 
 
 def agrees(question: str) -> bool:

@@ -11,6 +11,7 @@ from surefoot.api import describe, overview
 from surefoot.api.client import Client
 from surefoot.cli import words
 from surefoot.cli.common import plain
+from surefoot.core import labels
 from surefoot.core.status import BY_URGENCY, urgency
 from surefoot.store.contract import Query, Reader
 
@@ -39,7 +40,9 @@ def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Iterator
     for head, summary in runs:
         cells = [plain(head.key.tenant), plain(head.key.name, "bold" * summary.attention), plain(summary.workflow)]
         cells += [words.status_text(summary.status), Text(f"{words.span(now - summary.changed)} ago", "dim")]
-        rows.append([*cells, plain(summary.reason, "" if summary.attention else "dim")])
+        tags = labels.as_words(labels.from_text(summary.labels))
+        reason = plain(summary.reason, "" if summary.attention else "dim")
+        rows.append([*cells, Text("  ").join(each for each in (reason, plain(tags, "dim cyan")) if each)])
     rows = [row if tenants else row[1:] for row in rows]
     widths = [min(max(cell_len(cell.plain) for cell in column), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -66,7 +69,8 @@ def about_other_tenants(totals: Counter[str], tenant: str) -> list[Text]:
 
 
 def about_workers(reader: Reader, client: Client, tenant: str | None) -> list[Text]:
-    return list(map(line, [*overview.workers(reader, client), *overview.backlog(reader, client, tenant)]))
+    queues = overview.limits(reader, tenant, only_busy=True)
+    return list(map(line, [*overview.workers(reader, client), *overview.backlog(reader, client, tenant), *queues]))
 
 
 def line(said: overview.Line) -> Text:

@@ -11,6 +11,7 @@ from surefoot.cli import listing, live
 from surefoot.cli.common import (
     AllTenantsOption,
     JsonOption,
+    LabelOption,
     RunArgument,
     StatusOption,
     StoreOption,
@@ -34,6 +35,7 @@ _ROWS = 50
 def runs(
     status: StatusOption = None,
     workflow: WorkflowOption = None,
+    label: LabelOption = None,
     key: Annotated[
         str | None, typer.Option("--key", metavar="KEY", help="Only the run that sent the effect with this key.")
     ] = None,
@@ -50,7 +52,9 @@ def runs(
     json: JsonOption = False,
 ) -> None:
     """List runs, with those that need a person first."""
-    selection = replace(select(None if all_tenants else tenant, status, workflow), prefix=prefix or None, key=key)
+    selection = replace(
+        select(None if all_tenants else tenant, status, workflow, label), prefix=prefix or None, key=key
+    )
     most = (None if json else _ROWS) if limit is None else limit or None
     client = open_client(store, tenant)
     query = client.read(lambda reader: selection.query(reader, client))
@@ -63,7 +67,7 @@ def runs(
         return
 
     totals = client.read(listing.totals)
-    is_filtered = bool(status or prefix or workflow or key)
+    is_filtered = bool(status or prefix or workflow or key or label)
     where = "" if all_tenants else f" in tenant {tenant!r}"
     lines = [plain(f"No runs{' match' * is_filtered}{where}.")]
     if shown:

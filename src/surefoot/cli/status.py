@@ -30,7 +30,7 @@ def status(
     tenant: TenantOption = "default",
     json: JsonOption = False,
 ) -> None:
-    """Show the counts, what needs a person and why, the workers, and the last day."""
+    """Show the counts, what needs a person and why, the workers, the limits, and the last day."""
     client = open_client(store, tenant)
     seen = client.read(lambda reader: overview.read(reader, client, None if all_tenants else tenant))
     if json:
@@ -50,6 +50,8 @@ def _lines(seen: Overview) -> Iterator[Text]:
         yield Text(f"  And {words.counted(seen.more_causes, 'more cause')}; `surefoot runs` lists the runs.", "dim")
     yield Text("\nWorkers" if seen.workers else "\nNo worker is running.", "bold")
     yield from (Text("  ") + listing.line(each) for each in seen.workers + seen.backlog)
+    yield from [Text("\nLimits", "bold")] if seen.limits else ()
+    yield from (Text("  ") + listing.line(each) for each in seen.limits)
     yield from _chart(seen.chart)
 
 

@@ -10,7 +10,7 @@ from surefoot.api.run_tree import RunTree
 from surefoot.cli import advice, words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
-from surefoot.core import report, run_timeout, timeline
+from surefoot.core import labels, permits, report, run_timeout, timeline
 from surefoot.core.limits import shorten
 from surefoot.core.run import Call, Run
 from surefoot.core.status import pulse_of
@@ -71,6 +71,15 @@ class Printer:
             yield plain(f"This is its generation {run.generation:,}. The earlier ones are not shown.", "dim")
         if (times_out := run_timeout.due(run)) is not None:
             yield plain(f"Its timeout cancels it at {words.moment(times_out)}.", "dim")
+        if run.start.labels:
+            yield plain(f"Labels: {labels.as_words(run.start.labels)}", "dim")
+        if run.start.priority:
+            yield plain(f"Priority: {run.start.priority}", "dim")
+        if run.uses:
+            verb = "Holds" if permits.is_admitted(run) else "Is under"
+            yield plain(
+                f"{verb} the {'limits' if run.uses[1:] else 'limit'} {', '.join(map(permits.named, run.uses))}.", "dim"
+            )
         if run.owner:
             beat = words.span(seen.store_now - seen.head.heartbeat)
             yield plain(f"Held by {words.process(run.owner)}. Its last heartbeat was {beat} ago.", "dim")
@@ -121,6 +130,8 @@ class Printer:
     def _details(self, seen: RunView, run: Run, call: Call) -> Iterator[str]:
         if call.child:
             yield f"as run {call.child.id!r}"
+        if permits.wait_of(run, call.number):
+            yield permits.reason(run, run.permits[call.number])
         if call.answer:
             yield f"answered by {call.answer.event.by} at {words.moment(call.answer.time)}"
         if len(call.attempts) > 1 or any(each.gave_up or each.state == "unknown" for each in call.attempts):

@@ -218,6 +218,11 @@ class Arguments:
             named = named | whole
         self._named = named if self._is_flat or stored is not None else self._copy(named)
 
+    @property
+    def named(self) -> Named:
+        """For reading only."""
+        return self._named | self.unstored
+
     def fingerprint(self, rules: int) -> str:
         if rules == 1:
             # Where those rules refused the arguments, no run holds a fingerprint of them, and any will do.

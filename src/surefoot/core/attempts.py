@@ -43,7 +43,8 @@ class Attempts:
         own, ref, is_effect = self._own, AttemptRef(ticket.number, number), ticket.site.kind == "effect"
         progress = Progress(own.monotonic, own.monotonic, is_effect, may_retry)
         holds_workflow = ticket.caller is Caller.OWN_THREAD and not policy.gives_up
-        self.running[ref] = _Running(ref, ticket.site, policy, progress, own.now, is_effect, holds_workflow)
+        is_logged = is_effect or bool(ticket.spec.uses)
+        self.running[ref] = _Running(ref, ticket.site, policy, progress, own.now, is_logged, holds_workflow)
         self._outbox.send(StartBody(ticket, ref, key, arguments))
 
     def ended(self, ref: AttemptRef, event: events.Returned | events.Raised) -> None:

@@ -34,6 +34,26 @@ class Site(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     threaded: bool = False  # made in a thread that the workflow started, so in no fixed order
 
 
+class Use(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """A limit, and the key under which a run or a call uses it."""
+
+    name: str
+    key: str | None = None
+    concurrency: int | None = None
+    rate: int | None = None
+    per: float = 1.0
+    max_unknown: int | None = None
+
+
+class Seat(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One of a limit's `concurrency` places. A borrower has its lender's token, and a greater depth."""
+
+    name: str
+    key: str | None
+    token: str
+    depth: int
+
+
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
     pass
 
@@ -58,6 +78,7 @@ class Started(Event, kw_only=True):
     labels: dict[str, str] = {}
     priority: int = 0
     timeout: float | None = None
+    holders: list[str] = []  # the runs and calls around it that may lend it a seat, the nearest last
     trace: dict[str, str] | None = None  # its caller's tracing context, so that its spans are one trace in any process
 
 
@@ -314,6 +335,42 @@ class Continued(Event, kw_only=True):
     waits: list[str] = []  # the names of the latest
     approvals: list[str] = []  # those of them that were approvals
     findings: list[str] = []
+    uses: tuple[Use, ...] = ()  # the limits that have admitted the run
+    seats: tuple[Seat, ...] = ()
+
+
+# Limits. `call` is 0 where it is the run itself that asks.
+
+
+class Postponed(CallEvent):
+    """Puts a call on record that waits for a limit before its first attempt."""
+
+
+class Queued(Event, kw_only=True):
+    call: int = 0
+    attempt: int = 0
+    uses: tuple[Use, ...]
+    on: int  # which of its needs has no room
+    position: int  # in the queue for that
+    seats: tuple[Seat, ...] = ()  # kept for it meanwhile
+    lender: str = ""  # the holder whose seat it could borrow
+    why: str = ""
+
+
+class Invited(Event, kw_only=True):
+    """There is room, so it should ask again."""
+
+    call: int = 0
+    at: float = 0.0  # from when, if not at once
+    seat: Seat | None = None
+
+
+class Admitted(Event, kw_only=True):
+    call: int = 0
+    attempt: int = 0
+    uses: tuple[Use, ...]
+    seats: tuple[Seat, ...] = ()
+    at: float  # on the store's clock, by which rates are counted
 
 
 TYPE_NAMES: dict[type[Event], str] = {
@@ -352,6 +409,10 @@ TYPE_NAMES: dict[type[Event], str] = {
     Watched: "run.watched",
     Told: "run.told",
     Nudged: "run.nudged",
+    Postponed: "run.postponed",
+    Queued: "run.queued",
+    Invited: "run.invited",
+    Admitted: "run.admitted",
 }
 _DECODERS: dict[str, Any] = {name: msgspec.json.Decoder(kind).decode for kind, name in TYPE_NAMES.items()}
 _encode = msgspec.json.Encoder().encode

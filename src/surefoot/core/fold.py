@@ -9,13 +9,14 @@ from typing import Any
 
 from msgspec import Raw, structs
 
-from surefoot.core import codec, errors, events, failures, generations
+from surefoot.core import codec, errors, events, failures, generations, permits
 from surefoot.core.chain import Inconsistent
 from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
 from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn, is_approval
 
 _NULL = Raw(codec.NULL)
 _QUIET = frozenset((events.Intent, events.Noted, events.Began, events.Fired))
+_ASKING = frozenset((events.Queued, events.Invited, events.Admitted))
 
 
 def begin(ref: RunRef, event: Event, time: float) -> Run:
@@ -34,6 +35,8 @@ def apply(run: Run, event: Event, time: float) -> None:
         run.latest = time
     if not isinstance(event, CallEvent):
         _RUN_RULES[type(event)](run, event, time)
+        if run.permits:
+            permits.refresh(run, run.calls.get(getattr(event, "call", 0)) if type(event) in _ASKING else None)
         return
     call = run.edit(event.call)
     if call is None:
@@ -42,6 +45,8 @@ def apply(run: Run, event: Event, time: float) -> None:
         call = run.calls[event.call] = Call(event.call, event.site, run.revision, time)
     _CALL_RULES[type(event)](run, call, event, time)
     _reindex(run, call)
+    if run.permits:
+        permits.refresh(run, call)
 
 
 def is_quiet(run: Run, event: Event) -> bool:
@@ -52,6 +57,8 @@ def is_quiet(run: Run, event: Event) -> bool:
         if event.problem or (call is not None and call.outcome is not None):  # type: ignore[attr-defined]
             return False
     elif kind not in _QUIET:
+        return False
+    if run.permits and len(run.permits) > (permits.WHOLE_RUN in run.permits):
         return False
     return run.owner is not None and not (run.troubled or run.waits or run.start.once or run.cancelled_at is not None)
 
@@ -424,6 +431,17 @@ def _nudged(run: Run, event: events.Nudged, time: float) -> None:
     _stop_awaiting(run, [event.child])
 
 
+def _asking(run: Run, event: events.Queued | events.Invited | events.Admitted, time: float) -> None:
+    if event.call and event.call not in run.calls:
+        raise Inconsistent(f"call {event.call} was never made")
+    if isinstance(event, events.Invited):
+        if permits.wait_of(run, event.call) is None:
+            raise Inconsistent("it was invited by a limit that it was not waiting for")
+    elif event.call == permits.WHOLE_RUN:
+        run.uses = event.uses
+    run.permits[event.call] = permits.after(run.permits.get(event.call), event, time, run.fence)
+
+
 def _started_again(run: Run, event: events.Started, time: float) -> None:
     raise Inconsistent("a run starts only once")
 
@@ -445,6 +463,7 @@ _CALL_RULES: dict[type[Event], Callable[[Run, Call, Any, float], None]] = {
     events.Waiting: _waiting,
     events.Woke: _woke,
     events.Called: _called,
+    events.Postponed: lambda run, call, event, time: setattr(call, "is_postponed", True),
 }
 _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Started: _started_again,
@@ -466,4 +485,7 @@ _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Watched: lambda run, event, time: run.watchers.update({event.by: event}),
     events.Told: _told,
     events.Nudged: _nudged,
+    events.Queued: _asking,
+    events.Invited: _asking,
+    events.Admitted: _asking,
 }

@@ -17,7 +17,8 @@ from surefoot.core import checkpoint, codec, events
 from surefoot.core.chain import Inconsistent, Key, Link, checksum
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.events import Continued, Event, KeptReceipt, KeptSignal, RunRef, Started
-from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, is_approval
+from surefoot.core.permits import WHOLE_RUN
+from surefoot.core.run import Attempt, Call, Outcome, Permit, Run, Signal, is_approval
 
 SIGNAL_IDS = "signal ids"  # the checkpoint that keeps those of pruned generations
 _MOST_NAMES = 200
@@ -52,6 +53,8 @@ def complete(run: Run, requested: Continued, children: Sequence[RunRef]) -> Cont
         waits=names,
         approvals=[name for name in names if name in run.approvals],
         findings=run.findings,
+        uses=run.uses,
+        seats=run.permits[WHOLE_RUN].seats if WHOLE_RUN in run.permits else (),
     )
 
 
@@ -76,6 +79,8 @@ def begin(ref: RunRef, event: Continued, time: float) -> Run:
         earlier_waits=list(event.waits),
         approvals=set(event.approvals),
         findings=list(event.findings),
+        uses=event.uses,
+        permits={WHOLE_RUN: Permit(event.uses, 0, event.seats, None, False)} if event.uses else {},
     )
 
 

@@ -51,6 +51,10 @@ def check_priority(value: object) -> int:
     return int(value)
 
 
+def as_words(labels: Mapping[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
+
+
 def as_text(labels: Mapping[str, str]) -> str:
     return msgspec.json.encode(labels, order="sorted").decode() if labels else ""
 

@@ -27,12 +27,17 @@ class CallSpec:
     preview = ""
     by_name = False  # a step that may be answered by a recorded one with other arguments
     policy: Policy | None = None  # a step or an effect with a body
+    uses: tuple[events.Use, ...] = ()  # its limits
     intent: events.Intent  # an effect's, less what the machine fills in
     waiting: events.Waiting  # likewise for a wait or a sleep
     seconds: float | None = None  # how long that may last
     child: RunRef | None = None  # the run whose result it waits for
     note: Raw = ABSENT  # a note's fresh value
     unnoted: Raw = ABSENT  # its value where the history passed this point without one
+
+    def admission(self, start: events.Intent | events.Began) -> Any:
+        """A job that records the start of an attempt if its limits have room, and otherwise queues the call."""
+        raise NotImplementedError
 
 
 class Caller(enum.Enum):

@@ -1,7 +1,8 @@
 """The calls of one run that have no outcome yet, and the next thing to do about each.
 
 An open call is always in one of three states. It is busy: a write, a body or a `Perform` will come back to it. It is
-held: something about the whole run keeps calls from starting. Or it is resting: until a time, a signal or a child.
+held: something about the whole run keeps calls from starting. Or it is resting: until a time, a signal, a child or
+room in a limit.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from surefoot.core import events, failures, moves
+from surefoot.core import events, failures, moves, permits
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.errors import NotApplied
@@ -50,6 +51,9 @@ class OpenCalls:
         if (call := self.open.get(append.call)) is not None:
             if not is_permitted and append.renews_from is None:
                 call.intended = 0
+            elif append.job is not None and call.intended:  # it asked its limits, and may have been queued
+                recorded = self._own.run.calls.get(append.call)
+                call.intended = call.intended if recorded and len(recorded.attempts) == call.intended else 0
             self._advance(call)
 
     def performed(self, done: Performed) -> None:
@@ -67,8 +71,10 @@ class OpenCalls:
     def hear(self, news: Iterable[Event]) -> None:
         """Look again at the calls that these events concern."""
         for event in news:
-            if isinstance(event, CallEvent):
+            if isinstance(event, CallEvent | events.Invited):
                 self.revisit([event.call])
+            elif type(event) is events.Blocked:
+                self.revisit_all()
             elif type(event) is events.Nudged:
                 self.revisit(self._on_child.pop(event.child, ()))
             if type(event) is events.Signalled or type(event) is events.Detached:
@@ -160,7 +166,9 @@ class OpenCalls:
     def _advance_work(self, open: _Open, call: Call | None, policy: Policy) -> None:
         own, ticket = self._own, open.ticket
         move = moves.next_move(own.run, call, policy, own.now)
-        if move is Move.START and not moves.may_start(own.run):
+        if call is not None and not (call.awaited or call.attempts) and (ticket.spec.uses or call.is_postponed):
+            self._close(ticket)  # its await was cancelled before a limit let it start
+        elif move is Move.START and not moves.may_start(own.run):
             self._hold(ticket)
         elif move is Move.START or move is Move.RESEND:
             self._start(open, call, policy)
@@ -192,22 +200,40 @@ class OpenCalls:
         number = len(call.attempts) + 1 if call else 1
         if ticket.site.kind == "effect":
             intent, is_first = ticket.spec.intent, number == 1
+            intent = structs.replace(
+                intent,
+                call=ticket.number,
+                site=None if call else ticket.site,
+                attempt=number,
+                key=moves.next_key(own.run, call, ticket.site),
+                arguments=intent.arguments if is_first else ABSENT,
+                schema=intent.schema if is_first else ABSENT,
+            )
+            if ticket.spec.uses:
+                return self._ask_limits(open, intent)
             open.intended = number
-            self._write(
-                structs.replace(
-                    intent,
-                    call=ticket.number,
-                    site=None if call else ticket.site,
-                    attempt=number,
-                    key=moves.next_key(own.run, call, ticket.site),
-                    arguments=intent.arguments if is_first else ABSENT,
-                    schema=intent.schema if is_first else ABSENT,
-                )
+            self._write(intent)
+        elif ticket.spec.uses:
+            site = None if call else ticket.site
+            self._ask_limits(
+                open, events.Began(ticket.number, site, attempt=number, at=own.now, deadline=policy.deadline)
             )
         elif own.monotonic >= own.lease_until:
             self._outbox.write(Append(call=ticket.number, renews_from=own.monotonic))
         else:
             self._attempts.start(ticket, policy, number, _may_retry_stall(call), "", ABSENT)
+
+    def _ask_limits(self, open: _Open, start: events.Intent | events.Began) -> None:
+        own, ticket = self._own, open.ticket
+        wait = permits.wait_of(own.run, ticket.number)
+        if own.run.blocked:  # its wait would have been a deadlock
+            own.begin_stop(StopRun(Stop.BLOCKED))
+            self._close(ticket)
+        elif wait is not None and (wait.invited is None or wait.invited > own.now):
+            self._rest(ticket, wait.invited or math.inf)
+        else:
+            open.intended = start.attempt
+            self._outbox.write(Append(call=ticket.number, job=ticket.spec.admission(start)))
 
     def _send(self, open: _Open, call: Call, policy: Policy) -> None:
         """The intent is synced, but its commit may have been held up. So every condition is checked again."""
@@ -217,8 +243,14 @@ class OpenCalls:
             self._outbox.write(Append(call=ticket.number, renews_from=own.monotonic))
             return
         open.intended = 0
-        if is_wanted and own.run.cancelled_at is None and moves.may_send(own.run, call, policy, own.now):
-            assert call.intent is not None
+        if ticket.site.kind == "step" and self._is_wanted(ticket, call):
+            self._attempts.start(ticket, policy, number, _may_retry_stall(call), "", ABSENT)
+        elif (
+            is_wanted
+            and call.intent
+            and own.run.cancelled_at is None
+            and moves.may_send(own.run, call, policy, own.now)
+        ):
             may_retry = _may_retry_stall(call)
             self._attempts.start(ticket, policy, number, may_retry, call.intent.key, own.run.arguments_of(call))
         else:

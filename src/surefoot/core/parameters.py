@@ -67,13 +67,21 @@ class Parameters:
             return taker
         raise Invalid(f"{self.name} no longer has the parameter {name!r}")
 
-    def check_takes_some(self, make_id: Callable[..., str]) -> None:
-        wanted = hints.signature(make_id).parameters.values()
+    def check_takes_some(self, function: Callable[..., object], what: str = "id= function") -> None:
+        wanted = hints.signature(function).parameters.values()
         unknown = [
             each.name for each in wanted if each.default is each.empty and _lacks(each, self.signature.parameters)
         ]
         if unknown and not self._extra:
-            raise Invalid(f"The id= function takes {unknown[0]!r}, but {self.name} has only: {', '.join(self._names)}.")
+            raise Invalid(f"The {what} takes {unknown[0]!r}, but {self.name} has only: {', '.join(self._names)}.")
+
+    def call_with_some(self, function: Callable[..., Any], named: Named) -> Any:
+        """Pass it those of the arguments that it takes, by name."""
+        wanted = hints.signature(function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        return function(
+            **{name: value for name, value in self.with_defaults(named).items() if takes_all or name in wanted}
+        )
 
     def with_defaults(self, named: Named) -> Named:
         return named | {name: value for name, value in self.defaults.items() if name not in named}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from surefoot.core import codec, commands, labels, run_timeout
+from surefoot.core import codec, commands, labels, permits, run_timeout
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
@@ -94,6 +94,7 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "times_out": run_timeout.due(run),
         "fence": run.fence,
         "findings": run.findings,
+        "limits": [{"name": use.name, "key": use.key, "held": permits.is_admitted(run)} for use in run.uses],
         "next_try": next_try(run),
         "stuck_on": [_ref(child) for child, saw in run.awaiting.items() if saw != Status.WAITING],
         "pending": [_pending(each) for each in pending(run)],
@@ -131,7 +132,7 @@ def call_state(run: Run, call: Call, pulse: Pulse | None, now: float) -> str:
         return "needs_result" if call.problem else "unknown"
     if run.end or run.cancelled_at is not None or not (call.awaited or call.outlives_await):
         return "abandoned"
-    return "waiting" if call.waiting or call.child else "unfinished"
+    return "waiting" if call.waiting or call.child or permits.wait_of(run, call.number) else "unfinished"
 
 
 def lookup_answer(call: Call) -> str | None:
@@ -163,6 +164,8 @@ def _call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, An
         described["settlements"] = [
             {"outcome": e.outcome, "by": e.by or "lookup", "note": e.note} for e in call.settlements
         ]
+    if permits.wait_of(run, call.number):
+        described["waits"] = permits.reason(run, run.permits[call.number])
     if call.asked:
         described["lookup"] = lookup_answer(call)
     if call.waiting:

@@ -13,10 +13,12 @@ from surefoot.core.events import (
     Blocked,
     Intent,
     RunRef,
+    Seat,
     Settled,
     Signalled,
     Site,
     Started,
+    Use,
     Waiting,
     Watched,
 )
@@ -79,6 +81,7 @@ class Call(Struct, eq=False, gc=False):
     awaited: bool = True
     detaches: int = 0
     round_start: int = 0  # attempts before this index came before the last retry by a person, and no longer count
+    is_postponed: bool = False  # it was first made to wait for a limit
     # An effect
     intent: Intent | None = None  # the first under the current key
     key_start: int = 0  # attempts before this index were sent under earlier keys
@@ -102,12 +105,35 @@ class Call(Struct, eq=False, gc=False):
 
     @property
     def outlives_await(self) -> bool:
-        """Whether the call runs on when its await is cancelled."""
-        return outlives_await(self.site.kind)
+        """Whether the call runs on when its await is cancelled. One that a limit has held back all along does not."""
+        return outlives_await(self.site.kind) and not (self.is_postponed and not self.attempts)
 
 
 def outlives_await(kind: str) -> bool:
     return kind in ("effect", "child")
+
+
+class Wait(Struct, frozen=True, gc=False):
+    """A place in a limit's queue."""
+
+    on: int
+    position: int
+    lender: str
+    why: str
+    invited: float | None = None  # from when it may ask again; 0 for at once
+    lapses: float | None = None
+    fence: int = 0  # the run's, when it was invited
+
+
+class Permit(Struct, frozen=True, gc=False):
+    """What a run or a call has of its limits. It has been admitted, unless it has a `wait`."""
+
+    uses: tuple[Use, ...]
+    attempt: int
+    seats: tuple[Seat, ...]
+    wait: Wait | None
+    is_unknown: bool  # it counts towards `max_unknown`
+    is_cancelled: bool = False
 
 
 class Signal(NamedTuple):
@@ -156,6 +182,8 @@ class Run(Struct, eq=False):
     signal_ids: set[str] = set()
     approvals: set[str] = set()  # the names of those asked for
     findings: list[str] = []  # duplicates and contradictions shown by late results
+    uses: tuple[Use, ...] = ()  # the workflow's own limits
+    permits: dict[int, Permit] = {}  # by call, and 0 for the run's own
     # Calls by what they need, so that no question about the run has to scan them all.
     in_flight: dict[int, Call] = {}
     troubled: dict[int, Call] = {}  # unknown, stalled, retrying or lacking a result

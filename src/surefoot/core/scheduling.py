@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from surefoot.core import commands, events, run_timeout
+from surefoot.core import commands, events, permits, run_timeout
 from surefoot.core.events import Event
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, STUCK, Status, status_of, summarize
@@ -16,7 +16,7 @@ _TRIES_APART = 2
 class Next(enum.Enum):
     CREATE = enum.auto()
     CLAIM = enum.auto()
-    WAIT = enum.auto()  # for its owner
+    WAIT = enum.auto()  # for its owner, or for a limit
     LEAVE = enum.auto()  # it has ended, or cannot go on yet
 
 
@@ -43,7 +43,9 @@ def next_step(run: Run, claimant: Claimant, is_owner_lost: bool, now: float) -> 
         return Next.WAIT if claimant.is_resident and status not in ENDED and status not in STUCK else Next.LEAVE
     if run_timeout.is_over(run, now):  # the claim's transaction cancels it
         return Next.CLAIM
-    return Next.CLAIM if _is_fresh_try(run, claimant) or can_advance(run, claimant, now) else Next.LEAVE
+    if _is_fresh_try(run, claimant) or can_advance(run, claimant, now):
+        return Next.CLAIM
+    return Next.WAIT if claimant.is_resident and permits.wait_of(run, permits.WHOLE_RUN) else Next.LEAVE
 
 
 def before_claim(run: Run, claimant: Claimant) -> list[Event]:
@@ -58,6 +60,8 @@ def before_claim(run: Run, claimant: Claimant) -> list[Event]:
 def can_advance(run: Run, claimant: Claimant, now: float) -> bool:
     if not (claimant.has_arguments or run.start.portable):
         return False
+    if run.permits and permits.wait_of(run, permits.WHOLE_RUN):
+        return (invited := permits.due(run)) is not None and invited <= now
     status = status_of(run)
     if status is Status.UNKNOWN and not run.blocked:
         is_due = not run.parked or (run.recheck_at is not None and run.recheck_at <= now)

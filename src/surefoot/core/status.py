@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from surefoot.core import labels, run_timeout
+from surefoot.core import labels, permits, run_timeout
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Call, Run
 
@@ -99,6 +99,8 @@ def nudged(summary: Summary, is_portable: bool, now: float) -> Summary | None:
     """The listing of a run once a child has nudged it, or None if only its history can tell."""
     if summary.status in (Status.QUEUED, Status.RUNNING, Status.STALLED):
         return summary._replace(changed=now)
+    if summary.reason.startswith(permits.FOR_A_LIMIT):
+        return None
     has_findings = "; " in summary.reason
     if summary.status == Status.WAITING and summary.owner is None and is_portable and not has_findings:
         return summary._replace(status=Status.QUEUED.value, reason="", attention=False, due=0.0, changed=now)
@@ -130,7 +132,8 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
 
 def _is_pausing(run: Run) -> bool:
     """Its owner released it until a resend or a lookup is due."""
-    return run.released == "waiting" and run.wakes_at is not None and run.cancelled_at is None
+    has_time = run.wakes_at is not None or any(permits.wait_of(run, call.number) for call in run.unknown_calls())
+    return run.released == "waiting" and has_time and run.cancelled_at is None
 
 
 def why_blocked(run: Run) -> str:
@@ -159,18 +162,22 @@ def _judge_owned(run: Run) -> tuple[Status, str, bool]:
             return Status.RUNNING, f"settling {named(call)}", True
         if call.attempts[-1].state in ("failed", "not_applied") or len(call.attempts) > 1:
             return Status.RUNNING, f"retrying {named(call)}", True
-    if run.waits and not run.in_flight and not _has_answer(run):
+    if (run.waits or (run.permits and permits.is_waiting(run))) and not run.in_flight and not _has_answer(run):
         return _waiting(run)
     return Status.RUNNING, "", False
 
 
 def _judge_unowned(run: Run) -> tuple[Status, str, bool]:
+    if run.permits and permits.wait_of(run, permits.WHOLE_RUN) and permits.due(run) != 0:
+        return Status.WAITING, permits.reason(run), False
     if run.released == "waiting" and not run.woken and not _has_answer(run):
         return _waiting(run)
     return Status.QUEUED, "" if run.start.portable else "only its caller can resume it: call it again", False
 
 
 def _has_answer(run: Run) -> bool:
+    if run.permits and permits.due(run) == 0:
+        return True
     return bool(run.inbox) and any(run.signal_for(call) for call in run.waits.values())
 
 
@@ -178,6 +185,8 @@ def _waiting(run: Run) -> tuple[Status, str, bool]:
     names = [repr(call.site.name) for call in run.waits.values() if call.site.kind == "wait"]
     if names:
         return Status.WAITING, f"for {', '.join(names[:3])}{'…' if names[3:] else ''}", True
+    if reason := permits.reason(run):
+        return Status.WAITING, reason, bool(run.troubled)
     for call in run.troubled.values():
         return Status.WAITING, f"to {'settle' if call.is_unknown else 'retry'} {named(call)}", True
     return Status.WAITING, next((f"for run {child.id!r}" for child in run.awaiting), "asleep"), False
@@ -185,7 +194,9 @@ def _waiting(run: Run) -> tuple[Status, str, bool]:
 
 def _due(run: Run, status: Status) -> float | None:
     if status is Status.WAITING:
-        times = [run.wakes_at, *(call.waiting.until for call in run.waits.values() if call.waiting)]
+        if permits.wait_of(run, permits.WHOLE_RUN):
+            return permits.due(run)
+        times = [run.wakes_at, permits.due(run), *(call.waiting.until for call in run.waits.values() if call.waiting)]
         return min(filter(None, times), default=None)
     if status is Status.UNKNOWN and not run.blocked and run.unknown_calls():
         return run.recheck_at if run.parked else 0.0

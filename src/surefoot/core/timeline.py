@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from surefoot.core import events, words
+from surefoot.core import events, permits, words
 from surefoot.core.events import CallEvent, Event
 from surefoot.core.limits import shorten
 from surefoot.core.run import Attempt, Run
@@ -52,6 +52,10 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Woke: ("The wait ended: {it}", "", "plain"),
     events.SetAside: ("The signal {name!r} was set aside", "{reason}", "warn"),
     events.Called: ("Child run called: {it}", "", "plain"),
+    events.Postponed: ("{it} has to wait", "", "plain"),
+    events.Queued: ("Waiting {wait}", "", "plain"),
+    events.Invited: ("A limit has room for it", "", "plain"),
+    events.Admitted: ("Admitted by its limits", "", "plain"),
     events.Awaiting: ("Waiting for another run", "which is {saw}", "plain"),
 }
 _ALWAYS_NOTABLE = {
@@ -125,6 +129,8 @@ def entry(run: Run, event: Event, time: float) -> Entry:
             fields |= {"outcome": _OUTCOMES[event.outcome], "by": event.by or "its lookup"}
         case events.Signalled() if fields["value"] == "null":
             detail = ""
+        case events.Queued():
+            fields["wait"] = permits.reason(run, run.permits.get(event.call))
         case events.SetAside():
             fields["name"] = run.set_aside[-1][0].event.name
         case events.Finished() if event.failure:

@@ -9,7 +9,7 @@ import msgspec
 
 from surefoot.api import describe, overview
 from surefoot.api.selection import EFFECT_KEY, Selection, count_by_status
-from surefoot.core import report
+from surefoot.core import labels, report
 from surefoot.core.status import BY_URGENCY, Status
 from surefoot.desk.source import Ask, Json, PageSize, Source
 from surefoot.store import is_url
@@ -23,6 +23,7 @@ class Filters(Ask):
     status: Status | None = None
     search: str = ""
     workflow: str | None = None
+    label: str | None = None  # KEY=VALUE
     cause: str | None = None
 
     def selection(self, source: Source) -> Selection:
@@ -33,6 +34,7 @@ class Filters(Ask):
             statuses=[self.status.value] if self.status else (),
             attention=self.attention,
             workflow=self.workflow,
+            labels=labels.parse([self.label] if self.label else []),
             text=None if key else text,
             key=key,
             cause=self.cause,

@@ -2,10 +2,11 @@
 
 import contextlib
 
-from surefoot.core import events, run_timeout, scheduling
+from surefoot.core import events, permits, run_timeout, scheduling
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Conflict, StoreError
-from surefoot.core.events import Event, RunRef
+from surefoot.core.events import Event, RunRef, Use
+from surefoot.core.limits import storable_text
 from surefoot.core.phases import Stop
 from surefoot.core.run import Run
 from surefoot.core.scheduling import Claimant, Next
@@ -29,6 +30,9 @@ def create(transaction: Transaction, key: Key, binding: Binding, store_id: str, 
         binding.check(draft.run)
     else:
         draft.record(binding.started(store_id, key, parent))
+        if binding.uses:
+            transaction.limiter.declare(binding.uses)
+            transaction.limiter.admit_run(draft, binding.uses, may_start=False)
     return draft
 
 
@@ -60,6 +64,7 @@ class _Claims:
         self._request = request
         self._is_first_look = True
         self._cached: Runner | None = None
+        self._uses: tuple[Use, ...] | events.Blocked = request.binding.uses if request.binding else ()
 
     def _begin(self) -> None:
         self._cached = self._engine.take_cached(self._request)
@@ -87,6 +92,8 @@ class _Claims:
             if step is Next.LEAVE:
                 return self._history
             if step is Next.WAIT:
+                if self._history.run.permits:
+                    engine.sweeper.sweep_soon()
                 revision = self._history.link.revision
                 await engine.watcher.changed(request.key, revision, _OWNER_CHECK_SECONDS, request.abandoned)
             elif (claim := await self._take(step)) is Next.LEAVE:
@@ -129,6 +136,8 @@ class _Claims:
     async def _take(self, step: Next) -> Claim | Next | None:
         """None if the store has changed, and needs another look."""
         engine, request = self._engine, self._request
+        if step is Next.CLAIM and (request.definition.limits or self._history.run.uses):
+            await self._prepare_to_ask(self._history.run)
         at = engine.system.monotonic()
         if step is Next.CREATE and request.definition.kind == "effect":
             # The run is created by its intent's commit, so that a lone effect costs two like any other.
@@ -142,6 +151,30 @@ class _Claims:
             self._history = draft.history
         return Claim(self._history, self._history.run, at, self._news) if outcome is Next.CLAIM else outcome
 
+    async def _prepare_to_ask(self, run: Run) -> None:
+        engine, definition = self._engine, self._request.definition
+        if (wait := permits.wait_of(run, permits.WHOLE_RUN)) and (wait.invited or 0) > engine.system.now():
+            await engine.pause((wait.invited or 0) - engine.system.now())
+        if definition.limits and not (run.uses or run.fence or run.start.once):  # it was queued by code without them
+            try:
+                self._uses = definition.limits.uses(self._request.arguments(run).named)
+            except Exception as error:
+                self._uses = events.Blocked(
+                    reason=storable_text(f"the key of its limit cannot be found: {error}", 2000)
+                )
+
+    def _is_admitted(self, transaction: Transaction, draft: Draft) -> bool:
+        """A run that began before its workflow had a limit goes on without one."""
+        run, limits = draft.run, self._request.definition.limits
+        uses = run.uses or (() if run.fence else self._uses)
+        if isinstance(uses, events.Blocked):
+            draft.record(uses)
+            return False
+        if not uses or run.cancelled_at is not None:
+            return True
+        transaction.limiter.declare(limits.numbers if limits else ())
+        return transaction.limiter.admit_run(draft, uses)
+
     def _opening(self) -> list[Event]:
         assert self._request.binding is not None
         started = self._request.binding.started(self._engine.store.id, self._request.key)
@@ -151,7 +184,11 @@ class _Claims:
         if transaction.writer.lock(self._request.key) is not None:  # it is left unread
             return None, None
         draft = transaction.lock_own(self._history)
-        draft.record(*self._opening())
+        started, claimed = self._opening()
+        draft.record(started)
+        if not self._is_admitted(transaction, draft):
+            return draft, None
+        draft.record(claimed)
         draft.hold(self._engine.settings.lease)
         return draft, Next.CLAIM
 
@@ -171,6 +208,8 @@ class _Claims:
         pool = None if request.is_resident else request.pool
         if pool is not None and scheduling.is_suspect(draft.run) and not pool.admit_suspect(request.key):
             return draft, Next.LEAVE
+        if not self._is_admitted(transaction, draft):
+            return draft, None
         draft.record(scheduling.claim(draft.run, engine.db.owner, claimant.has_lookup))
         draft.hold(engine.settings.lease)
         return draft, Next.CLAIM

@@ -50,6 +50,7 @@ class Database:
         self.is_open = False
         self.is_inherited = False  # across a fork
         self._snapshots = Snapshots()
+        self._declared: dict[str, events.Use] = {}  # the limits whose numbers this process has stored
         self._opening = threading.Lock()
         self._reads: list[None] = []  # one for each in progress; unlike a counter, it needs no lock
 
@@ -115,7 +116,9 @@ class Database:
         return scheduling.owner_lost(history.run, lapsed_for, self.system.is_dead(history.run.owner), self.system.now())
 
     def begin(self, writer: Writer) -> Transaction:
-        return Transaction(writer, self.system, self._snapshots, self.owner_lost, bool(self.settings.observers))
+        return Transaction(
+            writer, self.system, self._snapshots, self.owner_lost, bool(self.settings.observers), self._declared
+        )
 
     async def transact(self, job: Callable[[Transaction], T], key: Key | None = None) -> T:
         """Run a job on runs in the next commit. It locks `key` first."""
@@ -132,6 +135,7 @@ class Database:
 
     def announce(self, transaction: Transaction) -> None:
         """Call once it is synced."""
+        self._declared |= transaction.declares
         for key, draft in transaction.drafts.items():
             for finding in draft.new_findings:
                 log.warning("Run %r: %s", key.name, finding)

@@ -19,6 +19,7 @@ from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, 
 from surefoot.core.moves import Policy
 from surefoot.core.parameters import Parameters
 from surefoot.core.values import Values
+from surefoot.engine.limit import LimitOption, Limits
 
 ExceptionOption = type[BaseException] | Collection[type[BaseException]]
 
@@ -73,6 +74,7 @@ class Definition:
         make_id: Callable[..., str] | None = None,
         run_timeout: Duration | None = None,
         match: str = "arguments",
+        limit: LimitOption = None,
     ) -> None:
         self.binding_kind: object = type(fn) if isinstance(fn, staticmethod | classmethod) else None
         fn = getattr(fn, "__func__") if self.binding_kind else fn  # noqa: B009
@@ -112,6 +114,7 @@ class Definition:
         if make_id is not None:
             self.parameters.check_takes_some(make_id)
         self.make_id = make_id
+        self.limits = None if limit is None or limit in ([], ()) else Limits(limit, self.parameters)
         self._mutation_checks = 0
         self._is_ours = str(getattr(fn, "__module__", "")).startswith("surefoot.")
         self._result = f"the result of {self.name}"
@@ -216,10 +219,8 @@ class Definition:
 
     def id_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         assert self.make_id is not None
-        named = self.parameters.with_defaults(self.parameters.bind(args, kwargs))
-        wanted = hints.signature(self.make_id).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
-        return self.make_id(**{name: value for name, value in named.items() if takes_all or name in wanted})
+        id: str = self.parameters.call_with_some(self.make_id, self.parameters.bind(args, kwargs))
+        return id
 
 
 def _check_function(kind: str, fn: object) -> None:

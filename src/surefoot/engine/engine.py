@@ -8,6 +8,7 @@ import weakref
 from collections import OrderedDict
 
 from surefoot.core import messages as m
+from surefoot.core import permits
 from surefoot.core.chain import Key
 from surefoot.core.phases import Phase, Stop
 from surefoot.core.status import Status
@@ -18,6 +19,7 @@ from surefoot.engine.executors import Threads
 from surefoot.engine.flow import launch
 from surefoot.engine.request import Pool, Request
 from surefoot.engine.runner import Runner
+from surefoot.engine.sweeper import Sweeper
 from surefoot.engine.system import Pacer
 from surefoot.engine.transaction import reseed_stamps
 from surefoot.store.committer import Committer
@@ -35,6 +37,7 @@ class Engine:
         self.settings = settings
         self.system = system.current
         self.db = db = Database(address, settings, self.system)
+        self.sweeper = Sweeper(db)
         self.threads = Threads(self.system)
         self.open, self.has_store, self.close = db.open, db.has_store, db.close
         self.read, self.commit, self.submit, self.transact = db.read, db.commit, db.submit, db.transact
@@ -82,6 +85,8 @@ class Engine:
         runners, now, lease = self.runners(), self.system.monotonic(), self.settings.lease
         for runner in runners:
             runner.tick()
+            if runner.machine.run.permits and permits.is_waiting(runner.machine.run):
+                self.sweeper.sweep_soon()
         if not self._is_renewing and any(each.machine.lease_until - now <= lease * 2 / 3 for each in runners):
             self._is_renewing = True
             launch(self._renew([each for each in runners if each.machine.lease_until - now <= lease * 5 / 6], now))

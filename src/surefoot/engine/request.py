@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Raw
@@ -27,6 +27,8 @@ class Binding(NamedTuple):
     trace: dict[str, str] | None = None  # stored if the run is new, and no part of its identity
     labels: Labels = ()  # likewise
     priority: int = 0
+    holders: Sequence[str] = ()
+    uses: tuple[events.Use, ...] = ()  # a workflow's limits
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
         return events.Started(
@@ -41,6 +43,7 @@ class Binding(NamedTuple):
             labels=dict(self.labels),
             priority=self.priority,
             timeout=self.definition.run_timeout,
+            holders=list(self.holders),
             trace=self.trace,
         )
 

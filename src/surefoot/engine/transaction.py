@@ -2,16 +2,17 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from surefoot.core import chain, commands, events, generations, status, updates
 from surefoot.core.chain import Envelope, Key
 from surefoot.core.errors import Blocked, NewerRelease, NotFound
-from surefoot.core.events import Event, RunRef
-from surefoot.core.run import Run
+from surefoot.core.events import Event, RunRef, Use
+from surefoot.core.run import Permit, Run
 from surefoot.core.status import ENDED, status_of, summarize
 from surefoot.core.updates import Update
 from surefoot.engine.history import History, run_key
+from surefoot.engine.limiter import Limiter
 from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.system import System
 from surefoot.store.contract import Append, Reader, Writer
@@ -40,6 +41,7 @@ class Draft:
         self.news = news  # for its owner: the events found and added
         self.updates: list[Update] = []
         self.lease: float | None = None
+        self.permits_before: Mapping[int, Permit] = history.run.permits.copy() if history.exists else {}
         self._system = system
         self._is_observed = is_observed
         self._staged: list[Envelope] = []
@@ -52,6 +54,11 @@ class Draft:
     @property
     def is_dirty(self) -> bool:
         return bool(self._staged)
+
+    @property
+    def is_limited(self) -> bool:
+        run = self.history.run
+        return bool(self.permits_before or run.permits or run.uses or run.start.holders)
 
     @property
     def new_findings(self) -> list[str]:
@@ -89,7 +96,13 @@ class Transaction:
     """Made anew for each try, so a rollback leaves nothing to undo."""
 
     def __init__(
-        self, writer: Writer, system: System, snapshots: Snapshots, owner_lost: OwnerCheck, is_observed: bool
+        self,
+        writer: Writer,
+        system: System,
+        snapshots: Snapshots,
+        owner_lost: OwnerCheck,
+        is_observed: bool,
+        declared: Mapping[str, Use],
     ) -> None:
         self.writer = writer
         self.system = system
@@ -101,6 +114,24 @@ class Transaction:
         self._snapshots = snapshots
         self._owner_lost = owner_lost
         self._is_observed = is_observed
+        self._declared = declared
+        self._limiter: Limiter | None = None
+
+    @property
+    def limiter(self) -> Limiter:
+        if self._limiter is None:
+            self._limiter = Limiter(self.writer, self.system.now, self.existing, self._peek, self._declared)
+        return self._limiter
+
+    @property
+    def declares(self) -> Mapping[str, Use]:
+        return self._limiter.declares if self._limiter else {}
+
+    def _peek(self, key: Key) -> Run:
+        """A run as it is, without locking it."""
+        if key in self.drafts:
+            return self.drafts[key].history.required().run
+        return self._snapshots.read(self.writer, key, self.writer.heads([key]).get(key)).required().run
 
     def lock(self, key: Key, known: History | None = None) -> Draft:
         """The run may not exist. `known` spares reading what it holds."""
@@ -146,6 +177,9 @@ class Transaction:
 
     def save(self) -> None:
         """Store what was recorded, and tell the runs that wait on those that changed, and so on up."""
+        limited = [draft for draft in self.drafts.values() if draft.is_dirty and draft.is_limited]
+        if limited or self._limiter:
+            self.limiter.settle(limited)
         while dirty := [draft for draft in self.drafts.values() if draft.is_dirty]:
             for draft in dirty:
                 told = _news_for(draft.run)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import events, failures
+from surefoot.core import events, failures, moves
 from surefoot.core.arguments import Arguments
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.events import ABSENT
@@ -25,6 +25,7 @@ from surefoot.engine.executors import Body, Threads, unstarted_coroutine
 from surefoot.engine.flow import Promise, first
 from surefoot.engine.invocation import Invocation
 from surefoot.engine.system import log
+from surefoot.engine.transaction import Draft, Transaction
 
 Ending = events.Returned | events.Raised
 
@@ -42,6 +43,8 @@ class Work(Invocation):
         self.policy = policy = definition.policy
         self._context = contextvars.copy_context()
         self._is_whole_run = is_whole_run
+        if definition.limits is not None:
+            self.uses = definition.limits.uses(arguments.named)
         if is_whole_run:
             self.fingerprint = run.start.fingerprint
         else:
@@ -68,6 +71,15 @@ class Work(Invocation):
 
     def revive(self, failure: Failure, call: Call) -> Exception:
         return self.definition.revive_failure(failure)
+
+    def admission(self, start: events.Intent | events.Began) -> Any:
+        def admit(transaction: Transaction, draft: Draft) -> list[events.Event]:
+            run, is_step = draft.run, self.kind == "step"
+            if not run.blocked and (moves.may_start(run) if is_step else moves.permits(run, run.fence, start)):
+                transaction.limiter.admit_attempt(draft, start, self.uses, is_exempt=False)
+            return []
+
+        return admit
 
     def body(self, start: StartBody, run: RunContext, threads: Threads) -> tuple[Body, bool]:
         definition = self.definition

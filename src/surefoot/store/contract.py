@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from surefoot.core.chain import Key, Link, Record, Space
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.listing import Head, Summary
+from surefoot.store.limit_tables import LimitTables
 
 T = TypeVar("T")
 
@@ -90,6 +91,7 @@ class Reader(Protocol):
         """For each workflow with runs that are due: their number, and the time since which the oldest has waited."""
 
     def workers(self) -> list[WorkerRow]: ...
+    def limits(self) -> LimitTables: ...
 
 
 class Writer(Reader, Protocol):
@@ -99,6 +101,12 @@ class Writer(Reader, Protocol):
         """These streams are about to be locked. A store may lock them now, together and in a fixed order."""
 
     def lock(self, key: Key) -> Head | None: ...
+    def try_lock(self, key: Key) -> bool:
+        """False if another transaction has locked the stream."""
+
+    def lock_limits(self) -> LimitTables:
+        """One transaction at a time has them. `now` is then no earlier than it was for the one before."""
+
     def append(self, appends: Sequence[Append]) -> list[bool]: ...
     def summarize(self, key: Key, summary: Summary, lease: float | None = None) -> None:
         """Store a run's listing. With `lease`, its owner also holds it for that many seconds from now."""

@@ -15,12 +15,33 @@ _DUE_INDEXES = """
         WHERE due IS NOT NULL AND status || '' = 'queued';
 """
 
+# The same on both, but for the names of the types.
+_LIMIT_TABLES = """
+    CREATE TABLE limits (name {text} PRIMARY KEY, numbers {text}){strict};
+
+    CREATE TABLE permits (
+        tenant {text}, run {text}, call {integer}, bucket {text}, name {text}, kind {text}, state {integer},
+        position {integer}, expires {real}, token {text}, depth {integer}, lender {text}, callers {text}
+    ){strict};
+    CREATE INDEX permits_by_run ON permits (run, tenant, call);
+    CREATE INDEX permits_by_state ON permits (bucket, state, position);
+    CREATE INDEX permits_by_tenant ON permits (bucket, tenant, position);
+    CREATE INDEX permits_by_lender ON permits (bucket, lender, position) WHERE lender <> '';
+    CREATE INDEX permits_by_callers ON permits (state) WHERE callers <> '';
+    CREATE INDEX permits_by_expiry ON permits (state, expires) WHERE expires IS NOT NULL;
+
+    CREATE TABLE admissions (bucket {text}, leaves {real} NOT NULL){strict};
+    CREATE INDEX admissions_by_bucket ON admissions (bucket, leaves);
+    CREATE INDEX admissions_by_time ON admissions (leaves);
+"""
+
 SQLITE = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
     ALTER TABLE streams ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE streams ADD COLUMN labels TEXT NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN base INTEGER NOT NULL DEFAULT 0;
     {_DUE_INDEXES}
+    {_LIMIT_TABLES.format(text="TEXT NOT NULL", integer="INTEGER NOT NULL", real="REAL", strict=" STRICT")}
 
     -- An index of that column. SQLite has none that looks inside a value.
     CREATE TABLE labelled (label TEXT, stream INTEGER, PRIMARY KEY (label, stream)) STRICT, WITHOUT ROWID;
@@ -37,6 +58,10 @@ READING_FORMAT_1 = """
     WITH streams AS NOT MATERIALIZED (
         SELECT *, pulse AS progress, 0 AS priority, '' AS labels, 0 AS base FROM {schema}streams
     ),
+    limits (name, numbers) AS (SELECT '', '' WHERE false),
+    permits (tenant, run, call, bucket, name, kind, state, position, expires, token, depth, lender, callers)
+        AS (SELECT '', '', 0, '', '', '', 0, 0, 0.0, '', 0, '', '' WHERE false),
+    admissions (bucket, leaves) AS (SELECT '', 0.0 WHERE false),
     labelled (label, stream) AS (SELECT '', 0 WHERE false)
 """
 
@@ -70,6 +95,7 @@ POSTGRES = f"""
     ALTER TABLE streams ADD COLUMN priority bigint NOT NULL DEFAULT 0, ADD COLUMN labels text NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN base bigint NOT NULL DEFAULT 0;
     {_DUE_INDEXES}
+    {_LIMIT_TABLES.format(text='text COLLATE "C" NOT NULL', integer="bigint NOT NULL", real="float8", strict="")}
     CREATE INDEX streams_by_label ON streams USING gin ((nullif(labels, '')::jsonb) jsonb_path_ops) WHERE labels <> '';
     -- A statement that was prepared on this function would not notice that the column has a new name.
     ALTER FUNCTION lock_streams RENAME TO lock_heads;

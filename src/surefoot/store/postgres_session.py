@@ -19,6 +19,7 @@ from surefoot.core.errors import StoreError
 from surefoot.core.listing import Head
 from surefoot.store import formats
 from surefoot.store.contract import Append, Query
+from surefoot.store.limit_tables import LimitTables
 from surefoot.store.postgres_wire import BIGINT, BYTEA, COMMIT, SCAN_SECONDS, TEXT, Statement, Wire, array, statement
 from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
 
@@ -30,6 +31,7 @@ _PAGE = f"""
     ) AS page WHERE earlier <= {PAGE_BYTES} ORDER BY revision
 """
 _LOCK = f"SELECT {HEAD_COLUMNS} FROM lock_heads(?, ?, ?)"
+_LOCK_LIMITS = statement("SELECT pg_advisory_xact_lock(hashtextextended('surefoot limits ' || current_schema(), 0))")
 _CLOCK = statement("SELECT date_part('epoch', clock_timestamp())")
 
 Columns = dict[str, Any]
@@ -84,7 +86,8 @@ class Session(SqlSession):
 
     def __init__(self, wire: Wire, opening: Sequence[Statement], clock: Callable[[], float] | None) -> None:
         self._wire = wire
-        self._clock = clock
+        self._clock = self._given_clock = clock
+        self._has_limits = False
         self._unsent = list(opening)
         self._heads: dict[Key, Head | None] = {}  # locked, and unchanged since
         self._ends: dict[Key, Link | None] = {}  # locked: where each chain ends now, if it has begun
@@ -112,6 +115,9 @@ class Session(SqlSession):
     def run_many(self, sql: str, parameters: Iterable[Sequence[Any]]) -> None:
         self._queue_held()
         self._forget_heads()
+        self._queue(sql, parameters)
+
+    def _queue(self, sql: str, parameters: Iterable[Sequence[Any]]) -> None:
         self._unsent += [statement(_dialect(sql), each) for each in parameters]
 
     def all_rows(self, sql: str, parameters: Iterable[Sequence[Any]]) -> list[Any]:
@@ -157,6 +163,20 @@ class Session(SqlSession):
         if key not in self._heads:
             self.expect([key])
         return self._heads[key]
+
+    def try_lock(self, key: Key) -> bool:
+        exists = f"SELECT FROM streams WHERE {IS_KEY}"
+        sql = f"SELECT 1 WHERE EXISTS ({exists}{self.skip_locked}) OR NOT EXISTS ({exists})"
+        return key in self._ends or bool(self._ask(sql, (*key, *key)))
+
+    def limits(self) -> LimitTables:
+        return LimitTables(self._ask, self._queue)  # no stream is touched, so what is held back can stay so
+
+    def lock_limits(self) -> LimitTables:
+        if not self._has_limits:
+            self._has_limits, self._clock = True, self._given_clock  # the server's is read again, after the lock
+            self._unsent.append(_LOCK_LIMITS)
+        return self.limits()
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         for index, append in enumerate(appends):

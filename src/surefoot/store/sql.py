@@ -11,6 +11,7 @@ from surefoot.core.fairness import Candidate, in_turns
 from surefoot.core.listing import Head, Summary
 from surefoot.store import due_runs
 from surefoot.store.contract import Query, ReasonCount, WorkerRow
+from surefoot.store.limit_tables import LimitTables
 
 HEAD_COLUMNS = (
     "tenant, space, name, kind, serial, revision, hash, floor, floor_hash, deleted, lease_until, heartbeat, progress, "
@@ -74,6 +75,15 @@ class SqlSession(ABC):
 
     def expect(self, keys: Sequence[Key]) -> None:  # noqa: B027
         """Only a store with row locks has anything to gain."""
+
+    def try_lock(self, key: Key) -> bool:
+        return True
+
+    def limits(self) -> LimitTables:
+        return LimitTables(self.rows, self.run_many)
+
+    def lock_limits(self) -> LimitTables:
+        return self.limits()
 
     def heads(self, keys: Sequence[Key]) -> dict[Key, Head]:
         found = {}

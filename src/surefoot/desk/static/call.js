@@ -25,6 +25,7 @@ export function CallDetails({ call }) {
     call.dedupe_window && ["Dedupe window", span(call.dedupe_window)],
     call.lookup && ["Lookup", call.lookup],
     call.progress && progress(call.progress) && ["Progress", progress(call.progress)],
+    call.waits && ["Waits", call.waits],
     call.until && ["Until", moment(call.until)],
     call.answer && ["Answered by", call.answer.by],
     call.child && ["Child run", html`<a href=${runLink(call.child)}>${call.child.id}</a>`],

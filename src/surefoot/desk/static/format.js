@@ -53,3 +53,5 @@ const TONES = {
   good: ["succeeded", "done", "returned", "receipt", "verified", "recovered"],
 };
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "plain";
+
+export const labelsOf = (run) => Object.entries(run.labels).map(([key, value]) => `${key}=${value}`);

@@ -70,5 +70,6 @@ export default function Overview({ parameters: { tenant } }) {
         <${Panel} title="Ended or parked" hint="by the hour of each run's last change"><${Chart} chart=${data.chart} /><//>
         <${Panel} title="Workers"><${Lines} lines=${[...workers, ...data.backlog]} /><//>
       </div>
+      ${data.limits.length > 0 && html`<${Panel} title="Limits"><${Lines} lines=${data.limits} /><//>`}
     </div>`;
 }

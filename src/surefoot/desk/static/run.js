@@ -1,13 +1,13 @@
 // One stored run: what it needs from a person, then its history.
 import { Cancel, Retry } from "./actions.js";
 import { get, useDocument, usePast } from "./api.js";
-import { count, json, moment, offset } from "./format.js";
+import { count, json, labelsOf, moment, offset } from "./format.js";
 import { BackLink } from "./listing.js";
 import { Needs } from "./needs.js";
 import { Badge, Facts, Notice, Panel, Pending, Select, Value, useTitle } from "./parts.js";
 import { Playback } from "./playback.js";
 import { usePlayer } from "./player.js";
-import { runLink } from "./route.js";
+import { link, runLink } from "./route.js";
 import { Scene, snapshotOf } from "./scene.js";
 import { About, html, useContext, useState } from "./ui.js";
 
@@ -86,6 +86,9 @@ export default function Run({ parameters: { id, tenant } }) {
           <h1><bdi>${latest.id}</bdi> <${Badge} state=${run.status} /></h1>
           <p class="hint">
             <bdi>${latest.workflow}</bdi> · tenant <bdi>${latest.tenant}</bdi> · started ${moment(latest.created)}
+            ${latest.priority !== 0 && ` · priority ${latest.priority}`}
+            ${labelsOf(latest).map((label) => html` · <a href=${link("runs", { label, tenant: latest.tenant })}><bdi>${label}</bdi></a>`)}
+            ${latest.limits?.map(({ name, key, held }) => html` · ${held ? "holds" : "under"} the limit <bdi>${name}${key !== null && ` (${key})`}</bdi>`)}
           </p>
         </div>
         <div class="cluster">

@@ -1,6 +1,6 @@
 // The list of runs. It opens on what needs a person.
 import { useDocument } from "./api.js";
-import { STATUSES, ago, count, moment, plural, reasonOf, toneOf } from "./format.js";
+import { STATUSES, ago, count, labelsOf, moment, plural, reasonOf, toneOf } from "./format.js";
 import { FIRST_PAGE, Narrow, Pager, useReturnPoint } from "./listing.js";
 import { Many } from "./many.js";
 import { Badge, Empty, Notice, Pending, useTitle } from "./parts.js";
@@ -40,7 +40,7 @@ const Row = ({ run, now, showsTenant }) => html`
     <a class="row" href=${runLink(run)}>
       <span><${Badge} state=${run.status} /></span>
       <span class="name"><b><bdi>${run.id}</bdi></b>
-        <small><bdi>${run.workflow}</bdi>${showsTenant && html` · <bdi>${run.tenant}</bdi>`}</small></span>
+        <small><bdi>${run.workflow}</bdi>${showsTenant && html` · <bdi>${run.tenant}</bdi>`}${labelsOf(run).map((label) => html` · <bdi>${label}</bdi>`)}</small></span>
       <span class="reason">${reasonOf(run)}</span>
       <time title=${moment(run.changed)}>${ago(run.changed, now)}</time>
     </a>
@@ -48,17 +48,17 @@ const Row = ({ run, now, showsTenant }) => html`
 
 function Nothing({ show, parameters }) {
   const everything = html`<a href=${link("runs", { ...parameters, ...FIRST_PAGE, cause: null, show: "all" })}>See all runs</a>`;
-  if (parameters.search || parameters.workflow) return html`<${Empty} title="No run matches here">${show !== "all" && everything}<//>`;
+  if (parameters.search || parameters.workflow || parameters.label) return html`<${Empty} title="No run matches here">${show !== "all" && everything}<//>`;
   if (show === "attention") return html`<${Empty} title="Nothing needs a person">${everything}<//>`;
   return html`<${Empty} title=${show === "all" ? "No runs yet" : `No run is ${show}`}>Runs appear here as they happen.<//>`;
 }
 
 export default function Runs({ parameters }) {
   const { read_only } = useContext(About);
-  const { search, workflow, cause, tenant, page } = parameters;
-  const show = parameters.show ?? (search?.trim() || workflow ? "all" : "attention"); // a search looks everywhere unless told not to
+  const { search, workflow, label, cause, tenant, page } = parameters;
+  const show = parameters.show ?? (search?.trim() || workflow || label ? "all" : "attention"); // a search looks everywhere unless told not to
   const chosen = show === "attention" ? { attention: 1 } : show === "all" ? {} : { status: show };
-  const filters = { ...chosen, search, workflow, cause, tenant };
+  const filters = { ...chosen, search, workflow, label, cause, tenant };
   const { data, error, isCurrent } = useDocument("api/runs", { ...filters, page }, { live: true });
   const now = useNow(data);
   const title = { attention: "Needs a person", all: "All runs" }[show] ?? `${show[0].toUpperCase()}${show.slice(1)} runs`;
@@ -78,6 +78,9 @@ export default function Runs({ parameters }) {
         ${(workflow || cause) && html`
           <p class="hint">Only runs of <b><bdi>${workflow}</bdi></b>${cause && html`, with the cause <b>${reasonOf({ status: show, reason: cause })}</b>`}.
             ${" "}<a href=${link("runs", { ...parameters, ...FIRST_PAGE, workflow: null, cause: null })}>Show the others too</a></p>`}
+        ${label && html`
+          <p class="hint">Only runs with the label <b><bdi>${label}</bdi></b>.
+            ${" "}<a href=${link("runs", { ...parameters, ...FIRST_PAGE, label: null })}>Show those without it too</a></p>`}
         ${!read_only && html`<${Many} key=${query(filters)} filters=${filters} hasRuns=${isCurrent && data.runs.length > 0} />`}
         ${!data ? html`<${Pending} error=${error} />` : html`
           <${Notice}>${error}<//>

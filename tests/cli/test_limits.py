@@ -1,0 +1,56 @@
+"""Labels and limits as the command shows, selects and moves them."""
+
+import pytest
+
+import surefoot
+from tests.support.programs import eventually, is_suspended
+
+
+@pytest.fixture
+def queue(app):
+    """Run 0 has ended, 1 holds the seat, and 2 and 3 wait for it. All but 3 are labelled."""
+    limit = app.limit("customer", concurrency=1).by(lambda customer: customer)
+    flow = app.workflow(name="flow", limit=limit)(lambda customer: surefoot.wait("go"))
+    with app.using(labels={"team": "a=b"}, priority=2):
+        handles = [flow.start(str(number), "acme") for number in range(3)]
+    flow.start("3", "acme")
+    handles[0].signal("go", None)
+    with app.worker():
+        eventually(lambda: reason(app, "1") == "for 'go'" and is_suspended(handles[1]))
+
+
+def reason(app, id):
+    return app.get(id).describe()["reason"]
+
+
+def test_labels_and_limits_are_shown_and_labels_select(app, queue, cli):
+    assert "Labels: team=a=b\nPriority: 2\nHolds the limit 'customer' ('acme')." in cli("show", "1").out
+    assert "for the limit 'customer' ('acme')" in cli("show", "2").out
+    for command in ("status", "runs"):
+        assert "The limit 'customer' (1 at once): 1 holding, 2 waiting." in cli(command).out
+    assert cli("runs").out.count("team=a=b") == 3
+    assert sorted(each["id"] for each in cli("runs", "--label", "team=a=b", "--json").json()) == ["0", "1", "2"]
+    assert "KEY=VALUE" in cli("runs", "--label", "team").err
+    assert "neither a NAME" in cli("prune", "0", "--label", "team=a=b").err
+    pruned = [cli("prune", "--older-than", "0s", "--label", each, "--json").json() for each in ("team=c", "team=a=b")]
+    assert [each["pruned"] for each in pruned] == [0, 1]
+    assert "Cancelled 2 of 2 runs" in cli("cancel", "--label", "team=a=b", "--status", "waiting", "--yes").out
+    assert app.get("3").status() == "queued"
+
+
+def test_queues_and_labels_survive_export_import_and_verify(app, queue, cli, raw, store, tmp_path):
+    rows = "SELECT run, state, position FROM permits ORDER BY run"
+    stored = raw.sql(rows)
+    raw.sql("DELETE FROM permits WHERE run = '2'")
+    assert cli("verify").code == 1
+    assert "places in limits" in cli("verify", "--rebuild").out
+    assert raw.sql(rows) == stored
+
+    (tmp_path / "runs.jsonl").write_text(cli("export").out)
+    assert cli("import", "runs.jsonl", "--store", store + "_copy").code == 0
+    with app.using(store=store + "_copy"), app.worker():
+        assert len(app.runs(labels={"team": "a=b"})) == 3
+        app.get("1").signal("go", None)
+        eventually(lambda: reason(app, "2") == "for 'go'")
+        assert reason(app, "3") == "for the limit 'customer' ('acme')"
+    assert cli("verify", "--store", store + "_copy").code == 0
