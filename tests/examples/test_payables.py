@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx
@@ -230,3 +231,20 @@ def test_the_page_follows_a_request_through_a_kill_of_its_server_on_its_own_mock
     ledger = (programs.folder / "payables-ledger.jsonl").read_text().splitlines()
     assert [json.loads(line)[0] for line in ledger] == ["transfers", "emails"]
     assert faults == mocks.requests == []
+
+
+def test_the_nightly_batch_starts_one_run_for_an_invoice_however_many_nights_it_is_due(mocks):
+    batch = importlib.import_module("nightly")
+    with closing(batch.app):
+        for night in (1, 2):
+            batch.nightly.run(f"night {night}", datetime(2027, 1, night, 2, tzinfo=UTC))
+        assert [run.id for run in batch.app.runs(labels={"vendor": "Lindgren Paper"})] == [
+            "due/INV-1002",
+            "due/INV-1001",
+        ]
+        with batch.app.worker():
+            run = batch.app.get("due/INV-1001")
+            run.signal(eventually(run.pending)[0].id, True)
+            assert (run.result(PATIENCE), amounts(mocks)) == (PAID, [125_000])
+        [registered, *_] = batch.app.stream("surefoot.schedule/nightly").events()
+    assert registered.data["schedule"]["cron"] == "0 2 * * *"

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from surefoot.api import describe, handle, typed
-from surefoot.api.functions import decorate
+from surefoot.api.functions import decorate, definition_of
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
 from surefoot.api.streams import named
@@ -16,7 +16,7 @@ from surefoot.api.streams.state import State
 from surefoot.api.streams.stream import Entry, Stream, append_all
 from surefoot.api.worker import Worker
 from surefoot.core import labels as run_labels
-from surefoot.core import reloads
+from surefoot.core import reloads, schedules
 from surefoot.core.arguments import Kind
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Use
@@ -273,6 +273,24 @@ class App:
         if self._limits.setdefault(numbers.name, numbers) != numbers:
             raise Invalid(f"This app already has a limit named {name!r}, with other numbers. Give one another name.")
         return Limit(numbers)
+    def schedule(
+        self, cron: str, *, zone: str = "UTC", overlap: str = "skip", catch_up: Duration = 3600
+    ) -> Callable[[F], F]:
+        """Have workers start a workflow at each tick of a cron line, with the tick's time.
+
+        `overlap` says what a tick does while the last run is unfinished: "skip", "queue" or "allow". A tick that no
+        worker saw within `catch_up` seconds is missed.
+        """
+        schedule, place = schedules.checked(cron, zone, overlap, catch_up), self._using.get()
+
+        def register(workflow: F) -> F:
+            definition = definition_of(workflow)
+            if definition is None or definition.kind != "workflow" or definition.registry is not self._registry:
+                raise Invalid(f"@app.schedule goes directly above @app.workflow of the same app, not on {workflow!r}.")
+            definition.add_schedule(schedule, place.tenant if place else self._tenant)
+            return workflow
+
+        return register
 
     def codec(self, type: type[T], *, encode: Callable[[T], object], decode: Callable[[Any], T]) -> None:
         """Teach the app to store a class and its subclasses, wherever they are nested.

@@ -64,6 +64,11 @@ def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
     return types.MethodType(function, *owner) if owner else function
 
 
+def definition_of(function: object) -> Definition | None:
+    attributes = getattr(function, "__dict__", None)
+    return attributes._definition if isinstance(attributes, _Attributes) else None
+
+
 class _Attributes(dict[str, Any]):
     """A decorated function's `__dict__`. `functools.wraps` copies it to a wrapper, such as a permission check.
 

@@ -1,15 +1,19 @@
 """A store on one screen, for `surefoot status` and the desk's first page. Each part is a field with its function."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
+from surefoot.api import scheduler
 from surefoot.api.client import Client
 from surefoot.api.selection import cause_of, count_by_status, stated_reason
 from surefoot.core import words
 from surefoot.core.permits import HELD, WAITING
+from surefoot.core.errors import Blocked, Conflict, Invalid
+from surefoot.core.schedules import Entry
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
 from surefoot.store.contract import Query, Reader, ReasonCount
 
@@ -18,6 +22,8 @@ CHARTED = (Status.SUCCEEDED, Status.CANCELLED, Status.FAILED, Status.BLOCKED, St
 _HOURS_CHARTED = 24
 _MOST_CAUSES = 20
 _MOST_OWNED = 2000
+_ENTRIES_COUNTED = 100
+_OVERDUE_SECONDS = 5.0
 _RANKS = {status.value: rank for rank, statuses in enumerate(BY_URGENCY) for status in statuses}
 
 
@@ -53,6 +59,7 @@ class Overview(msgspec.Struct):
     workers: list[Line]
     backlog: list[Line]
     limits: list[Line]
+    schedules: list[Line]
     chart: Chart
 
 
@@ -79,6 +86,7 @@ def read(
         list(workers(reader, client)),
         list(backlog(reader, client, tenant)),
         list(limits(reader, tenant)),
+        list(schedules(reader, tenant, now)),
         chart or _chart(reader, tenant, now),
     )
 
@@ -143,6 +151,29 @@ def limits(reader: Reader, tenant: str | None, *, only_busy: bool = False) -> It
             text += " Nothing new is sent until unknown effects are settled."
         if any(waiting.values()) or not only_busy:
             yield Line(text, is_shut)
+def schedules(reader: Reader, tenant: str | None, now: float) -> Iterator[Line]:
+    for head in sorted(scheduler.records(reader, tenant), key=lambda each: each.key):
+        try:
+            yield _schedule(scheduler.recent_entries(reader, head, _ENTRIES_COUNTED), now)
+        except (Blocked, Conflict, Invalid) as error:
+            yield Line(str(error), True)
+
+
+def _schedule(entries: list[Entry], now: float) -> Line:
+    last, tick = entries[-1], entries[-1].next_tick
+    text = f"{last.workflow} runs at {last.schedule.cron!r} ({last.schedule.zone})."
+    is_overdue = tick is not None and now - tick > _OVERDUE_SECONDS
+    if tick is not None:
+        at = f"{last.schedule.local(tick):%Y-%m-%d %H:%M}"
+        text += f" No worker has seen to the tick of {at}." if is_overdue else f" Its next tick is at {at}."
+    counts: Counter[str] = Counter()
+    for entry in entries:
+        counts[entry.outcome] += entry.ticks
+    told = [f"{counts[each]:,} {each}" for each in ("started", "skipped", "missed") if counts[each]]
+    text += f" Recent ticks: {', '.join(told)}." if told else ""
+    text += f" Queued: {len(last.queue)}." if last.queue else ""
+    text += f" The last was {last.outcome}: {last.reason.rstrip('.')}." if last.reason else ""
+    return Line(text, is_overdue or bool(last.reason))
 
 
 def _chart(reader: Reader, tenant: str | None, now: float) -> Chart:

@@ -14,6 +14,7 @@ import msgspec
 
 from surefoot.api import describe
 from surefoot.api.place import Place
+from surefoot.api.scheduler import Scheduler
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, Error, NewerRelease, StoreError, Unreachable
 from surefoot.core.events import Use
@@ -49,6 +50,7 @@ class Worker:
         self._concurrency = concurrency
         self._drain = drain
         self._slots = Slots(self._engine, place.app._registry, self._call)
+        self._scheduler = Scheduler(self._engine, place.app._registry)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._newer: set[Key] = set()
         self._sentinel_task: asyncio.Task[object] | None = None
@@ -187,6 +189,7 @@ class Worker:
             self._called = Promise()
             freed, pause, has_more = self._slots.freed, POLL_SECONDS, False
             try:
+                await self._scheduler.start_due()
                 has_more = await self._take_some()
             except Exception as error:
                 log.warning("The worker cannot take runs: %s", error, exc_info=not isinstance(error, StoreError))

@@ -52,6 +52,9 @@ def _lines(seen: Overview) -> Iterator[Text]:
     yield from (Text("  ") + listing.line(each) for each in seen.workers + seen.backlog)
     yield from [Text("\nLimits", "bold")] if seen.limits else ()
     yield from (Text("  ") + listing.line(each) for each in seen.limits)
+    if seen.schedules:
+        yield Text("\nSchedules", "bold")
+    yield from (Text("  ") + listing.line(each) for each in seen.schedules)
     yield from _chart(seen.chart)
 
 

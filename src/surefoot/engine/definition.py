@@ -7,6 +7,7 @@ import types
 import typing
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Raw
@@ -18,6 +19,7 @@ from surefoot.core.failures import ExceptionTypes, Failure
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text, whole_number
 from surefoot.core.moves import Policy
 from surefoot.core.parameters import Parameters
+from surefoot.core.schedules import STREAM_PREFIX, Declared, Schedule
 from surefoot.core.values import Values
 from surefoot.engine.limit import LimitOption, Limits
 
@@ -115,6 +117,7 @@ class Definition:
             self.parameters.check_takes_some(make_id)
         self.make_id = make_id
         self.limits = None if limit is None or limit in ([], ()) else Limits(limit, self.parameters)
+        self.schedules: list[Declared] = []
         self._mutation_checks = 0
         self._is_ours = str(getattr(fn, "__module__", "")).startswith("surefoot.")
         self._result = f"the result of {self.name}"
@@ -151,6 +154,23 @@ class Definition:
     @functools.cached_property
     def result_schema(self) -> Raw:
         return json_schema.of_type(self.returns)
+
+    def add_schedule(self, schedule: Schedule, tenant: str) -> None:
+        now = datetime.now(UTC)
+        try:
+            [name] = named = self.parameters.bind((now,), {})
+            if self.parameters.unstored(named):
+                raise Invalid("it is not stored")
+            if self.hint(name) is Any:  # or it would come back as text
+                self._hints[name] = datetime
+            self.values.encode_as(now, self.hint(name), "the time", sys.maxsize)
+        except Invalid as error:
+            raise Invalid(
+                f"To be scheduled, {self.name} must take one argument, the tick's time, as a datetime. {error}"
+            ) from None
+        earlier = sum(each.tenant == tenant for each in self.schedules)
+        stream = f"{STREAM_PREFIX}{self.name}{f'/{earlier + 1}' if earlier else ''}"
+        self.schedules.append(Declared(schedule, tenant, check_id(stream, "name of the schedule's stream")))
 
     def run_listed(self) -> ExceptionTypes:
         """The exception types that a run keeps. Those of any step may pass through a workflow."""

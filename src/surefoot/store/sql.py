@@ -102,7 +102,7 @@ class SqlSession(ABC):
         return self._search(query, query.statuses[0] if query.statuses else None)
 
     def _search(self, query: Query, status: str | None) -> list[Head]:
-        where, values = self._where(query, [status] if status else [])
+        where, values = self._where(query, [] if status is None else [status])
         sql = f"SELECT {HEAD_COLUMNS} FROM {self.source(query)} WHERE {where} ORDER BY serial DESC LIMIT ?"
         return [head_from(row) for row in self.rows(sql, (*values, query.limit))]
 

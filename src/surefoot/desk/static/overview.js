@@ -71,5 +71,6 @@ export default function Overview({ parameters: { tenant } }) {
         <${Panel} title="Workers"><${Lines} lines=${[...workers, ...data.backlog]} /><//>
       </div>
       ${data.limits.length > 0 && html`<${Panel} title="Limits"><${Lines} lines=${data.limits} /><//>`}
+      ${data.schedules.length > 0 && html`<${Panel} title="Schedules"><${Lines} lines=${data.schedules} /><//>`}
     </div>`;
 }

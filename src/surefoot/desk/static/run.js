@@ -43,6 +43,7 @@ function Record({ run }) {
     run.error && ["Error", run.error],
     run.traceback && ["Traceback", html`<details><summary>Show</summary><pre class="value" tabindex="0">${run.traceback}</pre></details>`],
     run.cancel && ["Cancel", `Requested by ${run.cancel.by}.`],
+    run.times_out && ["Times out", moment(run.times_out)],
     run.generation > 1 && ["Generation", String(run.generation)],
     run.owner && ["Owner", `${run.owner.split("/").slice(0, 2).join(", process ")}, fence ${run.fence}`],
     signals("Signals kept", run.signals_kept),
