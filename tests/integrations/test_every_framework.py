@@ -55,6 +55,13 @@ def test_a_call_is_an_effect_with_the_tools_name_and_arguments(chat, app, jobs):
     assert (chat.told, jobs.made) == (["job-1"], ["nightly"])
 
 
+@pytest.mark.parametrize("kind", [chats.DurablePydanticChat, chats.DurableOpenAIChat])
+def test_model_requests_can_be_matched_by_name(kind, app, jobs):
+    assert kind(app, [jobs.tool], model_options={"match": "name"}).turn([JOB]) == "done"
+    [name] = [name for name, each in app._registry.items() if each.policy.by_name]
+    assert "model" in name
+
+
 @pytest.mark.parametrize("same_id", [False, True])
 def test_deliberate_repeats_go_through(chat, jobs, same_id):
     if same_id and not isinstance(chat, chats.OpenAIChat):  # which itself drops a call whose id it has met

@@ -11,6 +11,7 @@ Body = Callable[[], Awaitable[Any]]
 
 STEP_OPTIONS = ("retries", "retry_if", "backoff", "deadline", "timeout", "grace", "on_stall")
 
+_MODEL_OPTIONS = (*STEP_OPTIONS, "match")
 _LONGEST_EMIT = 4000
 
 log = logging.getLogger("surefoot.tools")
@@ -26,8 +27,8 @@ class Steps:
         self, app: surefoot.App, model_options: Mapping[str, Any] | None, raises: tuple[type[Exception], ...] = ()
     ) -> None:
         self._model_options = dict(model_options or {})
-        if unknown := set(self._model_options) - set(STEP_OPTIONS):
-            raise surefoot.Invalid(f"model_options has no {unknown.pop()!r}. It takes: {', '.join(STEP_OPTIONS)}.")
+        if unknown := set(self._model_options) - set(_MODEL_OPTIONS):
+            raise surefoot.Invalid(f"model_options has no {unknown.pop()!r}. It takes: {', '.join(_MODEL_OPTIONS)}.")
         surefoot.App().step(**self._model_options)  # checks the values
         self._app = app
         self._raises = raises

@@ -64,7 +64,8 @@ class SurefootRunner:
         self._tools = Tools(app, read_only, options)
         self._steps = Steps(self._tools.app, model_options, _KEPT_TYPES)
         # Not the options under "*": what they promise of the program's tools, such as keys, holds for no model.
-        hosted: Any = {**(model_options or {}), "hold_tool": True, **(options or {}).get(HOSTED, {})}
+        for_an_effect = {name: value for name, value in (model_options or {}).items() if name != "match"}
+        hosted: Any = {**for_an_effect, "hold_tool": True, **(options or {}).get(HOSTED, {})}
         self._hosted = Tools(self._tools.app, (), {HOSTED: hosted})
         self._is_streaming = stream
 
