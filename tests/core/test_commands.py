@@ -157,3 +157,9 @@ def test_which_changes_of_a_child_wake_its_parent(saw, now, expected):
 )
 def test_a_suggested_command_is_safe_to_paste(tenant, id, expected):
     assert commands.command("show", RunRef(tenant, id), "--json") == expected
+
+
+def test_a_signal_by_name_does_not_overtake_one_that_the_open_wait_has_yet_to_take():
+    run = owned(signalled(), waiting())
+    [by_name], [by_id] = (commands.signal(run, name, Raw(b"2"), "ann", 0.0) for name in ("go", "go#1"))
+    assert (by_name.to, by_id.to) == (None, 1)

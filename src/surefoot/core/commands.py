@@ -59,7 +59,7 @@ def cancel(run: Run, by: str) -> list[Event]:
 
 
 def signal(run: Run, name: str, value: Raw, by: str, now: float, id: str | None = None) -> list[Event]:
-    """`name` is a wait's name or its id. With no such wait open, the signal is kept for a later one."""
+    """`name` is a wait's name or its id. With no such wait open, or behind an earlier one, the signal is kept."""
     if id in run.signal_ids:
         return []
     _refuse_if_ended(run, "signal")
@@ -99,7 +99,8 @@ def _addressed_wait(run: Run, name: str) -> Call | None:
     if len({bytes(call.waiting.details) for call in named if call.waiting}) > 1:
         ids = ", ".join(repr(wait_id(call)) for call in named[:10])
         raise Conflict(f"Run {run.ref.id!r} has several waits named {name!r}. Signal one by its id: {ids}.")
-    return named[0] if named else None
+    is_behind_another = any(each.event.name == name and each.event.to is None for each in run.inbox.values())
+    return named[0] if named and not is_behind_another else None
 
 
 def resolve(
