@@ -18,6 +18,7 @@ TOPICS = [
     "state",
     "supervision",
     "growth",
+    "conversation",
     "scaling",
     "crashtest",
     "desk",

@@ -10,6 +10,7 @@ import surefoot
 from surefoot import Conflict, Invalid, NoRun, NotFound, cli
 from surefoot.core import chain, events, fold, generations
 from surefoot.engine.history import History
+from tests.conversation import converse
 from tests.support import histories as h
 from tests.support.programs import eventually, is_suspended
 
@@ -207,3 +208,10 @@ def test_a_cold_reader_folds_only_the_latest_generation(app):
     history = History(chain.Key("default", "run", "id"), lambda run, event, time: read.append(type(event)))
     app._place().engine.store.read(history.load)
     assert (read[0], read.count(events.Continued), history.run.generation) == (events.Continued, 1, 4)
+
+
+def test_a_conversation_is_killed_at_every_point_of_a_change_of_generation(store, tmp_path):
+    log = converse(store, tmp_path, turns=120, length=3, ahead=4)
+    names = [name for _, name in log]
+    assert {"before commit", "after commit", "before effect reply", "after effect typing"} <= set(names)
+    assert "through" in names, "raise the turns, since a change of generation has gained points"

@@ -273,6 +273,7 @@ class App:
         if self._limits.setdefault(numbers.name, numbers) != numbers:
             raise Invalid(f"This app already has a limit named {name!r}, with other numbers. Give one another name.")
         return Limit(numbers)
+
     def schedule(
         self, cron: str, *, zone: str = "UTC", overlap: str = "skip", catch_up: Duration = 3600
     ) -> Callable[[F], F]:

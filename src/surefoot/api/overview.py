@@ -11,8 +11,8 @@ from surefoot.api import scheduler
 from surefoot.api.client import Client
 from surefoot.api.selection import cause_of, count_by_status, stated_reason
 from surefoot.core import words
-from surefoot.core.permits import HELD, WAITING
 from surefoot.core.errors import Blocked, Conflict, Invalid
+from surefoot.core.permits import HELD, WAITING
 from surefoot.core.schedules import Entry
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
 from surefoot.store.contract import Query, Reader, ReasonCount
@@ -151,6 +151,8 @@ def limits(reader: Reader, tenant: str | None, *, only_busy: bool = False) -> It
             text += " Nothing new is sent until unknown effects are settled."
         if any(waiting.values()) or not only_busy:
             yield Line(text, is_shut)
+
+
 def schedules(reader: Reader, tenant: str | None, now: float) -> Iterator[Line]:
     for head in sorted(scheduler.records(reader, tenant), key=lambda each: each.key):
         try:

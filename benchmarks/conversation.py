@@ -1,0 +1,64 @@
+"""Waking a conversation in a new process, early and late in its life."""
+
+import contextlib
+import shutil
+
+import surefoot
+from benchmarks.apart import apart
+from benchmarks.figures import Target, in_turns, timed
+from benchmarks.workload import REPLY
+
+TURNS, LENGTH, ROUNDS = 20_000, 100, 7
+
+TITLE = "A long conversation"
+METHOD = f"""
+A turn is a signal with an id and a step, and the run continues as new every {LENGTH} turns. Halfway through a
+generation, a new process opens the SQLite store, signals the run, and takes it to its next step.
+"""
+
+
+def talk_until(store, first, last):
+    """Each turn's step sends the next message, so one process can hold the whole conversation."""
+    app = surefoot.App(store)
+
+    def send(turn):
+        chat.get("chat").signal("message", turn, id=f"message {turn}")
+
+    @app.step(name="think")
+    def think(turn: int) -> str:
+        if turn == last:
+            raise KeyboardInterrupt
+        send(turn + 1)
+        return REPLY
+
+    @app.workflow(name="chat")
+    def chat(earlier: list[str]) -> None:
+        surefoot.continue_as_new([think(surefoot.wait("message", int)) for _ in range(LENGTH)][-10:])
+
+    def talk():
+        chat.start("chat", [])
+        send(first)
+        with contextlib.suppress(KeyboardInterrupt):
+            chat.run("chat", [])
+
+    with contextlib.closing(app):
+        return 1000 * timed(talk)
+
+
+def measure(folder, turns=TURNS, rounds=ROUNDS):
+    def prepare(turn):
+        original = folder / f"{turn}.db"
+        apart(talk_until, original, 0, turn)
+
+        def wake(number):
+            return apart(talk_until, shutil.copy(original, folder / f"{turn}-{number}.db"), turn + 1, turn + 1)
+
+        return wake
+
+    places = (LENGTH // 2, turns + LENGTH // 2)
+    early, late = in_turns(rounds, "ms", {f"Cold wake-up at turn {turn:,}": prepare(turn) for turn in places}).values()
+    yield from (
+        early,
+        late,
+        Target("A cold wake-up at the end, against one at the start", late.median / early.median, at_most=2),
+    )
