@@ -86,7 +86,10 @@ class Scheduler:
 
     def _start(self, transaction: Transaction, definition: Definition, tenant: str, entry: Entry, tick: float) -> None:
         arguments = definition.arguments((entry.schedule.local(tick),), {}, self._engine.settings.max_value_bytes)
-        claims.create(transaction, Key(tenant, "run", entry.run), Binding(definition, arguments), self._engine.store.id)
+        binding = Binding(
+            definition, arguments, uses=definition.limits.uses(arguments.named) if definition.limits else ()
+        )
+        claims.create(transaction, Key(tenant, "run", entry.run), binding, self._engine.store.id)
 
 
 def _pause(reader: Reader, key: Key) -> float:
