@@ -2,7 +2,20 @@
 
 from surefoot.api.app import App
 from surefoot.api.handle import Handle
-from surefoot.api.inside import aio, approval, continue_as_new, current, emit, now, patched, progress, sleep, uuid, wait
+from surefoot.api.inside import (
+    aio,
+    approval,
+    continue_as_new,
+    current,
+    emit,
+    now,
+    patched,
+    progress,
+    sleep,
+    spend,
+    uuid,
+    wait,
+)
 from surefoot.api.streams.state import State
 from surefoot.api.streams.stream import Stream
 from surefoot.core.errors import (
@@ -54,6 +67,7 @@ __all__ = [
     "patched",
     "progress",
     "sleep",
+    "spend",
     "uuid",
     "wait",
 ]

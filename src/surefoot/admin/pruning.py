@@ -2,6 +2,7 @@
 
 import array
 import bisect
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from surefoot.api.streams import recovery
 from surefoot.core import generations, pruning
 from surefoot.core.chain import Key, Link, decode_envelope
 from surefoot.core.checkpoint import Checkpoint
-from surefoot.core.errors import Blocked, Invalid, NewerRelease
+from surefoot.core.errors import Blocked, Invalid, NewerRelease, NotFound
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED
@@ -134,7 +135,7 @@ class Pruner:
             return self._decide_generations(reader, verdict)
         run = verdict.run
         parent = run_key(run.start.parent) if run.start.parent else None
-        reason = pruning.why_keep(run) or _why_needed(reader, run)
+        reason = pruning.why_keep(run) or _why_needed(reader, run) or _why_budget_is_needed(reader, run)
         if reason or run.latest > self._cutoff:
             return Decision(head, "keep", reason or _TOO_RECENT, parent=parent)
         children = [run_key(child) for child in {*verdict.earlier_children, *generations.children_of(run)}]
@@ -210,6 +211,21 @@ def _has_moved_on(reader: Reader, parent: Head, child: Run) -> bool:
     except (Blocked, NewerRelease):
         return False
     return child.ref not in run.awaiting and child.ref not in generations.children_of(run)
+
+
+def _why_budget_is_needed(reader: Reader, run: Run) -> str:
+    """A run that was started under a budget may outlive the one that declared it, and those in between."""
+    parents = [run] if run.start.budget or run.start.budgets else []
+    while parents:
+        parent = parents.pop()
+        keys = [run_key(child) for child in generations.children_of(parent)]
+        for head in reader.heads(keys).values():
+            with contextlib.suppress(Blocked, NewerRelease, NotFound):
+                child = History(head.key).catch_up(reader, head).required().run
+                if child.start.parent == parent.ref and pruning.why_keep(child):
+                    return f"run {child.ref.id!r} is not finished, and is under a budget that needs this one"
+                parents += [child] if child.start.parent == parent.ref else []
+    return ""
 
 
 def _apply(writer: Writer, decision: Decision) -> Decision:

@@ -10,7 +10,7 @@ from msgspec import Raw
 from surefoot.api.client import Client
 from surefoot.api.describe import RunView
 from surefoot.api.retry_preview import RetryPreview
-from surefoot.core import commands, json_schema, report, verdicts, words
+from surefoot.core import commands, holds, json_schema, report, verdicts, words
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
@@ -104,7 +104,8 @@ def awaited(
 
 def _held_up_by(run: Run) -> list[RunRef]:
     """As a stack, with those that are stuck on top."""
-    return [] if run.end else sorted(run.awaiting, key=lambda ref: run.awaiting[ref] not in STUCK)[::-1]
+    children = sorted(run.awaiting, key=lambda ref: run.awaiting[ref] not in STUCK)[::-1]
+    return [] if run.end else children + ([run.usage.held_by] if run.usage.held_by else [])
 
 
 def _about_effect(run: Run, call: Call, kind: Literal["effect", "result", "blocked"], title: str) -> Need:
@@ -168,7 +169,7 @@ def _wait(run: Run, call: Call, now: float) -> Need:
     assert call.waiting is not None
     schema, until = json_schema.recorded(call.waiting.schema, call.waiting.expects), call.waiting.until
     subject = f"The {'approval' if is_approval(call) else 'wait'} {wait_id(call)!r}"
-    title, notes = f"{subject} needs an answer.", []
+    title, notes = f"{subject} needs an answer.", [] if call.number else [holds.explanation(run, call)]
     options = [Option("To say yes:", "approve"), Option("To say no:", "reject")] * json_schema.takes_boolean(schema)
     if schema.get("type") != "boolean":
         options.append(Option(f"Answer with {json_schema.in_words(schema)}:", "signal", takes_value=True))

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from decimal import Decimal
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from surefoot.api import describe, handle, typed
@@ -164,6 +165,8 @@ class App:
         raises: ExceptionOption = (),
         timeout: Duration | None = None,
         limit: LimitOption = None,
+        budget: Mapping[str, float | Decimal] | None = None,
+        max_repeats: int | None = None,
     ) -> typed.WorkflowDecorator: ...
     def workflow(
         self,
@@ -175,11 +178,12 @@ class App:
         raises: ExceptionOption = (),
         timeout: Duration | None = None,
         limit: LimitOption = None,
+        budget: Mapping[str, float | Decimal] | None = None,
+        max_repeats: int | None = None,
     ) -> Any:
         """A function that is called again after a crash, with its finished calls answered from the log."""
-        return self._decorator(
-            "workflow", fn, name=name, ignore=ignore, raises=raises, run_timeout=timeout, limit=limit
-        )
+        options = {"run_timeout": timeout, "limit": limit, "budget": budget, "max_repeats": max_repeats}
+        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises, **options)
 
     @overload
     def step(self, fn: Callable[P, T], /) -> typed.Step[P, T]: ...

@@ -68,7 +68,8 @@ def _binding(
     outer = scope.run.run.start
     inherited = labels.check(dict(place.labels), outer.labels) if outer.labels else place.labels
     priority = outer.priority if place.priority is None else place.priority
-    return Binding(definition, arguments, trace, inherited, priority, holders, uses)
+    declarers = (*outer.budgets, scope.run.run.ref) if outer.budget else outer.budgets
+    return Binding(definition, arguments, trace, inherited, priority, holders, uses, (scope.run.store_id, declarers))
 
 
 def _holders(scope: Scope | None, is_awaited: bool = True) -> list[str]:

@@ -4,13 +4,15 @@ import numbers
 import types
 import uuid as uuids
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any, NoReturn, TypeVar, overload
 
+from surefoot.core import budgets
 from surefoot.core.codec import Form
 from surefoot.core.errors import Invalid, NoRun
 from surefoot.core.feed import MAX_EMIT_BYTES
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
-from surefoot.core.messages import Emitted, Progressed
+from surefoot.core.messages import Emitted, Progressed, Spend
 from surefoot.core.replay import PATCHED
 from surefoot.engine import system
 from surefoot.engine.context import SCOPE, Scope, workflow_calls
@@ -152,6 +154,15 @@ def _count(number: float | None) -> float | None:
     if not isinstance(number, numbers.Real) or not abs(number) < 2**63:
         raise Invalid(f"done and total must be finite numbers, but one is {number!r}.")
     return int(number) if number == int(number) else float(number)
+
+
+def spend(**amounts: float | Decimal) -> None:
+    """Record what this attempt has used, such as `tokens=1200`. It counts against the budgets that cover the run."""
+    checked, scope = budgets.checked_spending(amounts), SCOPE.get()
+    if workflow_calls() is not None:
+        raise NoRun("spend() was called in a workflow's own code, which is replayed. Call it in a step or an effect.")
+    if checked and scope is not None and scope.attempt is not None and scope.run is not None:
+        scope.run.post(Spend(scope.attempt, checked))
 
 
 def emit(data: object) -> None:

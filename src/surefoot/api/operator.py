@@ -8,8 +8,9 @@ from msgspec import Raw
 
 from surefoot.core import commands
 from surefoot.core.errors import Conflict
-from surefoot.core.events import ABSENT, RunRef
+from surefoot.core.events import ABSENT, Answered, RunRef
 from surefoot.core.status import Status
+from surefoot.engine import holds
 from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
@@ -23,8 +24,13 @@ def whoami() -> str:
 
 
 def signal(transaction: Transaction, draft: Draft, name: str, value: Raw, by: str, id: str | None) -> None:
-    if id is None or not was_signalled_earlier(transaction.writer, draft.run, id):
-        draft.record(*commands.signal(draft.run, name, value, by, transaction.system.now(), id))
+    if id is not None and was_signalled_earlier(transaction.writer, draft.run, id):
+        return
+    for event in commands.signal(draft.run, name, value, by, transaction.system.now(), id):
+        if isinstance(event, Answered):
+            holds.answer(transaction, draft, event)
+        else:
+            draft.record(event)
 
 
 def cancel(transaction: Transaction, draft: Draft, by: str) -> None:

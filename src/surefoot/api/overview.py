@@ -10,8 +10,9 @@ import msgspec
 from surefoot.api import scheduler
 from surefoot.api.client import Client
 from surefoot.api.selection import cause_of, count_by_status, stated_reason
-from surefoot.core import words
+from surefoot.core import budgets, words
 from surefoot.core.errors import Blocked, Conflict, Invalid
+from surefoot.core.events import Amounts
 from surefoot.core.permits import HELD, WAITING
 from surefoot.core.schedules import Entry
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
@@ -44,11 +45,12 @@ class Line(msgspec.Struct):
 
 
 class Chart(msgspec.Struct):
-    """Runs that are ended or parked now, by when they last changed."""
+    """Runs that are ended or parked now, by when they last changed, and what all that changed since `start` spent."""
 
     start: float
     step: float
     series: dict[str, list[int]]
+    spent: dict[str, Amounts]  # by workflow
 
 
 class Overview(msgspec.Struct):
@@ -184,4 +186,4 @@ def _chart(reader: Reader, tenant: str | None, now: float) -> Chart:
     for hour, status, count in reader.changes(tenant, start, 3600.0):
         if status in series:
             series[status][min(hour, _HOURS_CHARTED - 1)] += count  # another host's clock may be ahead
-    return Chart(start, 3600.0, series)
+    return Chart(start, 3600.0, series, budgets.by_workflow(reader.spending(tenant, start)))

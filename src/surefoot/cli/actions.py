@@ -279,7 +279,7 @@ def _address(target: Target, run: Run, status: str, name: str | None) -> str:
     ids = ", ".join(repr(wait_id(call)) for call in waits[:10])
     if len(waits) != 1:
         found = f"has {len(waits)} open waits. Name one: {ids}" if waits else "has no open wait"
-    elif any(is_approval(call) and call is not waits[0] for call in run.calls.values()):
+    elif run.usage.answers or any(is_approval(call) and call is not waits[0] for call in run.calls.values()):
         found = f"has had another approval, so give the id of the request that you mean: {ids}"
     else:
         return wait_id(waits[0])

@@ -19,6 +19,7 @@ from surefoot.cli.common import (
     plain,
     print_json,
 )
+from surefoot.core import budgets
 from surefoot.core.status import BY_URGENCY
 
 _BARS = "·▁▂▃▄▅▆▇█"
@@ -56,6 +57,9 @@ def _lines(seen: Overview) -> Iterator[Text]:
         yield Text("\nSchedules", "bold")
     yield from (Text("  ") + listing.line(each) for each in seen.schedules)
     yield from _chart(seen.chart)
+    if seen.chart.spent:
+        yield Text("\nSpent, by the runs that were active in the last day", "bold")
+    yield from (plain(f"  {workflow}: {budgets.in_words(spent)}") for workflow, spent in seen.chart.spent.items())
 
 
 def _cause(cause: Cause, now: float) -> Text:

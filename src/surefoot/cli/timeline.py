@@ -10,7 +10,7 @@ from surefoot.api.run_tree import RunTree
 from surefoot.cli import advice, words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
-from surefoot.core import labels, permits, report, run_timeout, timeline
+from surefoot.core import budgets, labels, permits, report, run_timeout, timeline
 from surefoot.core.limits import shorten
 from surefoot.core.run import Call, Run
 from surefoot.core.status import pulse_of
@@ -80,6 +80,7 @@ class Printer:
             yield plain(
                 f"{verb} the {'limits' if run.uses[1:] else 'limit'} {', '.join(map(permits.named, run.uses))}.", "dim"
             )
+        yield from (plain(each, "dim") for each in budgets.sentences(run))
         if run.owner:
             beat = words.span(seen.store_now - seen.head.heartbeat)
             yield plain(f"Held by {words.process(run.owner)}. Its last heartbeat was {beat} ago.", "dim")

@@ -6,9 +6,19 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from surefoot.core import events, feed, supervision
-from surefoot.core.events import Event, Site
-from surefoot.core.messages import AbandonBody, Append, AttemptRef, Caller, Emitted, Progressed, StartBody, Ticket
+from surefoot.core import budgets, events, feed, supervision
+from surefoot.core.events import Amounts, Event, Site
+from surefoot.core.messages import (
+    AbandonBody,
+    Append,
+    AttemptRef,
+    Caller,
+    Emitted,
+    Progressed,
+    Spend,
+    StartBody,
+    Ticket,
+)
 from surefoot.core.moves import Policy
 from surefoot.core.outbox import Outbox
 from surefoot.core.ownership import Ownership
@@ -28,6 +38,7 @@ class _Running(Struct, eq=False, gc=False):
     began: float
     is_logged: bool  # a quick step is recorded by its result alone
     holds_workflow: bool  # it may be running on the workflow's own thread
+    spent: Amounts | None = None  # and not yet written
 
 
 class Attempts:
@@ -35,6 +46,7 @@ class Attempts:
         self._own = own
         self._outbox = outbox
         self._feed = feed.Buffer()
+        self._retention: feed.Retention | None = None
         self._is_publishing = False
         self.running: dict[AttemptRef, _Running] = {}
         self.abandoned: dict[AttemptRef, bool] = {}  # not yet seen to end; whether each holds the workflow
@@ -57,7 +69,7 @@ class Attempts:
         self._retire(attempt)
         if not attempt.is_logged:
             event = msgspec.structs.replace(event, site=self._site(attempt), began=attempt.began)
-        self._outbox.write(Append((event,), ref.call))
+        self._outbox.write(Append((event, *_take_spent(attempt)) if attempt.spent else (event,), ref.call))
 
     def _site(self, attempt: _Running) -> Site | None:
         return None if attempt.ref.call in self._own.run.calls else attempt.site
@@ -71,7 +83,11 @@ class Attempts:
         if attempt := self.running.get(ref):
             self._retire(attempt)
             self.abandoned[ref] = attempt.holds_workflow
-            news = [*self._announce(attempt), events.GaveUp(ref.call, attempt=ref.number, why=why)]
+            news = [
+                *self._announce(attempt),
+                events.GaveUp(ref.call, attempt=ref.number, why=why),
+                *_take_spent(attempt),
+            ]
             self._outbox.write(Append(news, ref.call, cancels_by=cancels_by))
             self._outbox.send(AbandonBody(ref))
 
@@ -130,6 +146,15 @@ class Attempts:
         progresses = [attempt.progress for attempt in list(self.running.values())]
         return bool(self._feed.items) or any(each.warned or not each.announced for each in progresses)
 
+    def spend(self, spend: Spend) -> None:
+        """It is written with the attempt's end or the next heartbeat, or at once if the attempt is over."""
+        ref = spend.attempt
+        call = self._own.run.calls.get(ref.call)
+        if attempt := self.running.get(ref):
+            attempt.spent = budgets.added(attempt.spent, spend.amounts)
+        elif ref in self.abandoned or (call is not None and ref.number <= len(call.attempts)):
+            self._outbox.write(Append((events.Spent(ref.call, attempt=ref.number, amounts=spend.amounts),)))
+
     # The feed
 
     def progressed(self, report: Progressed) -> None:
@@ -146,6 +171,8 @@ class Attempts:
 
     def heartbeat(self) -> None:
         announced = [attempt for attempt in self.running.values() if attempt.progress.announced]
+        if spent := [event for attempt in announced for event in _take_spent(attempt)]:
+            self._outbox.write(Append(spent))
         self._feed.items.extend(
             FeedItem("heartbeat", self._own.now, each.ref.call, each.ref.number) for each in announced
         )
@@ -164,10 +191,17 @@ class Attempts:
             if attempt.ref.call in speakers:
                 news += self._announce(attempt)
         report = [_pulse(each) for each in self.running.values() if each.progress.announced and each is not leaving]
-        self._outbox.write(Append(news, feed=(msgspec.json.encode(report), items)))
+        self._retention = self._retention or feed.Retention()
+        keep = self._retention.rows_to_keep(items, {(ref.call, ref.number) for ref in self.running})
+        self._outbox.write(Append(news, feed=(msgspec.json.encode(report), items, keep)))
 
     def published(self) -> None:
         self._is_publishing = False
+
+
+def _take_spent(attempt: _Running) -> list[Event]:
+    spent, attempt.spent = attempt.spent, None
+    return [events.Spent(attempt.ref.call, attempt=attempt.ref.number, amounts=spent)] if spent else []
 
 
 def _pulse(attempt: _Running) -> Pulse:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from surefoot.core import events, generations, shapes
+from surefoot.core import events, generations, holds, shapes
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, Event, RunRef
 from surefoot.core.run import Call, Run, is_approval, wait_id
@@ -62,6 +62,10 @@ def signal(run: Run, name: str, value: Raw, by: str, now: float, id: str | None 
     """`name` is a wait's name or its id. With no such wait open, or behind an earlier one, the signal is kept."""
     if id in run.signal_ids:
         return []
+    for request in holds.requests(run):
+        if wait_id(request) == name:
+            shapes.check_kind(value, ["boolean"], f"The approval {request.site.name!r}")
+            return [events.Answered(name=request.site.name, is_yes=bytes(value) == b"true", by=by, id=id)]
     _refuse_if_ended(run, "signal")
     call = _addressed_wait(run, name)
     if call is None or call.waiting is None:
@@ -73,10 +77,11 @@ def signal(run: Run, name: str, value: Raw, by: str, now: float, id: str | None 
 
 
 def unanswered_waits(run: Run) -> list[Call]:
+    asked = list(holds.requests(run))
     if status_of(run) in ENDED:
-        return []
+        return asked
     answered = {signal.event.to for signal in run.inbox.values()}
-    return [call for call in run.waits.values() if call.site.kind == "wait" and call.number not in answered]
+    return asked + [call for call in run.waits.values() if call.site.kind == "wait" and call.number not in answered]
 
 
 def _addressed_wait(run: Run, name: str) -> Call | None:
@@ -90,7 +95,8 @@ def _addressed_wait(run: Run, name: str) -> Call | None:
             raise Conflict(f"The wait {name!r} of run {run.ref.id!r} is over: it was answered or it timed out.")
         return call
     named = [call for call in unanswered if call.site.name == name and not is_approval(call)]
-    if not named and (name in run.approvals or (mark and stem in run.approvals)):
+    approvals = run.approvals | holds.names(run)
+    if not named and (name in approvals or (mark and stem in approvals)):
         ids = ", ".join(repr(wait_id(call)) for call in unanswered if is_approval(call))
         raise Conflict(
             f"An approval is answered only by the id of a request that is open, and {name!r} is not one. "

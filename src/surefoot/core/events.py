@@ -14,6 +14,7 @@ from surefoot.core.errors import NewerRelease
 from surefoot.core.failures import Failure
 
 CallKind = Literal["step", "effect", "child", "wait", "sleep", "note"]
+Amounts = dict[str, int | float]  # by unit
 ABSENT = codec.ABSENT
 RULES = 2  # what a new run follows; docs/storage.md says what each number means
 
@@ -32,6 +33,7 @@ class Site(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     occurrence: int
     preview: str = ""
     threaded: bool = False  # made in a thread that the workflow started, so in no fixed order
+    repeats_as: str | None = None  # what `max_repeats` compares in place of the fingerprint
 
 
 class Use(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
@@ -71,6 +73,9 @@ class Started(Event, kw_only=True):
     fingerprint: str
     arguments: Raw
     seed: str  # of its effect keys; stored, so that they survive a move to another store
+    budget: Amounts | None = None
+    budgets: tuple[RunRef, ...] = ()  # the runs above it that declared one, outermost first
+    max_repeats: int | None = None
     once: bool = False  # the run is a single effect
     portable: bool = True  # a worker could supply every argument
     parent: RunRef | None = None
@@ -269,6 +274,71 @@ class SetAside(Event, kw_only=True):
     reason: str
 
 
+# Budgets and repeats
+
+
+class Spent(CallEvent, kw_only=True):
+    attempt: int
+    amounts: Amounts
+
+
+class Charged(Event, kw_only=True):
+    """Against the run's budget: what a descendant spent, or a call that was admitted."""
+
+    amounts: Amounts
+
+
+class Held(Event, kw_only=True):
+    """Surefoot asks for an approval, and the run starts no call until it is answered."""
+
+    name: str
+    details: Raw
+
+
+class Holding(Event, kw_only=True):
+    """A descendant waits for the answer too."""
+
+    run: RunRef
+
+
+class HeldBy(Event, kw_only=True):
+    run: RunRef | None = None  # whose budget it waits for; None once that is granted
+
+
+class Answered(Event, kw_only=True):
+    name: str
+    is_yes: bool
+    by: str
+    id: str | None = None  # as for a signal
+
+
+class OpenRequest(msgspec.Struct, frozen=True):
+    revision: int
+    time: float
+    event: Held
+
+
+class Recent(msgspec.Struct, frozen=True):
+    calls: tuple[tuple[str, str], ...] = ()  # latest first: each in words, and a hash of it with its result
+    streaks: tuple[int, ...] = ()  # for each length of cycle, from 1
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the fold makes of these events. It is stored only to be handed to the next generation."""
+
+    spent: Amounts | None = None  # by its own attempts
+    charged: Amounts | None = None  # to its budget, by it and its descendants
+    grants: int = 0
+    recent: tuple[Recent, ...] = ()
+    requests: tuple[OpenRequest, ...] = ()
+    answers: int = 0
+    holding: tuple[RunRef, ...] = ()
+    held_by: RunRef | None = None
+
+
+NO_USAGE = Usage()
+
+
 # Parents and children
 
 
@@ -337,6 +407,7 @@ class Continued(Event, kw_only=True):
     findings: list[str] = []
     uses: tuple[Use, ...] = ()  # the limits that have admitted the run
     seats: tuple[Seat, ...] = ()
+    usage: Usage = NO_USAGE
 
 
 # Limits. `call` is 0 where it is the run itself that asks.
@@ -404,6 +475,12 @@ TYPE_NAMES: dict[type[Event], str] = {
     Signalled: "run.signalled",
     Woke: "run.woke",
     SetAside: "run.set_aside",
+    Spent: "run.spent",
+    Charged: "run.charged",
+    Held: "run.held",
+    Holding: "run.holding",
+    HeldBy: "run.held_by",
+    Answered: "run.answered",
     Called: "run.called",
     Awaiting: "run.awaiting",
     Watched: "run.watched",

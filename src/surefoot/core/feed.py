@@ -1,10 +1,14 @@
 """Progress, emitted values and heartbeats. They are coalesced and kept beside the log, so a flood cannot swell it."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS, FeedItem
 
 ROWS_KEPT = 512
+MOST_BYTES_KEPT = 64 * 1024 * 1024  # of the rows that are kept for an attempt that is still emitting
+_ITEM_BYTES = 80  # besides its value or message
 MAX_EMIT_BYTES = 64 * 1024  # for one value, and for all those between two writes
 _MAX_EMITS = 2000
 _MAX_MILESTONES = 20
@@ -38,6 +42,26 @@ class Buffer:
             unfit = f"an emitted value was not data, or was over {MAX_EMIT_BYTES:,} bytes"
             why = "emitted faster than it is kept" if size else unfit
             self.items.append(FeedItem("dropped", item.time, item.call, item.attempt, why))
+
+
+class Retention:
+    """Keeps the rows of each running attempt from its first emitted value on, so that a late watcher gets them all."""
+
+    def __init__(self) -> None:
+        self._rows = self._bytes = 0
+        self._first: dict[tuple[int, int], tuple[int, int]] = {}  # the rows and bytes that came before that value
+
+    def rows_to_keep(self, items: list[FeedItem], running: Collection[tuple[int, int]]) -> int | None:
+        """Call this for each write. None keeps all, and spares the store from counting back through a long answer."""
+        self._first = {attempt: before for attempt, before in self._first.items() if attempt in running}
+        for item in items:
+            if item.kind == "emit":
+                self._first.setdefault((item.call, item.attempt), (self._rows, self._bytes))
+        self._rows += bool(items)
+        self._bytes += sum(_ITEM_BYTES + len(item.data) + len(item.message) for item in items)
+        needed = [self._rows - rows for rows, size in self._first.values() if self._bytes - size <= MOST_BYTES_KEPT]
+        keep = max([ROWS_KEPT, *needed])
+        return keep if keep == ROWS_KEPT or self._rows % ROWS_KEPT == 0 else None
 
 
 def row(items: list[FeedItem], revision: int, after: int) -> tuple[int, bytes] | None:

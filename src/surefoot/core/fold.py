@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Raw, structs
 
-from surefoot.core import codec, errors, events, failures, generations, permits
+from surefoot.core import budgets, codec, errors, events, failures, generations, holds, permits, repeats
 from surefoot.core.chain import Inconsistent
 from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
 from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn, is_approval
@@ -86,6 +86,8 @@ def _reindex(run: Run, call: Call) -> None:
 def _conclude(run: Run, call: Call, outcome: Outcome, time: float) -> None:
     call.outcome, call.ended, call.problem = outcome, time, ""
     run.crashes = 0
+    if run.start.max_repeats:
+        repeats.on_outcome(run, call)
     if run.owner is None:
         run.woken = True
     if call.awaited:
@@ -412,6 +414,7 @@ def _signalled(run: Run, event: events.Signalled, time: float) -> None:
 
 def _fired(run: Run, event: events.Fired, time: float) -> None:
     run.turns.insert(event.turn, Turn(0, 0, False, run.revision, event.at, timer=event.timer))
+    repeats.on_timer(run, event.timer)
 
 
 def _awaiting(run: Run, event: events.Awaiting, time: float) -> None:
@@ -462,6 +465,7 @@ _CALL_RULES: dict[type[Event], Callable[[Run, Call, Any, float], None]] = {
     events.Attached: _attached,
     events.Waiting: _waiting,
     events.Woke: _woke,
+    events.Spent: budgets.on_spent,
     events.Called: _called,
     events.Postponed: lambda run, call, event, time: setattr(call, "is_postponed", True),
 }
@@ -481,6 +485,11 @@ _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Continued: generations.apply,
     events.Signalled: _signalled,
     events.SetAside: lambda run, event, time: run.set_aside.append((_take_signal(run, event.signal), event.reason)),
+    events.Charged: budgets.on_charged,
+    events.Held: holds.on_held,
+    events.Holding: holds.on_holding,
+    events.HeldBy: holds.on_held_by,
+    events.Answered: holds.on_answered,
     events.Awaiting: _awaiting,
     events.Watched: lambda run, event, time: run.watchers.update({event.by: event}),
     events.Told: _told,

@@ -55,6 +55,7 @@ def complete(run: Run, requested: Continued, children: Sequence[RunRef]) -> Cont
         findings=run.findings,
         uses=run.uses,
         seats=run.permits[WHOLE_RUN].seats if WHOLE_RUN in run.permits else (),
+        usage=run.usage,
     )
 
 
@@ -81,6 +82,7 @@ def begin(ref: RunRef, event: Continued, time: float) -> Run:
         findings=list(event.findings),
         uses=event.uses,
         permits={WHOLE_RUN: Permit(event.uses, 0, event.seats, None, False)} if event.uses else {},
+        usage=event.usage,
     )
 
 

@@ -20,6 +20,7 @@ class Summary(NamedTuple):
     priority: int = 0
     labels: str = ""  # as JSON, if there are any
     base: int = 0  # the revision before its latest generation, after which a reader starts
+    spent: str = ""  # its own amounts as JSON, if there are any
 
 
 class Head(NamedTuple):

@@ -446,6 +446,7 @@ _INPUTS: dict[type, Callable[[RunMachine, Any], object]] = {
     m.BodyEnded: RunMachine._body_ended,
     m.Progressed: lambda self, input: self._attempts.progressed(input),
     m.Emitted: lambda self, input: self._attempts.emitted(input),
+    m.Spend: lambda self, input: self._attempts.spend(input),
     m.Performed: lambda self, input: self._calls.performed(input),
     m.KeepOpen: RunMachine._keep_open,
     Append: lambda self, input: self._outbox.write(input),

@@ -26,6 +26,7 @@ class CallSpec:
     fingerprint = ""
     preview = ""
     by_name = False  # a step that may be answered by a recorded one with other arguments
+    repeats_as: str | None = None  # see `Site`
     policy: Policy | None = None  # a step or an effect with a body
     uses: tuple[events.Use, ...] = ()  # its limits
     intent: events.Intent  # an effect's, less what the machine fills in
@@ -84,9 +85,11 @@ class Append(Struct, eq=False):
     events: Sequence[Event] = ()
     call: int = 0  # the open call that waits for this write
     job: Any = None  # may write other streams, and returns more events
-    feed: tuple[bytes, list[FeedItem]] | None = None  # the attempts' report, and new items
+    feed: tuple[bytes, list[FeedItem], int | None] | None = None  # the attempts' report, new items, and rows to keep
     cancels_by: str = ""  # cancel the run and its children
     renews_from: float | None = None  # renew the lease, which then counts from this time
+    admits: int = 0  # a call's attempt, which budgets and `max_repeats` may refuse
+    is_counted: bool = False  # that attempt is a step's or an effect's
     placed: int = 0  # how many of the events are turns that were played already
     is_barrier: bool = False  # no call starts until it is synced
     is_last: bool = False  # it ends this ownership
@@ -270,6 +273,11 @@ class Progressed(Struct):
 class Emitted(Struct):
     attempt: AttemptRef
     data: bytes  # empty if it could not be stored
+
+
+class Spend(Struct):
+    attempt: AttemptRef
+    amounts: events.Amounts
 
 
 class Performed(Struct):

@@ -186,7 +186,7 @@ def permits(run: Run, fence: int, event: Event) -> bool:
         return True
     call = run.calls.get(event.call) if isinstance(event, events.CallEvent) else None
     if not is_held:
-        is_result = isinstance(event, events.Returned | events.Raised) and call is not None
+        is_result = isinstance(event, events.Returned | events.Raised | events.Spent) and call is not None
         is_late = is_result and 0 < event.attempt <= len(call.attempts)  # type: ignore[attr-defined, union-attr]
         return is_late and (call.site.kind == "effect" or run.fence == fence)  # type: ignore[union-attr]
     if isinstance(event, events.Intent):

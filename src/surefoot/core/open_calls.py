@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from surefoot.core import events, failures, moves, permits
+from surefoot.core import events, failures, holds, moves, permits
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.errors import NotApplied
@@ -28,6 +28,7 @@ _CLOCK_CHECK_SECONDS = 60.0
 class _Open(Struct, eq=False):
     ticket: Ticket
     intended: int = 0  # the attempt whose intent was written, and whose body is yet to start
+    admitted: int = 0  # the last attempt that budgets and `max_repeats` let through
     has_looked: bool = False  # at its child, in this ownership
 
 
@@ -54,6 +55,8 @@ class OpenCalls:
             elif append.job is not None and call.intended:  # it asked its limits, and may have been queued
                 recorded = self._own.run.calls.get(append.call)
                 call.intended = call.intended if recorded and len(recorded.attempts) == call.intended else 0
+            if append.admits and is_permitted:
+                call.admitted = append.admits
             self._advance(call)
 
     def performed(self, done: Performed) -> None:
@@ -77,6 +80,8 @@ class OpenCalls:
                 self.revisit_all()
             elif type(event) is events.Nudged:
                 self.revisit(self._on_child.pop(event.child, ()))
+            elif type(event) is events.Answered or type(event) is events.HeldBy:
+                self.revisit(self.resting)
             if type(event) is events.Signalled or type(event) is events.Detached:
                 waits = self._own.run.waits
                 self.revisit(number for number in self.resting if number in waits and self._own.run.inbox)
@@ -123,7 +128,7 @@ class OpenCalls:
             self._hold(ticket)
         elif ticket.spec.kind in ("wait", "sleep"):
             self._advance_wait(ticket, call)
-        else:
+        elif (call is not None and call.child is not None) or self._is_admitted(open, call):
             child = ticket.spec.child
             is_awaited = child in own.run.awaiting
             if child is not None and is_awaited and open.has_looked:
@@ -149,6 +154,22 @@ class OpenCalls:
         if self._delivery.blocked_in is not None and self._delivery.has_loop:
             self._own.begin_stop(StopRun(Stop.PARKED if self._own.run.cancelled_at is None else Stop.CANCELLED))
 
+    def _is_admitted(self, open: _Open, call: Call | None) -> bool:
+        """Whether budgets and `max_repeats` let the next attempt start. If not, the call is now busy or resting."""
+        run, ticket, number = self._own.run, open.ticket, len(call.attempts) + 1 if call else 1
+        if not holds.needs_admission(run):
+            return True
+        if not holds.is_held(run) if ticket.spec.uses else open.admitted == number:  # limits are asked along with them
+            return True
+        if run.blocked:
+            self._own.begin_stop(StopRun(Stop.BLOCKED))
+            self._close(ticket)
+        elif holds.is_held(run):
+            self._rest(ticket, math.inf)
+        else:
+            self._outbox.write(Append(call=ticket.number, admits=number, is_counted=ticket.spec.policy is not None))
+        return False
+
     def _rest(self, ticket: Ticket, until: float) -> None:
         self.resting[ticket.number] = until
         self._wake_at(until)
@@ -171,7 +192,8 @@ class OpenCalls:
         elif move is Move.START and not moves.may_start(own.run):
             self._hold(ticket)
         elif move is Move.START or move is Move.RESEND:
-            self._start(open, call, policy)
+            if move is Move.RESEND or self._is_admitted(open, call):
+                self._start(open, call, policy)
         elif not isinstance(move, Move):
             if own.stop is not None and STOPS[own.stop.reason].unknown_effects != "settle":
                 self._leave_unknown(ticket, call, policy)
@@ -233,7 +255,10 @@ class OpenCalls:
             self._rest(ticket, wait.invited or math.inf)
         else:
             open.intended = start.attempt
-            self._outbox.write(Append(call=ticket.number, job=ticket.spec.admission(start)))
+            is_resend = (call := own.run.calls.get(ticket.number)) is not None and call.is_unknown
+            admits = start.attempt if holds.needs_admission(own.run) and not is_resend else 0
+            job = ticket.spec.admission(start)
+            self._outbox.write(Append(call=ticket.number, job=job, admits=admits, is_counted=True))
 
     def _send(self, open: _Open, call: Call, policy: Policy) -> None:
         """The intent is synced, but its commit may have been held up. So every condition is checked again."""

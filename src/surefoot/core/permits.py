@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import structs
 
-from surefoot.core import events
+from surefoot.core import events, holds
 from surefoot.core.chain import checksum
 from surefoot.core.events import RunRef, Use
 from surefoot.core.run import Call, Permit, Run, Wait
@@ -125,6 +125,7 @@ def _of_run(run: Run, permit: Permit) -> Permit | None:
 def _of_call(run: Run, call: Call, permit: Permit) -> Permit | None:
     if permit.wait is not None:
         is_wanted = call.outcome is None and (call.awaited or call.outlives_await) and not call.problem
+        is_wanted &= call.is_unknown or not holds.is_held(run)  # it queues again once a person has answered
         is_live = len(call.attempts) < permit.attempt and is_wanted and may_queue(run) and run.released not in _STUCK
     else:
         is_live = 0 < permit.attempt <= len(call.attempts) and call.attempts[permit.attempt - 1].state == "running"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from surefoot.core import holds
 from surefoot.core.chain import Link
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.run import Run
@@ -14,6 +15,8 @@ def why_keep(run: Run) -> str:
         return f"the outcome of {unsettled[0].site.name} (call {unsettled[0].number}) is unknown"
     if (status := status_of(run)) not in ENDED:
         return f"it is {status}, not finished"
+    if holds.requests(run):
+        return f"its children wait {holds.reason(run)}"
     return "its owner is still stopping it" if run.owner is not None and run.cancelled_at is None else ""
 
 

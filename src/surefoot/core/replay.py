@@ -60,7 +60,8 @@ class Replay:
         else:
             number, self._next_number = self._next_number, self._next_number + 1
         is_threaded = ticket.caller is Caller.OTHER_THREAD
-        ticket.assign(number, Site(spec.kind, spec.name, spec.fingerprint, occurrence, spec.preview, is_threaded), 0)
+        site = Site(spec.kind, spec.name, spec.fingerprint, occurrence, spec.preview, is_threaded, spec.repeats_as)
+        ticket.assign(number, site, 0)
 
     def needs_name(self, ticket: Ticket) -> bool:
         """Whether the await may be matched by name, and has no equal on record."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from surefoot.core import codec, commands, labels, permits, run_timeout
+from surefoot.core import budgets, codec, commands, labels, permits, run_timeout
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
@@ -93,6 +93,8 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "generation": run.generation,
         "times_out": run_timeout.due(run),
         "fence": run.fence,
+        "spent": run.usage.spent or {},
+        "budget": {"used": budgets.used(run), "allowed": budgets.allowed(run)} if run.start.budget else None,
         "findings": run.findings,
         "limits": [{"name": use.name, "key": use.key, "held": permits.is_admitted(run)} for use in run.uses],
         "next_try": next_try(run),
@@ -179,7 +181,8 @@ def _call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, An
 def _attempt(attempt: Attempt) -> dict[str, Any]:
     names = ("number", "state", "began", "ended", "deadline", "stalled_at", "gave_up", "stopped")
     extra = {"stale": attempt.is_stale, "error": str(attempt.failure) if attempt.failure else None}
-    return {name: getattr(attempt, name) for name in names} | extra | {"result": shown(attempt.value)}
+    spent = {"spent": attempt.spent} if attempt.spent else {}
+    return {name: getattr(attempt, name) for name in names} | extra | {"result": shown(attempt.value)} | spent
 
 
 def _pending(item: Pending) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from msgspec import NODEFAULT, Raw, Struct, structs
 
 from surefoot.core.events import (
     ABSENT,
+    NO_USAGE,
+    Amounts,
     Asked,
     Blocked,
     Intent,
@@ -18,6 +20,7 @@ from surefoot.core.events import (
     Signalled,
     Site,
     Started,
+    Usage,
     Use,
     Waiting,
     Watched,
@@ -68,6 +71,7 @@ class Attempt(Struct, eq=False, gc=False):
     is_final: bool = False  # its error ruled out another attempt
     pause: float | None = None  # its error named the time to wait before the next
     is_declined: bool = False
+    spent: Amounts | None = None
 
 
 class Call(Struct, eq=False, gc=False):
@@ -171,6 +175,7 @@ class Run(Struct, eq=False):
     cancelled_at: float | None = None
     cancelled_by: str = ""
     end: Outcome | None = None
+    usage: Usage = NO_USAGE
     causes: list[int] = []
     calls: dict[int, Call] = {}
     turns: list[Turn] = []
@@ -241,4 +246,4 @@ def is_approval(call: Call) -> bool:
 
 
 def wait_id(call: Call) -> str:
-    return f"{call.site.name}#{call.number}"
+    return f"{call.site.name}#{call.number or f'r{call.revision}'}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from surefoot.core import labels, permits, run_timeout
+from surefoot.core import budgets, holds, labels, permits, run_timeout
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Call, Run
 
@@ -85,6 +85,8 @@ def status_of(run: Run) -> Status:
 
 def summarize(run: Run) -> Summary:
     status, reason, attention = _judge(run)
+    if run.end is not None and holds.requests(run):
+        reason, attention = "; ".join(filter(None, (reason, f"its children wait {holds.reason(run)}"))), True
     if run.findings:
         reason, attention = "; ".join(filter(None, (reason, run.findings[-1]))), True
     due = _due(run, status) if run.start.portable and run.owner is None else None
@@ -92,7 +94,9 @@ def summarize(run: Run) -> Summary:
         due = min((at for at in (due, run_timeout.due(run)) if at is not None), default=None)
     start = run.start
     lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels), run.base)
-    return Summary(start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting)
+    return Summary(
+        start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting, spent=budgets.as_text(run)
+    )
 
 
 def nudged(summary: Summary, is_portable: bool, now: float) -> Summary | None:
@@ -162,7 +166,8 @@ def _judge_owned(run: Run) -> tuple[Status, str, bool]:
             return Status.RUNNING, f"settling {named(call)}", True
         if call.attempts[-1].state in ("failed", "not_applied") or len(call.attempts) > 1:
             return Status.RUNNING, f"retrying {named(call)}", True
-    if (run.waits or (run.permits and permits.is_waiting(run))) and not run.in_flight and not _has_answer(run):
+    only_waits = (run.waits or (run.permits and permits.is_waiting(run))) and not run.in_flight
+    if (only_waits and not _has_answer(run)) or holds.is_held(run):
         return _waiting(run)
     return Status.RUNNING, "", False
 
@@ -182,6 +187,8 @@ def _has_answer(run: Run) -> bool:
 
 
 def _waiting(run: Run) -> tuple[Status, str, bool]:
+    if holds.is_held(run):
+        return Status.WAITING, holds.reason(run), bool(run.usage.requests)
     names = [repr(call.site.name) for call in run.waits.values() if call.site.kind == "wait"]
     if names:
         return Status.WAITING, f"for {', '.join(names[:3])}{'…' if names[3:] else ''}", True

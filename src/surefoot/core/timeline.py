@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from surefoot.core import events, permits, words
+from surefoot.core import budgets, events, permits, words
 from surefoot.core.events import CallEvent, Event
 from surefoot.core.limits import shorten
 from surefoot.core.run import Attempt, Run
@@ -51,6 +51,12 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Signalled: ("The signal {name!r} was sent by {by}", "{value}", "good"),
     events.Woke: ("The wait ended: {it}", "", "plain"),
     events.SetAside: ("The signal {name!r} was set aside", "{reason}", "warn"),
+    events.Spent: ("{it} spent {amounts}", "", "plain"),
+    events.Charged: ("Charged to the budget: {amounts}", "", "plain"),
+    events.Held: ("Held for the approval {name!r}", "{details}", "warn"),
+    events.Holding: ("Its budget holds run {run.id!r}", "", "plain"),
+    events.HeldBy: ("Held by the budget of run {run.id!r}", "", "warn"),
+    events.Answered: ("The approval {name!r} was {answer} by {by}", "", "good"),
     events.Called: ("Child run called: {it}", "", "plain"),
     events.Postponed: ("{it} has to wait", "", "plain"),
     events.Queued: ("Waiting {wait}", "", "plain"),
@@ -59,6 +65,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Awaiting: ("Waiting for another run", "which is {saw}", "plain"),
 }
 _ALWAYS_NOTABLE = {
+    *(events.Held, events.HeldBy, events.Answered),
     *(events.Claimed, events.OwnerLost, events.Parked, events.Blocked, events.Retried, events.CancelRequested),
     *(events.Signalled, events.SetAside, events.Continued, events.Settled, events.Flagged, events.Rechecked),
 }
@@ -131,6 +138,12 @@ def entry(run: Run, event: Event, time: float) -> Entry:
             detail = ""
         case events.Queued():
             fields["wait"] = permits.reason(run, run.permits.get(event.call))
+        case events.Spent() | events.Charged():
+            fields["amounts"] = budgets.in_words(event.amounts)
+        case events.HeldBy(run=None):
+            title, tone = "The budget that held it was granted again", "good"
+        case events.Answered():
+            fields["answer"] = "granted" if event.is_yes else "refused"
         case events.SetAside():
             fields["name"] = run.set_aside[-1][0].event.name
         case events.Finished() if event.failure:

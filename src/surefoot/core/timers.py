@@ -15,6 +15,12 @@ from typing import Any
 
 from msgspec import Struct
 
+THREAD_JOB = "thread"  # the label of one
+
+
+def is_thread_job(id: str) -> bool:
+    return f"/{THREAD_JOB}/" in id
+
 
 class Timer(Struct, eq=False):
     id: str

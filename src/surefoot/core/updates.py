@@ -61,6 +61,8 @@ def from_event(run: Run, event: Event, time: float, before: Status | None, statu
     found: list[dict[str, Any]] = []
     if isinstance(event, CallEvent):
         found += _about_call(run, event)
+    elif type(event) is events.Held:
+        found.append({"kind": "waiting", "call_kind": "wait", "name": event.name, "data": codec.decode(event.details)})
     elif kind := _RUN_KINDS.get(type(event)):
         found.append({"kind": kind, "name": getattr(event, "name", None), "message": _remark(event)})
     if status != before and status in ENDED:
@@ -107,6 +109,7 @@ _RUN_KINDS: dict[type[Event], str] = {
     events.Rechecked: "rechecked",
     events.CancelRequested: "cancel_requested",
     events.Signalled: "signal",
+    events.Answered: "signal",
     events.SetAside: "set_aside",
     events.Flagged: "flagged",
 }

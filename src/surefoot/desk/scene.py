@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from surefoot.api.describe import RunView
-from surefoot.core import events, report, timeline, updates
+from surefoot.core import budgets, events, report, timeline, updates
 from surefoot.core.chain import Key, Link
 from surefoot.core.events import Event
 from surefoot.core.listing import Head
@@ -73,6 +73,7 @@ class SceneBuilder:
         _add_marks(scene["calls"], feed)
         return scene | {
             "paging": paging,
+            "spending": budgets.sentences(run),
             "decisions": [each._asdict() for each in decisions[-_DECISIONS_SHOWN:]],
             "earlier_decisions": len(decisions[:-_DECISIONS_SHOWN]),
             "crashes": list(self.crashes),

@@ -8,6 +8,7 @@ from contextvars import Context
 from typing import Any
 
 from surefoot.core import messages as m
+from surefoot.core.timers import THREAD_JOB
 from surefoot.engine.context import RunContext
 from surefoot.engine.loop_hooks import Hooks
 from surefoot.engine.loop_queue import queue_for, running_loop
@@ -133,7 +134,7 @@ class AsyncioHost:
         """The workflow gets a future of ours, which learns of the job's end only in its turn."""
         job = _Job(inner, self.loop.create_future())
         self._timers[job] = None
-        self._post(m.TimerSet(job, "thread", None))
+        self._post(m.TimerSet(job, THREAD_JOB, None))
         inner.add_done_callback(lambda _: self._post(m.JobEnded(job)))
         job.outer.add_done_callback(lambda _: self._drop(job))
         return job.outer

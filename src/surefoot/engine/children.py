@@ -136,6 +136,8 @@ class ChildRun(Join):
         arguments = self._binding.arguments
         self.identify([self._key.name, arguments.fingerprint(run.rules)], run)
         self.preview = f"{self._key.name!r}, {arguments.preview}"
+        if run.start.max_repeats:  # under a new id it is still the same call
+            self.repeats_as = arguments.fingerprint(run.rules)
 
     def _definition(self, call: Call) -> Definition:
         return self._binding.definition

@@ -12,13 +12,14 @@ from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import codec, failures, hints, json_schema, previews, reloads, shapes
-from surefoot.core.arguments import ArgumentCodec, Arguments, Kind
+from surefoot.core import budgets, codec, failures, hints, json_schema, previews, reloads, shapes
+from surefoot.core.arguments import ArgumentCodec, Arguments, Kind, fingerprint
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.failures import ExceptionTypes, Failure
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text, whole_number
 from surefoot.core.moves import Policy
 from surefoot.core.parameters import Parameters
+from surefoot.core.repeats import MODEL_REQUEST
 from surefoot.core.schedules import STREAM_PREFIX, Declared, Schedule
 from surefoot.core.values import Values
 from surefoot.engine.limit import LimitOption, Limits
@@ -68,6 +69,8 @@ class Definition:
         *,
         name: str | None,
         ignore: Collection[str],
+        budget: object = None,
+        max_repeats: int | None = None,
         raises: ExceptionOption,
         policy: Policy = Policy(),  # noqa: B008
         not_applied: ExceptionOption = (),
@@ -84,6 +87,8 @@ class Definition:
         self.registry = registry
         self.values = values
         self.kind = kind
+        self.budget = budgets.checked_budget(budget)
+        self.max_repeats = None if max_repeats is None else whole_number(max_repeats, "max_repeats", least=2)
         self._decorated = fn
         self._attributes: dict[str, Any] = {}
         self.name = check_id(getattr(fn, "__qualname__", None) if name is None else name, f"name of the {kind} (name=)")
@@ -212,6 +217,15 @@ class Definition:
             if arguments.has_changed():
                 message = f"An argument of {self.name} changed during the call. Its caller will not see that, since "
                 self.values.warn_once((self.name, "changed"), message + "the call was given a copy: return it.")
+
+    def repeats_as(self, arguments: Arguments) -> str | None:
+        """What `max_repeats` compares of a call, if not its fingerprint.
+
+        An integration's steps are identified by their place. One that calls a tool says what the model `asked` of it.
+        """
+        if self.kind == "step" and self._is_ours:
+            return fingerprint(asked.encode()) if (asked := arguments.unstored.get("asked")) else MODEL_REQUEST
+        return MODEL_REQUEST if self.policy.by_name else None
 
     def check_storable(self) -> None:
         """Raises `Invalid` if no result of the annotated type could be stored."""

@@ -29,6 +29,7 @@ class Binding(NamedTuple):
     priority: int = 0
     holders: Sequence[str] = ()
     uses: tuple[events.Use, ...] = ()  # a workflow's limits
+    budgets: tuple[str, tuple[RunRef, ...]] = ("", ())  # the caller's store, and the runs there whose budgets cover it
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
         return events.Started(
@@ -36,6 +37,9 @@ class Binding(NamedTuple):
             fingerprint=self.arguments.fingerprint(events.RULES),
             arguments=Raw(self.arguments.stored),
             seed=moves.run_seed(store_id, key.tenant, key.name),
+            budget=self.definition.budget,
+            budgets=self.budgets[1] if self.budgets[0] == store_id else (),
+            max_repeats=self.definition.max_repeats,
             once=self.definition.kind == "effect",
             portable=not self.arguments.unstored,
             parent=parent,

@@ -161,15 +161,24 @@ class Transaction:
         return draft
 
     def cancel(self, root: Draft, by: str) -> None:
-        """Cancel a run and all that descend from it, past those that have ended. One merely waited on is left alone."""
         root.record(*commands.cancel(root.run, by))
+        self.cancel_tree(root, by)
+
+    def cancel_tree(self, root: Draft, by: str, also: Sequence[RunRef] = ()) -> None:
+        """Cancel a run, all that descend from it past those that have ended, and those that their budgets hold.
+
+        One merely waited on is left alone.
+        """
+        if status_of(root.run) not in ENDED:
+            root.record(*commands.cancel(root.run, by))
         parents, seen = [root], {root.run.ref}
         while parents:
             run = parents.pop().run
-            for ref in [child for child in generations.children_of(run) if child not in seen]:
+            held, also = dict.fromkeys((*run.usage.holding, *also)), ()
+            for ref in [*(child for child in generations.children_of(run) if child not in seen), *held]:
                 with contextlib.suppress(Blocked, NotFound, NewerRelease):
                     child = self.existing(run_key(ref))
-                    if child.run.start.parent == run.ref and ref not in seen:
+                    if (child.run.start.parent == run.ref or ref in held) and ref not in seen:
                         seen.add(ref)
                         parents.append(child)
                         if status_of(self.fence_off(child).run) not in ENDED:

@@ -49,6 +49,8 @@ class Work(Invocation):
             self.fingerprint = run.start.fingerprint
         else:
             self.fingerprint, self.preview = arguments.fingerprint(run.rules), arguments.preview
+        if run.start.max_repeats:
+            self.repeats_as = definition.repeats_as(arguments)
         if definition.kind == "step":
             self.kind, self.by_name = "step", policy.by_name
             return

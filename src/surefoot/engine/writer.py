@@ -17,7 +17,7 @@ from surefoot.core.errors import Conflict
 from surefoot.core.events import Event
 from surefoot.core.run import Run
 from surefoot.core.updates import FeedItem
-from surefoot.engine import continuing
+from surefoot.engine import continuing, holds
 from surefoot.engine.database import Database
 from surefoot.engine.history import History
 from surefoot.engine.transaction import Draft, Transaction, fold_observed, new_stamp
@@ -158,6 +158,8 @@ class RunWriter:
 
     def _write_one(self, transaction: Transaction, draft: Draft, write: m.Append) -> bool:
         is_more_than_events = write.job or write.feed or write.cancels_by or write.renews_from is not None
+        if write.admits:
+            return moves.holds(draft.run, self._fence) and holds.admit(transaction, draft, write)
         if is_more_than_events and not moves.holds(draft.run, self._fence):
             return False
         if not all(moves.permits(draft.run, self._fence, event) for event in write.events):
@@ -169,6 +171,8 @@ class RunWriter:
             draft.record(continuing.completed(transaction.writer, draft.run, requested))
         else:
             draft.record(*write.events)
+        if draft.run.start.budgets:
+            holds.charge_ancestors(transaction, draft, write.events)
         if write.job:
             draft.record(*write.job(transaction, draft))
         if write.cancels_by and draft.run.cancelled_at is None:
@@ -179,9 +183,11 @@ class RunWriter:
             self._publish(transaction.writer, write, *write.feed, draft.run.revision)
         return True
 
-    def _publish(self, writer: Writer, write: m.Append, report: bytes, items: list[FeedItem], revision: int) -> None:
+    def _publish(
+        self, writer: Writer, write: m.Append, report: bytes, items: list[FeedItem], keep: int | None, revision: int
+    ) -> None:
         if write not in self._feed_rows:  # a second try keeps its position, since the first may have been stored
             row = self._feed_rows[write] = feed.row(items, revision, self._feed_position)
             self._feed_position = row[0] if row else self._feed_position
         row = self._feed_rows[write]
-        writer.publish(self.history.key, self._fence, report, [row] if row else [], feed.ROWS_KEPT)
+        writer.publish(self.history.key, self._fence, report, [row] if row else [], keep)

@@ -1,6 +1,5 @@
 """The steps that an integration records for an agent in a workflow: model requests, reads and its own bookkeeping."""
 
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -13,8 +12,6 @@ STEP_OPTIONS = ("retries", "retry_if", "backoff", "deadline", "timeout", "grace"
 
 _MODEL_OPTIONS = (*STEP_OPTIONS, "match")
 _LONGEST_EMIT = 4000
-
-log = logging.getLogger("surefoot.tools")
 
 
 class Steps:
@@ -56,7 +53,8 @@ class Steps:
 
 def report_tokens(input_tokens: int, output_tokens: int) -> None:
     """Every integration calls this inside the step or effect that made a model request, so never on a replay."""
-    log.debug("A model request used %d input and %d output tokens.", input_tokens, output_tokens)
+    used = input_tokens or 0, output_tokens or 0
+    surefoot.spend(tokens=sum(used), input_tokens=used[0], output_tokens=used[1])
 
 
 def emit_text(text: str) -> None:

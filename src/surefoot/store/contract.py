@@ -75,6 +75,9 @@ class Reader(Protocol):
     def changes(self, tenant: str | None, since: float, step: float) -> list[tuple[int, str, int]]:
         """For each `step` seconds from `since`, numbered from 0, and each status: the runs that last changed then."""
 
+    def spending(self, tenant: str | None, since: float) -> list[tuple[str, str]]:
+        """The workflow and `spent` of each run that has spent anything, and has changed since then."""
+
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         """The next records. A page may be short of `limit` to bound memory: only an empty one means the end."""
 
@@ -117,8 +120,10 @@ class Writer(Reader, Protocol):
     ) -> list[Key]:
         """As `due`, and hide those runs from other workers for `hold` seconds."""
 
-    def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
-        """While `fence` owns the run: set its report of progress, add feed rows, and drop all but the last `keep`."""
+    def publish(
+        self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
+    ) -> None:
+        """While `fence` owns the run: set its report of progress, add feed rows, and keep the last `keep`, or all."""
 
     def save_checkpoint(self, key: Key, checkpoint: Checkpoint) -> None: ...
     def drop_checkpoints(self, key: Key, projection: str | None, revisions: Sequence[int] | None) -> None: ...

@@ -40,6 +40,7 @@ SQLITE = f"""
     ALTER TABLE streams ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE streams ADD COLUMN labels TEXT NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN base INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE streams ADD COLUMN spent TEXT NOT NULL DEFAULT '';
     {_DUE_INDEXES}
     {_LIMIT_TABLES.format(text="TEXT NOT NULL", integer="INTEGER NOT NULL", real="REAL", strict=" STRICT")}
 
@@ -56,7 +57,7 @@ SQLITE = f"""
 # Goes before each query of a format 1 store. A new column reads as its default, and a new table as empty.
 READING_FORMAT_1 = """
     WITH streams AS NOT MATERIALIZED (
-        SELECT *, pulse AS progress, 0 AS priority, '' AS labels, 0 AS base FROM {schema}streams
+        SELECT *, pulse AS progress, 0 AS priority, '' AS labels, 0 AS base, '' AS spent FROM {schema}streams
     ),
     limits (name, numbers) AS (SELECT '', '' WHERE false),
     permits (tenant, run, call, bucket, name, kind, state, position, expires, token, depth, lender, callers)
@@ -82,6 +83,7 @@ _LISTING = {
     "priority": "0",
     "labels": "''",
     "base": "0",
+    "spent": "''",
 }
 _COLUMNS = ", ".join(_LISTING)
 _OR_DEFAULTS = ", ".join(f"coalesce({name}, {default})" for name, default in _LISTING.items())
@@ -94,6 +96,7 @@ POSTGRES = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
     ALTER TABLE streams ADD COLUMN priority bigint NOT NULL DEFAULT 0, ADD COLUMN labels text NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN base bigint NOT NULL DEFAULT 0;
+    ALTER TABLE streams ADD COLUMN spent text NOT NULL DEFAULT '';
     {_DUE_INDEXES}
     {_LIMIT_TABLES.format(text='text COLLATE "C" NOT NULL', integer="bigint NOT NULL", real="float8", strict="")}
     CREATE INDEX streams_by_label ON streams USING gin ((nullif(labels, '')::jsonb) jsonb_path_ops) WHERE labels <> '';

@@ -199,7 +199,9 @@ class Session(SqlSession):
             self._heads.pop(key, None)
             self._listings[key] = self._listings.get(key, {}) | columns
 
-    def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+    def publish(
+        self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
+    ) -> None:
         heads, ends = self._heads, self._ends
         super().publish(key, fence, progress, rows, keep)
         heads.pop(key, None)

@@ -154,6 +154,11 @@ class SqlSession(ABC):
         sql = f"SELECT {number}, status, count(*) FROM streams WHERE changed >= ? AND {where} GROUP BY 1, 2"
         return self.rows(sql, (since, step, since, *values))
 
+    def spending(self, tenant: str | None, since: float) -> list[tuple[str, str]]:
+        where, values = self._where(Query(tenant, "run"), ())
+        sql = f"SELECT workflow, spent FROM streams WHERE spent <> '' AND changed >= ? AND {where}"
+        return self.rows(sql, (since, *values))
+
     def checkpoints(self, key: Key, projection: str | None, upto: int | None, limit: int) -> list[Checkpoint]:
         only = () if projection is None else (projection,)
         sql = (
@@ -249,12 +254,15 @@ class SqlSession(ABC):
         sql = f"SELECT position, body FROM feed WHERE stream = {SERIAL} AND position > ? ORDER BY position"
         return self.rows(sql, (*key, after))
 
-    def publish(self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int) -> None:
+    def publish(
+        self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
+    ) -> None:
         sql = f"UPDATE streams SET progress = ? WHERE {IS_KEY} AND fence = ? AND owner IS NOT NULL RETURNING serial"
         for (serial,) in self.rows(sql, (progress, *key, fence)):
             if rows:
                 insert = "INSERT INTO feed (stream, position, body) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
                 self.run_many(insert, [(serial, *row) for row in rows])
+            if rows and keep is not None:
                 oldest = "SELECT position FROM feed WHERE stream = ? ORDER BY position DESC LIMIT 1 OFFSET ?"
                 self.rows(f"DELETE FROM feed WHERE stream = ? AND position <= ({oldest})", (serial, serial, keep))
 

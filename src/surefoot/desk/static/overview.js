@@ -46,6 +46,13 @@ function Chart({ chart: { start, step, series } }) {
 const Lines = ({ lines }) => html`
   <ul class="steps">${lines.map((line) => html`<li class=${line.is_worrying ? "warn" : "good"}><i class="dot" /><span>${line.text}</span></li>`)}</ul>`;
 
+const Spending = ({ spent }) => Object.keys(spent).length > 0 && html`
+  <${Panel} title="Spent" hint="by the runs that were active in the last day">
+    <${Lines} lines=${Object.entries(spent).map(([workflow, amounts]) => ({
+      text: `${workflow}: ${Object.entries(amounts).map(([unit, amount]) => `${amount.toLocaleString("en", { maximumFractionDigits: 12 })} ${unit}`).join(", ")}`,
+    }))} />
+  <//>`;
+
 export default function Overview({ parameters: { tenant } }) {
   const { data, error } = useDocument("view/overview", { tenant }, { live: true });
   useTitle("Overview");
@@ -72,5 +79,6 @@ export default function Overview({ parameters: { tenant } }) {
       </div>
       ${data.limits.length > 0 && html`<${Panel} title="Limits"><${Lines} lines=${data.limits} /><//>`}
       ${data.schedules.length > 0 && html`<${Panel} title="Schedules"><${Lines} lines=${data.schedules} /><//>`}
+      <${Spending} spent=${data.chart.spent} />
     </div>`;
 }

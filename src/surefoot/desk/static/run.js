@@ -45,6 +45,7 @@ function Record({ run }) {
     run.cancel && ["Cancel", `Requested by ${run.cancel.by}.`],
     run.times_out && ["Times out", moment(run.times_out)],
     run.generation > 1 && ["Generation", String(run.generation)],
+    run.spending?.length > 0 && ["Spending", run.spending.join(" ")],
     run.owner && ["Owner", `${run.owner.split("/").slice(0, 2).join(", process ")}, fence ${run.fence}`],
     signals("Signals kept", run.signals_kept),
     signals("Signals set aside", run.signals_set_aside),
