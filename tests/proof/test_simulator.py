@@ -25,6 +25,7 @@ def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
     faults = {"crash", "pause", "clock jump", "outage", "rolled-back commit", "commit stored but reported as failed"}
     work = {"effect", "step", "lookup", "run.settled", "run.retried", "run.detached", "run.called", "run.woke"}
     work |= {"run.rechecked"}
+    work |= {"run.continued", "timed out", "tick"}
     rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
     assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Coroutine
+from datetime import datetime
 from typing import Any, TypeVar
 
 import surefoot
@@ -24,9 +25,11 @@ WINDOW = 3.0
 SIGNAL = "go"
 APPROVAL = "ok"
 TALLY = "tally"
+TICKED = "ticked"
 # What a call may raise by design. Anything else is a finding.
 FAILURES = (surefoot.NotApplied, surefoot.StepFailed, surefoot.Cancelled, ValueError, TimeoutError, Declined)
 
+_EARLY_SECONDS = "1-3 0 8 15 1 *"  # of the world's clock
 _MOST_POLLS = 8
 _CALLS_OF_AN_OLD_RUN = 50
 _RETRIED = {"retries": 1, "backoff": 0.05, "retry_if": retry_if}
@@ -35,7 +38,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "plain": _RETRIED | {"deadline": 0.5},
     "keyed": _RETRIED | {"timeout": 1.5, "dedupe_window": WINDOW, "declined": (Declined,)},
     "looked_up": _RETRIED | {"retries": 0, "deadline": 1, "grace": 0.2, "on_stall": "retry"},
+    "by_name": _RETRIED | {"deadline": 0.5, "match": "name"},
     "follow": {"raises": (Declined,)},
+    "hurried": {"raises": (Declined,), "timeout": 1.5},
 }
 
 
@@ -70,16 +75,29 @@ class Caller:
 class Agent:
     """One process's app."""
 
-    def __init__(self, provider: Provider, model: Model, world: World) -> None:
+    def __init__(self, provider: Provider, model: Model, world: World, *, has_schedule: bool = False) -> None:
         self.app = surefoot.App("simulated", lease=LEASE, replay_timeout=3)
         self.model = model
         self.world = world
         self.functions: dict[tuple[str, bool], Any] = {}  # by kind, and whether it is a `def`
         for is_def in (False, True):
             self._register(provider, is_def)
+        self.prompt = world.random.random()  # as if each process were another deploy
+        if has_schedule:
+            self._schedule()
+
+    def _schedule(self) -> None:
+        @self.app.schedule(_EARLY_SECONDS, overlap="queue")
+        @self.app.workflow(name=TICKED)
+        def ticked(at: datetime) -> None:
+            with contextlib.suppress(*FAILURES):
+                self.functions["keyed", True](f"tick {at.second}")
 
     def _register(self, provider: Provider, is_def: bool) -> None:
         async def think(name: str) -> str:
+            return await provider.think(name)
+
+        async def think_by_name(name: str, prompt: float) -> str:
             return await provider.think(name)
 
         async def send(name: str) -> str:
@@ -91,8 +109,9 @@ class Agent:
         async def find(name: str) -> str | None:
             return await provider.find(name)
 
-        async def follow(plan: list[Instruction]) -> str:
-            return await _Interpreter(self, Caller(is_blocking=is_def)).follow(plan, surefoot.current().run_id)
+        async def follow(plan: list[Instruction], path: str = "", digest: str = "0") -> str:
+            interpreter = _Interpreter(self, Caller(is_blocking=is_def), digest)
+            return await interpreter.follow(plan, path or surefoot.current().run_id)
 
         app = self.app
         form: Callable[[Any], Any] = _as_def if is_def else lambda function: function
@@ -101,7 +120,9 @@ class Agent:
             "plain": (app.effect, send),
             "keyed": (app.effect, send_with_key),
             "looked_up": (app.effect, send),
+            "by_name": (app.step, think_by_name),
             "follow": (app.workflow, follow),
+            "hurried": (app.workflow, follow),
         }
         for kind, (decorator, body) in bodies.items():
             name = f"def_{kind}" if is_def else kind
@@ -122,6 +143,8 @@ class _Interpreter:
     async def follow(self, plan: list[Instruction], path: str) -> str:
         for index, instruction in enumerate(plan):
             place = f"{path}.{index}"
+            if instruction.kind == "continue":
+                surefoot.continue_as_new(plan[index + 1 :], place, self._digest)
             try:
                 result = await self._perform(instruction, place, f"{place}~{self._digest}")
             except FAILURES as error:
@@ -137,6 +160,8 @@ class _Interpreter:
         model.counts[f"plan.{kind}"] += 1
         result: Any = None
         match kind:
+            case "step" if self._caller.is_blocking and instruction.is_fatal:  # calls side by side would rightly block
+                model.was_given(name, result := await use(functions["by_name", is_def], "__call__", name, agent.prompt))
             case "step":
                 model.was_given(name, result := await use(functions[kind, is_def], "__call__", name))
             case "plain" | "keyed" | "looked_up":

@@ -2,13 +2,14 @@
 
 from collections import Counter
 
+from surefoot.api import scheduler
 from surefoot.api.streams import recovery
-from surefoot.core import chain, codec, events, fold
+from surefoot.core import chain, codec, events, fold, run_timeout
 from surefoot.core.errors import Blocked
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, Status, summarize
-from surefoot.proof.simulator.agent import TALLY
+from surefoot.proof.simulator.agent import TALLY, TICKED
 from surefoot.proof.simulator.model import Model, Rule
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
@@ -51,9 +52,14 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
         model.require(told == model.histories[name], Rule.NOTHING_LOST, f"{name} lacks events that were committed")
         is_listed = head.summary == rebuilt or rebuilt.owner is not None  # an owned run is due when its lease lapses
         model.require(is_listed, Rule.LISTED, f"{name} is listed as {head.summary}, and its events give {rebuilt}")
+        if run.times_out is not None and run_timeout.why_cancelled(run):
+            model.counts["timed out"] += 1
+            is_timely = run.cancelled_at is not None and run.cancelled_at >= run.times_out
+            model.require(is_timely or model.counts["clock jump"], Rule.TIMES_OUT, f"{name} was cancelled early")
         if name in model.handed:
             result = codec.decode(run.end.value) if run.end and not run.end.failure else None
             model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")
+    _audit_schedule(reader, model)
     tally = reader.heads([_TALLY]).get(_TALLY)
     totals = recovery.state_at(reader, tally).value if tally else {}
     for name in sorted({*totals, *model.tallied}):
@@ -62,6 +68,14 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
         # A retry of a parent goes to the child that blocks it.
         is_kept = stored[name, kind] or (kind is events.Retried and stored[name, events.Nudged])
         model.require(is_kept, Rule.NOTHING_LOST, f"{name} has no {kind.__name__}, though one was acknowledged")
+
+
+def _audit_schedule(reader: Reader, model: Model) -> None:
+    entries = [each for head in scheduler.records(reader, None) for each in scheduler.recent_entries(reader, head, 100)]
+    started = [each.run for each in entries if each.outcome == "started"]
+    runs = sorted(head.key.name for head in reader.search(Query(space="run", workflow=TICKED)))
+    model.counts["tick"] += len(runs)
+    model.require(started == runs, Rule.TICK_ONCE, f"the schedule started {started}, and the store has {runs}")
 
 
 def _rebuild(reader: Reader, head: Head) -> tuple[Run, list[events.Event]]:

@@ -29,6 +29,8 @@ class Rule(enum.StrEnum):
     NO_REPEAT = "no effect repeats unless the provider's contract, a lookup or a person allowed it"
     INTENT_FIRST = "an effect's intent is stored before its body starts"
     NOTHING_LOST = "nothing acknowledged is lost"
+    TICK_ONCE = "a schedule starts one run a tick, in order"
+    TIMES_OUT = "a timeout cancels its run, and not early"
     STEP_ONCE = "no finished step runs again"
     STATE_ONCE = "a workflow's write to a state happens exactly once"
     FENCED = "a replaced owner writes nothing but late results"
@@ -150,7 +152,7 @@ class Model:
             self._owners[run] = process_of(event.owner)
         elif isinstance(event, events.Blocked) and owner == self._actor:  # a claimant blocks a run only for its crashes
             self.require(False, Rule.REPLAYS, f"{run}: {event.reason}")
-        elif isinstance(event, events.OwnerLost | events.Released | events.Finished):
+        elif isinstance(event, events.OwnerLost | events.Released | events.Finished | events.Continued):
             self._owners.pop(run, None)
         elif isinstance(event, events.Intent):
             self._intents[event.key, event.attempt] = self._world.time

@@ -26,7 +26,7 @@ def call(agent: Agent, process: Process, id: str, job: Instruction) -> None:
 
 
 async def _call(agent: Agent, world: World, id: str, job: Instruction, caller: Caller) -> None:
-    function = agent.functions["follow" if job.parts else job.kind, job.is_def]
+    function = agent.functions[job.kind, job.is_def]
     with contextlib.suppress(*_NO_RESULT):
         if not job.parts:
             agent.model.was_given_receipt(id, await caller.use(function, "once", id, id))

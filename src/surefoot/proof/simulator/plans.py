@@ -39,7 +39,10 @@ class Planner:
         if self._chance.random() < 0.2:
             return Instruction(self._chance.choice(EFFECTS), is_def=is_def)
         past = [Instruction("age")] if is_def and self._chance.random() < 0.15 else []
-        return Instruction("child", [past + self._plan(0, is_def)], is_def=is_def)
+        plan = past + self._plan(0, is_def)
+        while self._chance.random() < 0.25:
+            plan.insert(self._chance.randint(0, len(plan)), Instruction("continue"))
+        return Instruction("hurried" if self._chance.random() < 0.2 else "follow", [plan], is_def=is_def)
 
     def _plan(self, depth: int, blocks: bool) -> list[Instruction]:
         return [self._instruction(depth, blocks) for _ in range(self._chance.randint(1, 2 if depth else 6))]

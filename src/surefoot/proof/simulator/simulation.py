@@ -121,7 +121,7 @@ class _Simulation:
     def _boot(self) -> None:
         world = self._world
         process = Process(world, lambda own: Connection(self._store, own, self._model, self._faults.store_fails))
-        agent = self._agents[process] = Agent(self._provider, self._model, world)
+        agent = self._agents[process] = Agent(self._provider, self._model, world, has_schedule=self._seed % 4 == 3)
         self._model.note("boot", process.name)
         shift = world.random.uniform(0, self._storm) if world.chance(0.3) else _TIME_TO_REST
         process.start(lambda: people.work(agent, world, shift))
