@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import surefoot
+from surefoot import cli
 from surefoot.engine.database import Database
 from tests.support.programs import PATIENCE, eventually, is_suspended
 from tests.support.raw import Raw
@@ -306,3 +307,12 @@ def test_a_retry_names_the_undo_that_it_would_leave_applied(app, desk):
         app.workflow(name="top")(lambda: order.run("order")).run("top")
     left = {"id": "order", "tenant": "default", "call": 3, "name": "give_back"}
     assert get(desk, "api/run/resends", id="top") == {"effects": [], "left_applied": [left]}
+
+
+def test_a_run_is_shown_after_its_earlier_generations_were_pruned(desk, app, store):
+    app.workflow(name="flow")(lambda left: left and surefoot.continue_as_new(left - 1)).run("id", 2)
+    with pytest.raises(SystemExit):
+        cli.main(["prune", "--history", "id", "--store", store])
+    now, first = (get(desk, "/view/run", id="id", **at) for at in ({}, {"at": 1}))
+    assert [(each["generation"], each["status"]) for each in (now, first)] == [(3, "succeeded"), (3, "queued")]
+    assert now["transitions"][0]["title"] == "Continued as new: generation 3"

@@ -1,10 +1,11 @@
 import asyncio
 import json
+import signal
 import threading
 from pathlib import Path
 
 import pytest
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 import surefoot
 from surefoot import Conflict, Invalid, NoRun, NotFound, cli
@@ -12,7 +13,7 @@ from surefoot.core import chain, events, fold, generations
 from surefoot.engine.history import History
 from tests.conversation import converse
 from tests.support import histories as h
-from tests.support.programs import eventually, is_suspended
+from tests.support.programs import eventually, freeze_outside_a_commit, is_suspended
 
 
 def counting(app, keys):
@@ -155,15 +156,48 @@ def test_a_method_keeps_its_instance_and_mistakes_are_named(sqlite_app):
         surefoot.continue_as_new()
 
 
-def test_a_receipt_that_comes_after_its_generation_is_flagged():
-    earlier = h.owned(h.intent())
-    run = h.owned(h.intent(), h.LOST, h.settled("applied"), h.RECLAIM)
-    continued = generations.complete(run, generations.request(run.start, []), [])
+def test_a_generation_is_the_same_to_a_reader_who_starts_there():
+    run = h.owned(h.intent(), events.Detached(1), h.returned(), h.waiting(call=2), h.signalled(to=2))
+    continued = generations.complete(run, generations.request(run.start, []), [h.CHILD])
     fold.apply(run, continued, 5.0)
-    [flag] = generations.late_receipts(earlier, run, [h.returned()])
-    assert "possible duplicate: effect (call 1, attempt 1)" in flag.reason
     cold = fold.begin(h.ME, events.unwrap(events.wrap(continued, 5.0, 0)), 5.0)
-    assert asdict(run) == asdict(cold)
+    assert asdict(replace(run, calls={})) == asdict(replace(cold, calls={}))
+    assert (list(cold.calls), cold.first_call, [each.event.to for each in cold.inbox.values()]) == ([1], 3, [None])
+
+
+def test_a_frozen_owners_receipt_is_flagged_though_its_generation_has_ended(app, programs):
+    source = """
+        app = surefoot.App(lease=1)
+        pay = app.effect(name="pay")(lambda: print("sending", flush=True) or input())
+        app.workflow(name="flow")(lambda first: pay()).run("id", True)
+    """
+    frozen = programs.start(programs.write(source))
+    assert frozen.stdout.readline() == "sending\n"
+    freeze_outside_a_commit(frozen, app)
+    handle = app.get("id")
+    eventually(lambda: handle.status() == "unknown")
+    handle.resolve("not_applied")
+    pay = app.effect(name="pay")(lambda: "second")
+    app.workflow(name="flow")(lambda first: pay() and first and surefoot.continue_as_new(False)).run("id", True)
+    frozen.send_signal(signal.SIGCONT)
+    frozen.communicate("first\n", timeout=60)
+    [finding] = handle.describe()["findings"]
+    assert finding.startswith('possible duplicate: pay (call 1, attempt 1) returned "first"')
+
+
+def test_a_finished_child_of_an_earlier_generation_can_be_pruned(sqlite_app, sqlite_store):
+    child = sqlite_app.effect(name="child")(lambda: 1)
+
+    @sqlite_app.workflow
+    def flow(name: str):
+        child.once(name)
+        surefoot.continue_as_new("later") if name == "earlier" else surefoot.wait("never")
+
+    with sqlite_app.worker():
+        eventually(flow.start("id", "earlier").pending)
+    with pytest.raises(SystemExit):
+        cli.main(["prune", "--older-than", "0s", "--store", sqlite_store])
+    assert {run.id for run in sqlite_app.runs()} == {"id", "later"}
 
 
 def test_earlier_generations_are_pruned_while_the_run_lives_and_it_survives_a_move(app, store, tmp_path, capsys):

@@ -121,9 +121,9 @@ def _replay(
 
 
 def _past(reader: Reader, client: Client, head: Head, at: int, ask: RunAsk) -> Json:
-    first = head.floor.revision + 1 if head.floor else 1
-    if not first <= at <= head.link.revision:
-        raise NotFound(f"Run {ask.id!r} has revisions {first} to {head.link.revision}, and no revision {at}.")
+    if not 1 <= at <= head.link.revision:
+        raise NotFound(f"Run {ask.id!r} has revisions 1 to {head.link.revision}, and no revision {at}.")
+    at = max(at, head.floor.revision + 1) if head.floor else at  # playback starts at the oldest generation that is left
     builder = SceneBuilder(at)
     validator, folded = _replay(reader, head, at, builder.on_event)
     if validator.position.revision < at:

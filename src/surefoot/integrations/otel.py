@@ -91,7 +91,7 @@ class OpenTelemetry:
         elif update.kind == "end":  # a run can be cancelled by a process that does not hold it
             span = self._open.pop(run, None)
             _finish(span or self._run_span(update), update)
-        elif update.kind == "released":
+        elif update.kind in ("released", "continued"):
             if span := self._open.pop(run, None):
                 _finish(span, update)
         elif update.kind in _ENDS_ATTEMPT and update.call_kind in ("step", "effect"):
