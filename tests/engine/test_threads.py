@@ -200,3 +200,79 @@ def test_a_run_of_the_first_release_still_refuses_an_effect_in_a_thread_but_is_f
     seen = sqlite_app.get("old").describe()
     assert seen["attention"] and "pay" in seen["reason"]
     assert any("pay" in message and "old" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize("gives_up", ["during the effect", "before the effect"])
+def test_an_effect_whose_thread_is_no_longer_awaited_is_taken_up_by_the_next_identical_call(sqlite_app, gives_up):
+    sent, seen, stops = [], [], [Stop]
+    reached, given_up, sending = threading.Event(), threading.Event(), threading.Event()
+
+    def pause():
+        reached.set()
+        given_up.wait(PATIENCE)
+
+    @sqlite_app.effect
+    def pay() -> int:
+        sent.append(1)
+        sending.set()
+        pause()
+        return len(sent)
+
+    def tool():
+        if gives_up == "before the effect":
+            pause()
+        seen.append(pay())
+
+    @sqlite_app.step
+    def until(event: str) -> None:
+        assert {"reached": reached, "sending": sending}[event].wait(PATIENCE)
+
+    @sqlite_app.workflow
+    async def flow():
+        job = in_executor(tool)
+        await until.aio("reached")
+        job.cancel()
+        await surefoot.aio.sleep(0)
+        given_up.set()
+        await until.aio("sending")
+        receipts = [await asyncio.to_thread(pay), await asyncio.to_thread(pay)]  # the second is meant
+        if stops:
+            raise stops.pop()
+        return receipts
+
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    assert (len(sent), eventually(lambda: seen)) == (2, [1])
+    assert (asyncio.run(flow.run("id")), len(sent)) == ([1, 2], 2)
+
+
+@pytest.mark.parametrize("is_cancelled_again", [True, False])
+def test_a_job_that_was_cancelled_in_the_queue_sends_nothing_on_a_replay_with_threads_to_spare(
+    sqlite_app, is_cancelled_again
+):
+    sent, stops, began, release = [], [Stop], threading.Event(), threading.Event()
+    pay = sqlite_app.effect(name="pay")(lambda: sent.append(1))
+    later = sqlite_app.step(name="later")(lambda number: None)
+
+    @sqlite_app.workflow
+    async def flow():
+        with ThreadPoolExecutor(1) as pool:
+            if stops:
+                pool.submit(release.wait, PATIENCE)
+            context = contextvars.copy_context()
+            job = asyncio.get_running_loop().run_in_executor(pool, context.run, lambda: began.set() or pay())
+            if not stops:
+                began.wait(PATIENCE)
+            await later.aio(1)
+            if stops or is_cancelled_again:
+                job.cancel()
+            await later.aio(2)
+            release.set()
+            await asyncio.wait([job])
+        if stops:
+            raise stops.pop()
+
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    asyncio.run(flow.run("id"))
+    assert sent == ([] if is_cancelled_again else [1])

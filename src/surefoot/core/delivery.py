@@ -15,6 +15,7 @@ from surefoot.core.outbox import Outbox
 from surefoot.core.ownership import Options, Ownership, blocking
 from surefoot.core.replay import Replay
 from surefoot.core.run import Call, Outcome, Signal, Turn
+from surefoot.core.thread_jobs import ThreadJobs
 from surefoot.core.timers import Timer, Timers
 
 _RIDE_SECONDS = 1.0  # how long a firing waits for another write before it gets one of its own
@@ -32,7 +33,7 @@ class Delivery:
         self._held_back: list[Event] = []  # nothing is written until the history is matched
         self._last_new: Site | None = None
         self.put_off: list[Ticket] = []
-        self._jobs = 0
+        self._jobs = ThreadJobs()
         self._is_asked = False
         self._flush_at = math.inf
         self._hurried: int | None = None  # how many timers were fired early to get a stuck replay going
@@ -46,6 +47,7 @@ class Delivery:
     def begin(self) -> None:
         own = self._own
         self._timers = Timers(own.now - own.run.began, own.run.timers_from or own.now)
+        self._jobs.expect(turn.timer for turn in own.run.turns if turn.timer)
         self.resume(())
 
     def resume(self, news: Sequence[Event], known: int = 0) -> None:
@@ -53,6 +55,7 @@ class Delivery:
         own = self._own
         touched = {event.call: own.run.calls[event.call] for event in news if isinstance(event, CallEvent)}
         self._replay.expect(call for call in touched.values() if call.revision > known)
+        self._jobs.expect(event.timer for event in news if type(event) is events.Fired)
         self._epoch = own.now - own.monotonic
         self._was_replaying = bool(own.run.calls or own.run.turns)
         self._advanced()
@@ -73,7 +76,16 @@ class Delivery:
     # Calls
 
     def puts_off(self, ticket: Ticket) -> bool:
-        """A task's step is matched by name once the workflow is idle, so that calls with equal arguments go first."""
+        """A task's step is matched by name once the workflow is idle, so that calls with equal arguments go first.
+
+        The call of a thread job that the history called off is never matched, if the workflow cancels it again.
+        """
+        if self._jobs.was_called_off(ticket.job):
+            if self._jobs.is_cancelled(ticket.job) or self._own.stop is not None:
+                self._outbox.send(Refuse(ticket))
+            else:
+                self._jobs.hold(ticket)
+            return True
         if not self._replay.needs_name(ticket):
             return False
         if ticket.caller is Caller.TASK:
@@ -109,8 +121,13 @@ class Delivery:
         else:
             self._advanced()
         detaches = call.detaches if call else 0
-        if ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited):
+        attaches = ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited)
+        if attaches:
             self._held_back.append(events.Attached(ticket.number))
+        if ticket.job is not None and (
+            ticket.nth < detaches or (self._jobs.is_cancelled(ticket.job) and (call is None or attaches))
+        ):
+            self._detach_thread(ticket)
         if ticket.caller is Caller.OWN_THREAD:
             self.blocked_in = ticket
             if (call is not None or self.unmatched) and not self._fits_here(ticket, call):
@@ -154,12 +171,16 @@ class Delivery:
 
     def answer(self, number: int) -> None:
         """Nothing more will be done about the call. If a thread is blocked in it, give it the outcome or refuse it."""
+        for each in self._jobs.take_unawaited(number):
+            self._answer_thread(each)
         ticket = self._replay.waiting.get(number)
-        if ticket is None or ticket.caller is Caller.TASK:
-            return
+        if ticket is not None and ticket.caller is not Caller.TASK:
+            self._replay.take(ticket)
+            self._answer_thread(ticket)
+
+    def _answer_thread(self, ticket: Ticket) -> None:
         own = self._own
-        call = own.run.calls.get(number)
-        self._replay.take(ticket)
+        call = own.run.calls.get(ticket.number)
         is_own = ticket is self.blocked_in
         if is_own:
             self.blocked_in = None
@@ -182,7 +203,18 @@ class Delivery:
         self._write_held()
         self._advanced()
 
+    def _detach_thread(self, ticket: Ticket) -> None:
+        """The workflow will not see this effect's outcome, so its next identical call takes it up, as after a cancel.
+
+        The thread runs on, and gets the outcome too. In a replay that can be before the workflow cancels the job.
+        """
+        if self._own.stop is None and not self._own.has_returned:
+            self._jobs.detach(ticket)
+            self.cancel(ticket)
+
     def refuse_all(self) -> None:
+        for ticket in self._jobs.take_all():
+            self._outbox.send(Refuse(ticket))
         for ticket in list(self._replay.waiting.values()):
             self._replay.take(ticket)
             self._outbox.send(Refuse(ticket))
@@ -214,17 +246,37 @@ class Delivery:
         self._advanced()
 
     def set_timer(self, handle: object, label: str, length: float | None) -> None:
-        self._jobs += length is None
-        self._timers.set(handle, label, length, self._steady())
+        id = self._timers.set(handle, label, length, self._steady())
+        if length is None:
+            self._jobs.started(handle, id)
 
     def cancel_timer(self, handle: object) -> None:
         """A thread runs on when its await is cancelled. So in a replay it may be the one that makes a recorded call."""
         timer = self._timers.remove(handle)
-        if timer and timer.length == math.inf and not any(site.threaded for site in self.unmatched.values()):
+        if timer is None or timer.length < math.inf:
+            return
+        self._jobs.cancelled(handle, timer.id)
+        for ticket in self._jobs.take_held(handle):
+            self._outbox.send(Refuse(ticket))
+        for ticket in [each for each in self._replay.waiting.values() if each.job is handle]:
+            self._detach_thread(ticket)
+        if self._jobs.was_called_off(handle) or not self._expects_a_thread():
             self._outbox.send(CancelJob(handle))
 
+    def _expects_a_thread(self) -> bool:
+        """Whether the history may hold an await that a thread has yet to make: a call's first, or a later one."""
+        if any(site.threaded for site in self.unmatched.values()):
+            return True
+        return self.is_replaying and any(call.detaches > 1 for call in self._own.run.calls.values())
+
+    def record_called_off(self, handle: object) -> None:
+        own = self._own
+        is_live = own.stop is None and not (own.has_returned or self.is_replaying)
+        if is_live and self._records_timers and not self._jobs.was_called_off(handle):
+            self._record_firing(self._jobs.called_off_turn(handle))
+
     def end_job(self, handle: object) -> None:
-        self._jobs -= 1
+        self._jobs.ended()
         self.elapse(handle)
 
     def elapse(self, handle: object) -> None:
@@ -250,7 +302,7 @@ class Delivery:
         return found and (0.0 if self._hurried is not None else found[0] - self._steady(), found[1])
 
     def _is_busy_in_a_thread(self) -> bool:
-        return self._jobs > 0 and self._jobs > sum(
+        return self._jobs.running > 0 and self._jobs.running > len(self._jobs.blocked()) + sum(
             each.caller is Caller.OTHER_THREAD for each in self._replay.waiting.values()
         )
 
@@ -310,6 +362,9 @@ class Delivery:
                 self._outbox.send(Deliver(ticket, call.outcome, call, turn.time))
             elif (timer := timers.pending.get(turn.timer)) is None:
                 timers.miss(turn.timer)
+                if wanted := self._jobs.pass_turn(turn.timer):
+                    self.put_off += wanted
+                    self.ask_idle()
                 self._replay.play(None)
                 continue
             elif timer.length < math.inf:
@@ -329,10 +384,14 @@ class Delivery:
             if self._hurried > _MOST_HURRIED:
                 self._block("")
         elif is_live and self._records_timers:
-            if not self._outbox.has_riders:
-                self._flush_at = own.monotonic + _RIDE_SECONDS
-            self._outbox.ride(events.Fired(timer=timer.id, at=own.now, turn=self._replay.place(own.run)))
+            self._record_firing(timer.id)
         self._fire(timer, own.now, 0.0)
+
+    def _record_firing(self, id: str) -> None:
+        own = self._own
+        if not self._outbox.has_riders:
+            self._flush_at = own.monotonic + _RIDE_SECONDS
+        self._outbox.ride(events.Fired(timer=id, at=own.now, turn=self._replay.place(own.run)))
 
     def _fire(self, timer: Timer, time: float, lateness: float) -> None:
         self._timers.remove(timer.handle)
@@ -353,7 +412,7 @@ class Delivery:
     @property
     def can_be_replayed(self) -> bool:
         """Whether a replay would bring back all that the idle workflow is waiting for."""
-        return self.sees_timers and not self._jobs and (self._records_timers or not self._timers.pending)
+        return self.sees_timers and not self._jobs.running and (self._records_timers or not self._timers.pending)
 
     # A replay that is stuck. A `def` workflow is judged call by call, but tasks and threads can only be waited for.
 

@@ -139,7 +139,7 @@ class Flagged(Event, kw_only=True):
 
 
 class Fired(Event, kw_only=True):
-    """One of the workflow's asyncio timers fired, or one of its thread jobs ended."""
+    """One of the workflow's asyncio timers fired, or one of its thread jobs ended or was called off."""
 
     timer: str
     at: float

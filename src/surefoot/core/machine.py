@@ -136,7 +136,7 @@ class RunMachine:
             self._own.returned()
 
     def _call_made(self, ticket: Ticket, may_put_off: bool = True) -> None:
-        if ticket.spec.by_name and may_put_off and self._delivery.puts_off(ticket):
+        if (ticket.spec.by_name or ticket.job) and may_put_off and self._delivery.puts_off(ticket):
             return
         call = self._delivery.match(ticket)
         if ticket.spec.kind == "note":
@@ -438,6 +438,7 @@ _INPUTS: dict[type, Callable[[RunMachine, Any], object]] = {
     m.TimerSet: lambda self, input: self._delivery.set_timer(input.handle, input.label, input.length),
     m.TimerCancelled: lambda self, input: self._delivery.cancel_timer(input.handle),
     m.TimerElapsed: lambda self, input: self._delivery.elapse(input.handle),
+    m.JobCalledOff: lambda self, input: self._delivery.record_called_off(input.handle),
     m.JobEnded: lambda self, input: self._delivery.end_job(input.handle),
     m.LoopUsed: lambda self, input: self._delivery.use_loop(input.is_hooked),
     m.Idle: RunMachine._went_idle,

@@ -53,12 +53,13 @@ class Ticket:
     A call has several if an await was cancelled and an identical call took it up.
     """
 
-    __slots__ = ("caller", "cancelled", "nth", "number", "site", "spec", "waiter")
+    __slots__ = ("caller", "cancelled", "job", "nth", "number", "site", "spec", "waiter")
 
-    def __init__(self, spec: CallSpec, caller: Caller, waiter: Any = None) -> None:
+    def __init__(self, spec: CallSpec, caller: Caller, waiter: Any = None, job: Any = None) -> None:
         self.spec = spec
         self.caller = caller
         self.waiter = waiter
+        self.job = job  # the handle of the thread job that made the call
         self.number = 0
         self.cancelled = False
 
@@ -225,6 +226,12 @@ class TimerCancelled(Struct):
 
 class TimerElapsed(Struct):
     """It is due now, whatever the clock says."""
+
+    handle: Any
+
+
+class JobCalledOff(Struct):
+    """`CancelJob` came in time, and the job will never start."""
 
     handle: Any
 

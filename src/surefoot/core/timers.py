@@ -51,12 +51,14 @@ class Timers:
             self._results += 1
             self._counts.clear()
 
-    def set(self, handle: Any, label: str, length: float | None, now: float) -> None:
+    def set(self, handle: Any, label: str, length: float | None, now: float) -> str:
+        """Returns its id."""
         count = self._counts[label] = self._counts.get(label, 0) + 1
         id = f"{self._results}/{label}/{count}"
         seconds = math.inf if length is None else 0.0 if id in self._missed else length
         began = max(now - self._lateness, min(self._counted_from, now))
         self._add(Timer(id, handle, seconds, now, began + seconds))
+        return id
 
     def elapse(self, handle: Any, now: float) -> None:
         if timer := self._by_handle.get(handle):

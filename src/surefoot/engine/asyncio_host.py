@@ -3,7 +3,9 @@
 import asyncio
 import contextvars
 import functools
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from typing import Any
 
@@ -17,6 +19,12 @@ from surefoot.engine.system import System, log
 _MOST_TURNS = 200  # a task that spins on sleep(0) is never idle
 _TURNS_WHEN_UNHOOKED = 24
 _STANDSTILL_SECONDS = 1.0
+_this_thread = threading.local()
+
+
+def current_job() -> object:
+    """The workflow's thread job that this thread is running, if any."""
+    return getattr(_this_thread, "job", None)
 
 
 class AsyncioHost:
@@ -44,7 +52,7 @@ class AsyncioHost:
         elif type(command) is m.FireTimer:
             self._on_loop(self._fire, command.handle, command.time)
         elif type(command) is m.CancelJob:
-            self._on_loop(command.handle.inner.cancel)
+            self._on_loop(self._call_off, command.handle)
         elif type(command) is m.ReleaseTimers:
             self._queue.post(self._release_timers)
 
@@ -130,14 +138,20 @@ class AsyncioHost:
         if timer in self._timers:
             self._post(m.TimerElapsed(timer))
 
-    def adopt_job(self, inner: "asyncio.Future[Any]") -> "asyncio.Future[Any]":
+    def start_job(self, executor: Any, func: Callable[..., Any], args: tuple[Any, ...]) -> "asyncio.Future[Any]":
         """The workflow gets a future of ours, which learns of the job's end only in its turn."""
-        job = _Job(inner, self.loop.create_future())
+        assert self.hooks is not None
+        job = _Job(self.loop.create_future())
         self._timers[job] = None
-        self._post(m.TimerSet(job, THREAD_JOB, None))
-        inner.add_done_callback(lambda _: self._post(m.JobEnded(job)))
+        self._post(m.TimerSet(job, THREAD_JOB, None))  # ahead of any call that its thread makes
+        job.start(self.hooks, executor, func, args)
+        job.inner.add_done_callback(lambda _: self._post(m.JobEnded(job)))
         job.outer.add_done_callback(lambda _: self._drop(job))
         return job.outer
+
+    def _call_off(self, job: "_Job") -> None:
+        if job.call_off():
+            self._post(m.JobCalledOff(job))
 
     def _drop(self, job: "_Job") -> None:
         """Unless the job has ended, the workflow cancelled its await. If the machine knows the job, it decides."""
@@ -235,9 +249,35 @@ class _Timer:
 
 
 class _Job:
-    def __init__(self, inner: "asyncio.Future[Any]", outer: "asyncio.Future[Any]") -> None:
-        self.inner = inner
+    """A function in an executor. `inner` is the executor's future, and `outer` the one that the workflow awaits."""
+
+    def __init__(self, outer: "asyncio.Future[Any]") -> None:
         self.outer = outer
+        self._is_ours = False  # it runs through `_run`
+        self._decided = threading.Lock()  # taken by whichever comes first: its start, or `call_off`
+
+    def start(self, hooks: Hooks, executor: Any, func: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        if executor is None or type(executor) is ThreadPoolExecutor:  # any other may have to pickle the function
+            func, self._is_ours = functools.partial(self._run, func), True
+        try:
+            self.inner = hooks.real_run_in_executor(executor, func, *args)
+        except Exception as error:  # such as a pool that was shut down: the await raises it
+            self.inner = self.outer.get_loop().create_future()
+            self.inner.set_exception(error)
+
+    def call_off(self) -> bool:
+        """Whether it is known never to start."""
+        self.inner.cancel()
+        return self._is_ours and self._decided.acquire(blocking=False)
+
+    def _run(self, func: Callable[..., Any], *args: Any) -> Any:
+        if not self._decided.acquire(blocking=False):
+            return None
+        _this_thread.job = self
+        try:
+            return func(*args)
+        finally:
+            _this_thread.job = None
 
     def finish(self, _: object = None) -> None:
         if self.inner.cancelled():

@@ -21,7 +21,7 @@ class Hooks:
         self.real_call_later = loop.call_later
         self.real_time = loop.time
         self._real_call_at = loop.call_at
-        self._real_run_in_executor = loop.run_in_executor
+        self.real_run_in_executor = loop.run_in_executor
         self._loop = loop
         self._users = 0
         self._shadowed = {name: vars(loop).get(name) for name in _NAMES}  # by a tracer, perhaps
@@ -79,6 +79,6 @@ class Hooks:
         return host.time() if host and host.has_timers else self.real_time()
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":
-        future = self._real_run_in_executor(executor, func, *args)
-        host = self._host(None)
-        return host.adopt_job(future) if host and host.has_timers else future
+        if (host := self._host(None)) and host.has_timers:
+            return host.start_job(executor, func, args)  # type: ignore[no-any-return]
+        return self.real_run_in_executor(executor, func, *args)

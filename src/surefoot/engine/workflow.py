@@ -14,7 +14,7 @@ from surefoot.core.errors import Error, Invalid
 from surefoot.core.messages import Caller, Deliver, Refuse, StopRun, Ticket
 from surefoot.core.ownership import blocking
 from surefoot.core.phases import Stop
-from surefoot.engine.asyncio_host import AsyncioHost
+from surefoot.engine.asyncio_host import AsyncioHost, current_job
 from surefoot.engine.context import RunContext, Scope
 from surefoot.engine.continuing import requested_start
 from surefoot.engine.executors import Body, Threads, unstarted_coroutine
@@ -142,7 +142,8 @@ class Workflow:
         is_own = self.thread == threading.get_ident()
         invocation.place(None, self._loop is None or not is_own)
         waiter = ThreadHost()
-        self.run.post(Ticket(invocation, Caller.OWN_THREAD if is_own else Caller.OTHER_THREAD, waiter), True)
+        caller, job = (Caller.OWN_THREAD, None) if is_own else (Caller.OTHER_THREAD, current_job())
+        self.run.post(Ticket(invocation, caller, waiter, job), True)
         answer = waiter.wait(self.system)
         if type(answer) is not Deliver:
             self._refuse()
@@ -179,7 +180,7 @@ class Workflow:
     async def _awaited_elsewhere(self, invocation: Invocation) -> Any:
         """On an event loop in a thread that the workflow started."""
         answered: Promise[Deliver | Refuse] = Promise()
-        self.run.post(Ticket(invocation, Caller.OTHER_THREAD, answered))
+        self.run.post(Ticket(invocation, Caller.OTHER_THREAD, answered, current_job()))
         await drive(first(answered))
         if type(answer := answered.result()) is not Deliver:
             raise asyncio.CancelledError
