@@ -131,6 +131,15 @@ def test_a_persons_word_is_not_enough_for_a_new_key(clock, app):
     assert (call.once("id"), keys_of(seen)) == ("paid", [0, 0, 0])
 
 
+def test_a_declined_resend_leaves_the_first_attempt_unknown_and_says_so(sqlite_app, clock):
+    call, _ = scripted(
+        sqlite_app.effect, clock, TimeoutError(), Declined(), backoff=0, dedupe_window=100, declined=Declined
+    )
+    with pytest.raises(OutcomeUnknown, match="an earlier attempt got no answer") as raised:
+        call.once("id")
+    assert "declined=" not in str(raised.value)
+
+
 def test_an_error_that_is_only_listed_in_raises_parks_and_says_what_to_declare(sqlite_app, clock):
     call, _ = scripted(sqlite_app.effect, clock, Declined(), raises=Declined)
     with pytest.raises(OutcomeUnknown, match=r"not_applied=.*declined="):

@@ -2,6 +2,9 @@
 
 A task gets the next turn only once the workflow is idle. Otherwise two results that were far apart live would arrive
 together on replay, and a race could come out differently.
+
+A *turn* is one thing handed to the workflow: a result, a cancelled await or a timer's firing. A call is *detached* when
+its await is cancelled, and *attached* when an identical call takes it up; a ticket's `nth` counts those awaits from 0.
 """
 
 import math
@@ -31,14 +34,14 @@ class Delivery:
         self._replay = Replay(own.run)
         self._records_timers = own.run.start.rules >= 2
         self._held_back: list[Event] = []  # nothing is written until the history is matched
-        self._last_new: Site | None = None
-        self.put_off: list[Ticket] = []
+        self._last_new: Site | None = None  # the latest call that the history lacks, to name in a mismatch
+        self.put_off: list[Ticket] = []  # to be matched once the workflow is idle
         self._jobs = ThreadJobs()
-        self._is_asked = False
+        self._is_asked = False  # an `AskIdle` awaits its answer
         self._flush_at = math.inf
         self._hurried: int | None = None  # how many timers were fired early to get a stuck replay going
         self._mismatch = ""  # as it stood before they were
-        self.unmatched = self._replay.unmatched
+        self.unmatched = self._replay.unmatched  # recorded calls that the replay has yet to make; shared with it
         self.blocked_in: Ticket | None = None  # the call that the workflow's own thread is waiting in
         self.is_idle = False  # as of the input in hand
         self.has_loop = False

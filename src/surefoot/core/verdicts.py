@@ -60,7 +60,9 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
         subject = f"{call.site.name} (call {call.number} of run {run.ref.id!r})"
         facts = {"call": call.number, "key": call.intent.key if call.intent else ""}
         cause = next((f" Its attempt ended with {each.failure}." for each in call.attempts[::-1] if each.failure), "")
-        if (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] != "builtins":
+        if call.attempts[-1].state == "not_applied":
+            cause += " That was a refusal, but an earlier attempt got no answer."
+        elif (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] != "builtins":
             cause += " If that error always means that nothing was done, list it in not_applied= or declined=."
         cause += f" Its lookup ended with {call.asked.error}." if call.asked and call.asked.error else ""
         cause += f" {advice}" if (advice := about_healing(run, call)) else ""
