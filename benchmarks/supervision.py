@@ -6,7 +6,7 @@ import random
 import time
 
 import surefoot
-from benchmarks import stores
+from benchmarks import isolated, stores
 from benchmarks.apart import apart, peak_megabytes, process
 from benchmarks.figures import Figure, Target
 
@@ -22,6 +22,9 @@ from the call of `cancel()` until the step's body is interrupted. The targets ta
 The idle worker has default options and a store of {WAITING_RUNS:,} runs that wait for an approval. Its CPU time is
 taken over spells of {IDLE_SECONDS} s. Its memory is the peak of the whole process, Python included. It then has to
 finish one of those runs.
+
+A step that does nothing is called {isolated.CALLS} times in one run with `isolate=True`, and as often without, in
+turns. The figure is the difference, once the subprocess is warm.
 """
 
 
@@ -86,6 +89,10 @@ def measure(folder):
     for name, samples in zip(names, zip(*delays, strict=True), strict=True):
         yield Figure(name, list(samples), "ms")
         yield Target(name, max(samples), "ms", at_most=250)
+
+    added = Figure("What a warm isolated call adds", apart(isolated.added_milliseconds, folder / "isolated.db"), "ms")
+    yield added
+    yield Target(added.name, added.median, added.unit, at_most=10)
 
     stores.build(folder / "waiting.db", WAITING_RUNS, {"waiting": 1})
     shares, peak = apart(idle_worker, folder / "waiting.db")

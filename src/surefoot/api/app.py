@@ -204,6 +204,7 @@ class App:
         timeout: Duration | None = None,
         grace: Duration = 2,
         on_stall: str = "wait",
+        isolate: bool = False,
         match: str = "arguments",
         limit: LimitOption = None,
     ) -> Any:
@@ -212,6 +213,7 @@ class App:
         return self._decorator(
             "step",
             fn,
+            isolate=isolate,
             name=name,
             ignore=ignore,
             raises=raises,
@@ -240,6 +242,7 @@ class App:
         timeout: Duration | None = None,
         grace: Duration = 2,
         on_stall: str = "wait",
+        isolate: bool = False,
         dedupe_window: Duration | None = None,
         heal: bool = False,
         not_applied: ExceptionOption = (),
@@ -251,6 +254,7 @@ class App:
         policy = policy_from(retries, backoff, deadline, timeout, grace, on_stall, dedupe_window, heal)
         options = {
             "policy": policy,
+            "isolate": isolate,
             "retry_if": retry_if,
             "not_applied": not_applied,
             "declined": declined,

@@ -14,7 +14,7 @@ from surefoot.core.events import RunRef
 from surefoot.core.messages import Append, Flag, KeepOpen, StopRun
 from surefoot.core.phases import Stop
 from surefoot.core.status import STUCK, Status, status_of
-from surefoot.engine import children, claims, ctrl_c
+from surefoot.engine import children, claims, ctrl_c, isolation
 from surefoot.engine.context import SCOPE, Recorder, RunContext, Scope, workflow_calls
 from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
@@ -49,7 +49,10 @@ def work(workflow: Recorder, definition: Definition, args: Args, kwargs: Kwargs)
 def _bind(definition: Definition, args: Args, kwargs: Kwargs, limit: int) -> Any:
     if definition.kind == "effect":
         definition.check_storable()
-    return definition.arguments(args, kwargs, limit)
+    arguments = definition.arguments(args, kwargs, limit)
+    if definition.is_isolated:
+        isolation.check_arguments(definition, arguments)
+    return arguments
 
 
 def _binding(
@@ -57,6 +60,8 @@ def _binding(
 ) -> Binding:
     """A run that is started inside another inherits its labels and priority, and `using` adds to those."""
     settings, scope = place.engine.settings, SCOPE.get()
+    if scope is not None and scope.run is not None and scope.run.is_remote:
+        raise Invalid(f"{definition.name} cannot be started in an isolated body. Call it from the workflow.")
     arguments = _bind(definition, args, kwargs, settings.max_value_bytes)
     # Observers are called outside the caller's context, so one that traces runs is asked for that here.
     tracers = (each._trace_for for each in settings.observers if hasattr(type(each), "_trace_for"))  # type: ignore[attr-defined]
@@ -75,7 +80,7 @@ def _binding(
 def _holders(scope: Scope | None, is_awaited: bool = True) -> list[str]:
     """Who may lend a seat to what is started here."""
     holders = []
-    if scope is not None and scope.run is not None:
+    if scope is not None and scope.run is not None and not scope.run.is_remote:
         holders = permits.lineage(scope.run.run, scope.attempt.call if scope.attempt else None, is_awaited)
     return holders + [each for each in LONE_HOLDERS.get() if is_awaited and each not in holders]
 

@@ -13,11 +13,14 @@ from surefoot.api.place import Home
 from surefoot.core import reloads
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import Duration, seconds
+from surefoot.engine import isolation
 from surefoot.engine.definition import Definition
 from surefoot.engine.flow import awaitable, block, blocking, drive
 
 
 def decorate(app: Home, definition: Definition) -> Any:
+    if definition.is_isolated:
+        isolation.declare(definition)
     if definition.binding_kind is staticmethod:
         return staticmethod(_function(app, definition, ()))
     return _Method(app, definition) if definition.parameters.is_method else _function(app, definition, ())

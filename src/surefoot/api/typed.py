@@ -26,6 +26,7 @@ class _WorkOptions(TypedDict, total=False):
     deadline: Duration | None
     timeout: Duration | None
     grace: Duration
+    isolate: bool
     on_stall: Literal["wait", "retry", "cancel"]
     limit: LimitOption
 

@@ -38,6 +38,7 @@ class _Running(Struct, eq=False, gc=False):
     began: float
     is_logged: bool  # a quick step is recorded by its result alone
     holds_workflow: bool  # it may be running on the workflow's own thread
+    is_isolated: bool
     spent: Amounts | None = None  # and not yet written
 
 
@@ -54,9 +55,12 @@ class Attempts:
     def start(self, ticket: Ticket, policy: Policy, number: int, may_retry: bool, key: str, arguments: Raw) -> None:
         own, ref, is_effect = self._own, AttemptRef(ticket.number, number), ticket.site.kind == "effect"
         progress = Progress(own.monotonic, own.monotonic, is_effect, may_retry)
-        holds_workflow = ticket.caller is Caller.OWN_THREAD and not policy.gives_up
+        is_isolated = ticket.spec.is_isolated
+        holds_workflow = ticket.caller is Caller.OWN_THREAD and not (policy.gives_up or is_isolated)
         is_logged = is_effect or bool(ticket.spec.uses)
-        self.running[ref] = _Running(ref, ticket.site, policy, progress, own.now, is_logged, holds_workflow)
+        self.running[ref] = _Running(
+            ref, ticket.site, policy, progress, own.now, is_logged, holds_workflow, is_isolated
+        )
         self._outbox.send(StartBody(ticket, ref, key, arguments))
 
     def ended(self, ref: AttemptRef, event: events.Returned | events.Raised) -> None:
@@ -85,7 +89,7 @@ class Attempts:
             self.abandoned[ref] = attempt.holds_workflow
             news = [
                 *self._announce(attempt),
-                events.GaveUp(ref.call, attempt=ref.number, why=why),
+                events.GaveUp(ref.call, attempt=ref.number, why=why, killed=attempt.is_isolated),
                 *_take_spent(attempt),
             ]
             self._outbox.write(Append(news, ref.call, cancels_by=cancels_by))

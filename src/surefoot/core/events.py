@@ -205,6 +205,7 @@ class Resumed(CallEvent, kw_only=True):
 class GaveUp(CallEvent, kw_only=True):
     attempt: int
     why: Literal["stall", "timeout", "cancel", "interrupt"]
+    killed: bool = False  # its body was isolated
 
 
 class Asked(CallEvent, kw_only=True):

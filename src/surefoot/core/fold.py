@@ -182,7 +182,9 @@ def _stalled(run: Run, call: Call, event: events.Stalled | events.Resumed, time:
 
 
 def _gave_up(run: Run, call: Call, event: events.GaveUp, time: float) -> None:
-    _abandon(call, _attempt(run, call, event.attempt, time), event.why, time)
+    attempt = _attempt(run, call, event.attempt, time)
+    _abandon(call, attempt, event.why, time)
+    attempt.stopped |= event.killed
 
 
 def _abandon(call: Call, attempt: Attempt, why: str, time: float) -> None:

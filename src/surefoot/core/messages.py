@@ -27,6 +27,7 @@ class CallSpec:
     preview = ""
     by_name = False  # a step that may be answered by a recorded one with other arguments
     repeats_as: str | None = None  # see `Site`
+    is_isolated = False  # its body runs in a subprocess, which can be killed
     policy: Policy | None = None  # a step or an effect with a body
     uses: tuple[events.Use, ...] = ()  # its limits
     intent: events.Intent  # an effect's, less what the machine fills in
@@ -119,6 +120,7 @@ class Perform(Struct):
     call: Call | None
     signal: Signal | None = None  # for a wait: the one to check
     is_awaited: bool = False  # for a child: it will nudge this run
+    prepares: bool = False  # for an isolated body: have a subprocess ready
 
 
 class StopChildren(Struct):

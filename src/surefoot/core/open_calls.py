@@ -29,6 +29,7 @@ class _Open(Struct, eq=False):
     ticket: Ticket
     intended: int = 0  # the attempt whose intent was written, and whose body is yet to start
     admitted: int = 0  # the last attempt that budgets and `max_repeats` let through
+    prepared: int = 0  # the last attempt that was given a subprocess
     has_looked: bool = False  # at its child, in this ownership
 
 
@@ -220,7 +221,10 @@ class OpenCalls:
     def _start(self, open: _Open, call: Call | None, policy: Policy) -> None:
         own, ticket = self._own, open.ticket
         number = len(call.attempts) + 1 if call else 1
-        if ticket.site.kind == "effect":
+        if ticket.spec.is_isolated and open.prepared != number:
+            open.prepared = number
+            self._outbox.send(Perform(ticket, call, prepares=True))
+        elif ticket.site.kind == "effect":
             intent, is_first = ticket.spec.intent, number == 1
             intent = structs.replace(
                 intent,

@@ -28,6 +28,8 @@ class Post(Protocol):
 class RunContext:
     """What code inside a run may know of it, and its way to the run's machine."""
 
+    is_remote = False  # an isolated body has a stand-in
+
     def __init__(self, request: Request, machine: RunMachine, post: Post, store_id: str, max_value_bytes: int) -> None:
         self.request = request
         self.key = request.key

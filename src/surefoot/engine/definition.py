@@ -69,6 +69,7 @@ class Definition:
         *,
         name: str | None,
         ignore: Collection[str],
+        isolate: bool = False,
         budget: object = None,
         max_repeats: int | None = None,
         raises: ExceptionOption,
@@ -87,6 +88,9 @@ class Definition:
         self.registry = registry
         self.values = values
         self.kind = kind
+        if not isinstance(isolate, bool):
+            raise Invalid(f"isolate= takes True or False, but it is {isolate!r}.")
+        self._isolates = isolate
         self.budget = budgets.checked_budget(budget)
         self.max_repeats = None if max_repeats is None else whole_number(max_repeats, "max_repeats", least=2)
         self._decorated = fn
@@ -143,6 +147,11 @@ class Definition:
     @fn.setter
     def fn(self, fn: Callable[..., Any]) -> None:
         self._attributes["fn"] = fn
+
+    @property
+    def is_isolated(self) -> bool:
+        """A subprocess would not see a test's patch, and would run the real body."""
+        return self._isolates and self.fn is self._decorated
 
     def follow(self, attributes: dict[str, Any]) -> None:
         """From now on, take `fn` from the decorated function's attributes."""

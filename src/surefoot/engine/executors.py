@@ -58,7 +58,19 @@ class Threads:
 class Body:
     """`on_end` gets the value and the exception, on the body's own thread or loop, even after `abandon`."""
 
-    __slots__ = ("_call", "_context", "_on_end", "_pid", "_task", "_threads", "has_entered", "is_over", "loop", "scope")
+    __slots__ = (
+        "_call",
+        "_context",
+        "_kill",
+        "_on_end",
+        "_pid",
+        "_task",
+        "_threads",
+        "has_entered",
+        "is_over",
+        "loop",
+        "scope",
+    )
 
     def __init__(
         self,
@@ -68,13 +80,15 @@ class Body:
         scope: Scope,
         loop: asyncio.AbstractEventLoop | None,
         on_end: OnEnd,
+        kill: Callable[[], None] | None = None,
     ) -> None:
-        """With a `loop`, `call` returns a coroutine to run there."""
+        """With a `loop`, `call` returns a coroutine to run there. With `kill`, its thread can be made to return."""
         self._threads = threads
         self._call = call
         self._context = context.copy()
         self._context.run(SCOPE.set, scope)
         self._on_end = on_end
+        self._kill = kill
         self._pid = _pid
         self._task: asyncio.Task[None] | None = None
         self.scope = scope
@@ -108,7 +122,9 @@ class Body:
         if self.scope.is_abandoned or self.is_over:
             return
         self.scope.end(is_abandoned=True)
-        if self.loop is None:
+        if self._kill is not None:
+            self._kill()
+        elif self.loop is None:
             self._threads.abandon(self, key, name)
         else:
             queue_for(self.loop).post(self._cancel)

@@ -1,33 +1,33 @@
 """A call of a step or an effect: the body of each attempt, what its end says, and the effect's lookup."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
-from types import CoroutineType
 from typing import Any
 
 from msgspec import Raw
 
 from surefoot.core import events, failures, moves
 from surefoot.core.arguments import Arguments
-from surefoot.core.errors import Invalid, NotApplied
+from surefoot.core.errors import NotApplied
 from surefoot.core.events import ABSENT
 from surefoot.core.failures import Failure
-from surefoot.core.limits import seconds, storable_text
+from surefoot.core.limits import storable_text
 from surefoot.core.messages import Append, BodyEnded, Perform, Performed, StartBody, StopRun
 from surefoot.core.moves import Policy
 from surefoot.core.ownership import blocking
 from surefoot.core.phases import INTERRUPTIONS, Stop
 from surefoot.core.run import Call
+from surefoot.engine import endings
 from surefoot.engine.context import RunContext, Scope
 from surefoot.engine.definition import Definition
-from surefoot.engine.executors import Body, Threads, unstarted_coroutine
+from surefoot.engine.endings import Ending
+from surefoot.engine.executors import Body, Threads
 from surefoot.engine.flow import Promise, first
 from surefoot.engine.invocation import Invocation
-from surefoot.engine.system import log
+from surefoot.engine.isolation import Lease, NotStarted
 from surefoot.engine.transaction import Draft, Transaction
-
-Ending = events.Returned | events.Raised
 
 
 class Work(Invocation):
@@ -43,6 +43,7 @@ class Work(Invocation):
         self.policy = policy = definition.policy
         self._context = contextvars.copy_context()
         self._is_whole_run = is_whole_run
+        self.is_isolated = definition.is_isolated
         if definition.limits is not None:
             self.uses = definition.limits.uses(arguments.named)
         if is_whole_run:
@@ -85,15 +86,48 @@ class Work(Invocation):
 
     def body(self, start: StartBody, run: RunContext, threads: Threads) -> tuple[Body, bool]:
         definition = self.definition
+        if self.is_isolated:
+            lease, self._lease = self._lease, None
+            assert lease is not None
+            isolated = _IsolatedAttempt(self, start, run, threads, lease)
+            return Body(threads, isolated.call, self._context, isolated.scope, None, isolated.end, lease.kill), False
         # A body that only a cancel can interrupt runs on the workflow's own thread, which is then abandoned with it.
         is_inline = self.may_inline and not definition.is_async and not self.policy.gives_up
         attempt = _Attempt(self, start, run, threads, is_inline)
         loop = self.loop if definition.is_async else None
         return Body(threads, attempt.call, self._context, attempt.scope, loop, attempt.end), is_inline
 
+    # A subprocess
+
+    _lease: Lease | None = None
+
+    async def _prepare(self, task: Perform, threads: Threads) -> Performed:
+        """Starting one takes none of the attempt's time, and if that fails no intent has been written.
+
+        A call that may queue for a limit takes its process only when its turn has come.
+        """
+        lease = self._lease = self._lease or Lease(self.definition)
+        if not (lease.is_proven if self.uses else lease.take_warm()):
+            ready = self._answered = Promise()
+
+            def start() -> None:
+                try:
+                    (lease.prove if self.uses else lease.start)()
+                except Exception as error:
+                    ready.settle(blocking(str(error)))
+                else:
+                    ready.settle(None)
+
+            threads.system.spawn_soon(start)
+            with contextlib.suppress(TimeoutError):  # the run is stopping, and will start nothing
+                return Performed(task.ticket, stop=await ready)
+        return Performed(task.ticket)
+
     # The lookup
 
     async def perform(self, task: Perform, run: RunContext, threads: Threads) -> Performed:
+        if task.prepares:
+            return await self._prepare(task, threads)
         call, asked_at = task.call, threads.system.now()
         assert call is not None and call.intent is not None
         attempt = len(call.attempts)
@@ -164,7 +198,7 @@ class _Attempt:
         if self._is_effect:
             self._system.point("before effect " + work.name)
         self._is_sent = True
-        return work.definition.fn(*args, **kwargs)
+        return self._invoke(args, kwargs)
 
     def end(self, value: Any, error: BaseException | None) -> None:
         work, scope, stop = self._work, self.scope, None
@@ -178,7 +212,7 @@ class _Attempt:
         if error is None:
             event = self._returned(value)
         elif self._is_sent:
-            event = self._raised(error)
+            event = endings.raised(work.definition, scope, error)
         else:
             event, stop = self._unsent(error), stop or self._why_unsent(error)
         self._run.post(BodyEnded(self._start.attempt, event, stop), self._is_inline)
@@ -192,52 +226,26 @@ class _Attempt:
             return None
         return blocking(f"{self._work.name} (call {self._start.attempt.call}) was not started: {error}")
 
+    def _invoke(self, args: Any, kwargs: Any) -> Any:
+        return self._work.definition.fn(*args, **kwargs)
+
     def _returned(self, value: Any) -> Ending:
-        definition, ref = self._work.definition, self._start.attempt
-        if type(value) is CoroutineType and unstarted_coroutine(value):
-            message = (
-                f"{definition.name} returned a coroutine without running it. It must be `async def`, with any wrapper."
-            )
-            return self._raised(NotApplied(message) if self._is_effect else Invalid(message), is_final=True)
-        if self.scope.is_void and not self._is_effect:
-            message = "Its result was set aside, because a call that it made to Surefoot did not complete."
-            return self._raised(Invalid(message), is_final=True)
+        return endings.returned(self._work.definition, self.scope, value, self._run.max_value_bytes)
+
+
+class _IsolatedAttempt(_Attempt):
+    """Its thread only waits for the subprocess, which sends the ending ready-made."""
+
+    def __init__(self, work: Work, start: StartBody, run: RunContext, threads: Threads, lease: Lease) -> None:
+        super().__init__(work, start, run, threads, is_inline=False)
+        self._lease = lease
+
+    def _invoke(self, args: Any, kwargs: Any) -> Ending:
         try:
-            stored, problem = definition.encode_result(value, self._run.max_value_bytes), ""
-        except Exception as error:
-            if not self._is_effect:  # the work was done, and doing it again would not help
-                return self._raised(Invalid(f"Step {definition.name} returned, but: {error}"), is_final=True)
-            stored, problem = definition.preview_result(value), storable_text(str(error), 1000)
-        return events.Returned(ref.call, attempt=ref.number, value=Raw(stored), problem=problem)
+            return self._lease.call((args, kwargs), self.scope, self._run)
+        except NotStarted:
+            self._is_sent = False
+            raise
 
-    def _raised(self, error: BaseException, is_final: bool = False) -> Ending:
-        """An error says that an effect was not applied only if it is the effect's own, and of a type declared so."""
-        definition, ref = self._work.definition, self._start.attempt
-        failure = definition.capture(error)
-        if self.scope.is_void and not self._is_effect:
-            return events.Raised(ref.call, attempt=ref.number, verdict="void", failure=failure)
-        is_own = all(error is not each for each in self.scope.inner_errors)
-        is_declined = is_own and isinstance(error, definition.declined)
-        is_refusal = is_own and isinstance(error, definition.not_applied)
-        advice = False if is_final or is_declined else _advice(definition, error)
-        return events.Raised(
-            ref.call,
-            attempt=ref.number,
-            verdict="failed" if not self._is_effect else "not_applied" if is_refusal else "unknown",
-            failure=failure,
-            final=advice is False,
-            pause=None if isinstance(advice, bool) else advice,
-            declined=is_declined,
-        )
-
-
-def _advice(definition: Definition, error: BaseException) -> bool | float:
-    """What `retry_if` says: stop, go on as usual, or wait this many seconds first."""
-    if definition.retry_if is None or not isinstance(error, Exception):
-        return True
-    try:
-        answer = definition.retry_if(error)
-        return bool(answer) if answer is None or isinstance(answer, bool) else seconds(answer, "Its pause", zero=True)
-    except Exception:
-        log.exception("The retry_if of %s failed, so the call is not tried again", definition.name)
-        return False
+    def _returned(self, value: Ending) -> Ending:
+        return value
