@@ -349,6 +349,27 @@ def test_an_agent_runs_in_the_programs_own_workflow_which_a_worker_resumes(app):
     assert (chat.requests, sorted(jobs.made)) == (3, ["nightly", "weekly"])
 
 
+@pytest.mark.parametrize("read_only", [[], ["fetch"]])
+def test_an_agent_that_loops_is_held_and_its_tokens_are_counted(app, read_only):
+    def fetch(page: int) -> str:
+        pages.append(page)
+        return "nothing"
+
+    pages, chat = [], PydanticChat(app, [fetch], read_only=read_only)
+    chat.script = [[("fetch", {"page": page})] for page in (1, 2, 3, 4, 4, 4, 4, 4)]
+
+    @app.workflow(max_repeats=3)
+    async def support() -> str:
+        return (await chat.agent.run("go")).output
+
+    with app.worker():
+        handle = asyncio.run(support.start("ticket"))
+        assert [each.name for each in eventually(handle.pending)] == ["repeats"]
+    spent = handle.describe()["spent"]
+    assert (pages, spent["tokens"]) == ([1, 2, 3, 4, 4, 4], spent["input_tokens"] + spent["output_tokens"])
+    assert spent["tokens"] > 0
+
+
 def test_run_sync_works_in_a_def_workflow(app):
     jobs = Jobs()
     jobs.faults = [TimeoutError()]

@@ -30,21 +30,23 @@ class Steps:
         self._app = app
         self._raises = raises
 
-    async def run(self, name: str, place: Any, body: Body, **options: Any) -> Any:
-        async def unit(place: Any, body: Any) -> Any:
+    async def run(self, name: str, place: Any, body: Body, asked: str = "", **options: Any) -> Any:
+        """`asked` is a tool's arguments, which `max_repeats` compares."""
+
+        async def unit(place: Any, body: Any, asked: str) -> Any:
             return await body()
 
         def register(name: str) -> Any:
-            return self._app.step(name=name, ignore=("body",), raises=self._raises, **options)(unit)
+            return self._app.step(name=name, ignore=("body", "asked"), raises=self._raises, **options)(unit)
 
-        return await registered(self._app, "step", name, options, register)(place, body)
+        return await registered(self._app, "step", name, options, register)(place, body, asked)
 
     async def model_request(self, name: str, place: Any, body: Body) -> Any:
         return await self.run(name, place, body, **self._model_options)
 
-    async def read_only_tool(self, tool: str, place: Any, body: Body, options: Mapping[str, Any]) -> Any:
+    async def read_only_tool(self, tool: str, asked: object, place: Any, body: Body, options: Mapping[str, Any]) -> Any:
         for_a_step = {key: value for key, value in options.items() if key in STEP_OPTIONS}
-        return await self.run(f"{tool} (read-only)", place, body, **for_a_step)
+        return await self.run(f"{tool} (read-only)", place, body, repr(asked), **for_a_step)
 
     async def claim(self, place: Any, body: Body) -> Any:
         """It may wait for as long as an identical call is in flight."""

@@ -78,7 +78,8 @@ class _FunctionCall:
 
         async def step() -> Result:
             run, place = self._run, self._run.place(self._context.tool_call_id)
-            return Result(*await run.steps.read_only_tool(self.name, place, body, run.tools.options(self.name)))
+            options = run.tools.options(self.name)
+            return Result(*await run.steps.read_only_tool(self.name, self._arguments, place, body, options))
 
         return await self._with_its_handler(step())
 
@@ -237,7 +238,8 @@ async def _call_local(run: AgentRun, name: str, call_id: str, arguments: dict[st
     if run.tools.is_effect(name):
         answer = await run.effect(name, arguments, call_id, body)
     else:
-        answer = Answer("", await run.steps.read_only_tool(name, run.place(call_id), body, run.tools.options(name)))
+        place, options = run.place(call_id), run.tools.options(name)
+        answer = Answer("", await run.steps.read_only_tool(name, arguments, place, body, options))
     if answer.error is not None:
         raise answer.error  # the SDK tells the model that the call failed
     kind, content = _tools.unpack(answer)

@@ -139,7 +139,7 @@ class Units:
         history = History(ctx, _this_run().answered)
         name, place = history.tool_name or name, _place((ctx,))
         if not self.tools.is_effect(name, _function(tool)):
-            return await self._steps.read_only_tool(name, place, body, self.tools.options(name))
+            return await self._steps.read_only_tool(name, arguments, place, body, self.tools.options(name))
 
         async def send() -> Any:
             with _outcomes.raised() as errors:
