@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from surefoot.core import commands, events, moves
+from surefoot.core import budgets, commands, events, moves, repeats
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.messages import Append
@@ -28,6 +28,23 @@ def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
     work |= {"run.continued", "timed out", "tick"}
     rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
     assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
+
+
+def test_budgets_and_repeats_hold_through_every_kind_of_fault():
+    counts = Counter()
+    for seed in range(700, 715):
+        outcome = simulate(seed)
+        assert not outcome.violations, outcome
+        counts += outcome.counts
+    assert {"run.spent", "run.charged", "run.held", "run.held_by", "run.answered", "crash"} <= set(counts)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "rule"), [(budgets, "is_used_up", Rule.BUDGET), (repeats, "cycle", Rule.HELD)]
+)
+def test_a_run_that_is_never_held_is_found(monkeypatch, module, name, rule):
+    monkeypatch.setattr(module, name, lambda run: [])
+    assert any(each.rule is rule for seed in range(700, 760) for each in simulate(seed).violations)
 
 
 def test_a_seed_repeats_exactly_in_another_process():

@@ -13,7 +13,9 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 import surefoot
-from surefoot.proof.simulator.model import Model
+from surefoot.core import events
+from surefoot.proof.simulator import runaway
+from surefoot.proof.simulator.model import Model, Rule
 from surefoot.proof.simulator.plans import EFFECTS, Instruction
 from surefoot.proof.simulator.provider import Declined, Provider, retry_if
 from surefoot.proof.simulator.world import World
@@ -83,6 +85,7 @@ class Agent:
         for is_def in (False, True):
             self._register(provider, is_def)
         self.prompt = world.random.random()  # as if each process were another deploy
+        self.ping = self.app.step(name="ping")(lambda place: None)
         if has_schedule:
             self._schedule()
 
@@ -127,7 +130,8 @@ class Agent:
         for kind, (decorator, body) in bodies.items():
             name = f"def_{kind}" if is_def else kind
             heals = {"heal": is_def} if kind in EFFECTS else {}
-            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind], **heals)(form(body))
+            guards = runaway.OPTIONS if kind == "follow" and self.model.has_budgets else {}
+            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind], **heals, **guards)(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
 
 
@@ -188,6 +192,12 @@ class _Interpreter:
             case "add":
                 model.was_given(name, result := await use(agent.app.state(TALLY, checkpoint_every=3), "add", name, 1))
                 model.tallied.update([name] if model.is_heard else [])
+            case "now" if model.has_budgets and self._caller.is_blocking:
+                for _ in range(runaway.REPEATS + 1):
+                    agent.ping(place)
+                told = model.histories[surefoot.current().run_id]
+                was_asked = any(isinstance(each, events.Answered) and each.name == "repeats" for each in told)
+                model.require(was_asked, Rule.HELD, f"{name} went in circles")
             case "now":
                 result = surefoot.now()
             case "age":  # a history long enough for a worker to keep the workflow's thread while it waits

@@ -9,6 +9,7 @@ from surefoot.core.errors import Blocked
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, Status, summarize
+from surefoot.proof.simulator import runaway
 from surefoot.proof.simulator.agent import TALLY, TICKED
 from surefoot.proof.simulator.model import Model, Rule
 from surefoot.store import paging
@@ -60,6 +61,8 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
             result = codec.decode(run.end.value) if run.end and not run.end.failure else None
             model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")
     _audit_schedule(reader, model)
+    for name in runaway.miscounted(model.histories):
+        model.require(False, Rule.BUDGET, f"{name} was not charged what its descendants spent")
     tally = reader.heads([_TALLY]).get(_TALLY)
     totals = recovery.state_at(reader, tally).value if tally else {}
     for name in sorted({*totals, *model.tallied}):

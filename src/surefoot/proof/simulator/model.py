@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from surefoot.core import chain, events
 from surefoot.core.events import Event
+from surefoot.proof.simulator import runaway
 from surefoot.proof.simulator.world import World, process_of
 from surefoot.store.contract import Append
 
@@ -20,6 +21,7 @@ FINAL, SLOW_DOWN, PAUSE = "Do not try again.", "Slow down.", 0.8
 
 # Events that anyone may append. A result may come late, from an owner that was replaced.
 _OPEN_TO_ALL = (
+    *(events.Spent, events.Charged, events.Held, events.Holding, events.HeldBy, events.Answered),
     *(events.Started, events.Claimed, events.OwnerLost, events.Blocked, events.Retried, events.CancelRequested),
     *(events.Signalled, events.Watched, events.Told, events.Nudged, events.Rechecked, events.Returned, events.Raised),
 )
@@ -39,6 +41,8 @@ class Rule(enum.StrEnum):
     RETRY_OBEYED = "an error that is final is not retried, and one that names a pause is not retried sooner"
     SIGNAL_ONCE = "a signal with an id is consumed once, however often it is sent"
     APPROVED = "an approval gets only an answer that was given to that request"
+    BUDGET = "no call starts beyond a budget, and all that is spent is charged once"
+    HELD = "a call that keeps giving the same result is not made again without an approval"
     REPLAYS = "unchanged code fits its history"
     ENDS = "every run ends or parks once faults stop"
     VERIFIES = "every history verifies"
@@ -101,7 +105,9 @@ class _Attempts:
 
 
 class Model:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, has_budgets: bool = False) -> None:
+        self.has_budgets = has_budgets
+        self._begun: Counter[str] = Counter()  # steps and first attempts of effects, by run
         self.violations: list[Violation] = []
         self.trace: list[str] = []
         self.counts: Counter[str] = Counter()
@@ -160,8 +166,14 @@ class Model:
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
         history.append(event)
 
+    def call_began(self, run: str) -> None:
+        self._begun[run] += 1
+        overdrawn = self.has_budgets and runaway.overdrawn(self.histories, self._begun)
+        self.require(not overdrawn, Rule.BUDGET, f"{run} began a call beyond the budget of {overdrawn}")
+
     def step_began(self, run: str, name: str) -> None:
         self.note("step", name)
+        self.call_began(run)
         is_owner = self._owners.get(run) == self._actor  # one that is replaced may not know it yet
         self.require(name not in self.handed or not is_owner, Rule.STEP_ONCE, f"{name} ran after it had finished")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import surefoot
 from surefoot.core import events
+from surefoot.proof.simulator import runaway
 from surefoot.proof.simulator.agent import APPROVAL, FAILURES, SIGNAL, Agent, Caller, finish
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.plans import Instruction
@@ -65,13 +66,17 @@ class Operator:
                     self._model.note("repeated signal", f"{name} to {run_id}")
                     await self._deliver(await agent.app.aio.get(run_id), name, value, id)
             with contextlib.suppress(surefoot.StoreError):
-                for run in await agent.app.aio.runs(status=_UNFINISHED):
+                for run in await agent.app.aio.runs(status=None if self._model.has_budgets else _UNFINISHED):
                     with contextlib.suppress(*_REFUSALS):
                         await self._attend(run)
 
     async def _attend(self, run: surefoot.Handle[Any]) -> None:
         world, model = self._world, self._model
         status = await run.aio.status()
+        for asked in await run.aio.pending() if model.has_budgets else ():  # even of a run that has ended
+            if asked.run_id == run.id and asked.name in runaway.APPROVALS:
+                await run.aio.signal(asked.id, not self.is_meddling or world.chance(0.9), by="operator")
+                return model.was_told(run.id, events.Answered)
         if status in ("succeeded", "cancelled"):
             return
         if status == "blocked" or (status == "failed" and self.is_meddling and world.chance(0.5)):
@@ -87,10 +92,10 @@ class Operator:
             if pending.run_id == run.id and pending.name == APPROVAL:
                 model.answers[pending.details].add(answer := world.chance(0.7))
                 await self._deliver(run, pending.id if world.chance(0.9) else APPROVAL, answer)
-            elif pending.run_id == run.id and pending.kind == "wait":
+            elif pending.run_id == run.id and pending.kind == "wait" and pending.name not in runaway.APPROVALS:
                 number = next(self._numbers)
                 await self._deliver(run, world.random.choice((pending.id, SIGNAL)), number, str(number))
-            elif pending.run_id == run.id and self.resolves:
+            elif pending.run_id == run.id and pending.kind == "effect" and self.resolves:
                 await self._resolve(run, pending)
                 model.was_told(run.id, events.Settled)
 

@@ -31,6 +31,8 @@ class Provider:
         if self._model.is_heard:
             self._model.step_began(surefoot.current().run_id, name)
         surefoot.progress("thinking")
+        if self._model.has_budgets:
+            surefoot.spend(tokens=20)
         await self._travel()
         if self._misbehaves(0.2):
             raise ValueError(f"The model is overloaded. {self._advice()}")
@@ -41,6 +43,10 @@ class Provider:
         if not model.is_heard:
             return ""
         model.effect_began(name, current.attempt, current.key, window)
+        if current.attempt == 1:
+            model.call_began(current.run_id)
+        if model.has_budgets:
+            surefoot.spend(tokens=3)
         operation = model.operations[name]
         if self._misbehaves(0.15):
             operation.refused.add(current.attempt)

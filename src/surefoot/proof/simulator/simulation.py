@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot.engine.system import log
-from surefoot.proof.simulator import audit, people
+from surefoot.proof.simulator import audit, people, runaway
 from surefoot.proof.simulator.agent import Agent
 from surefoot.proof.simulator.connection import Connection
 from surefoot.proof.simulator.faults import Faults
@@ -51,7 +51,7 @@ class _Simulation:
         self._planner = Planner(random.Random(f"plans {seed}"))
         world = self._world = World(seed)
         self._store = SqliteStore(path, clock=world.wall)
-        self._model = Model(world)
+        self._model = Model(world, runaway.is_on(seed))
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
         self._operator = people.Operator(world, self._model)
