@@ -1,3 +1,5 @@
+import pytest
+
 import surefoot
 
 
@@ -24,3 +26,13 @@ def test_a_budget_is_shown_and_survives_prune_export_and_import(clock, cli, app,
     assert "2,400 of 2,000 tokens used" in cli("show", "id", "--store", "new.db").out
     assert "give the id" in cli("approve", "id", "--store", "new.db").err
     assert [cli("verify", *store).code for store in ((), ("--store", "new.db"))] == [0, 0]
+
+
+def test_a_run_that_was_moved_without_its_budget_is_blocked(clock, cli, app, tmp_path):
+    think = app.step(name="think")(lambda: pytest.fail("nothing covers this call"))
+    child = app.workflow(name="child")(lambda: think())
+    app.workflow(name="agent", budget={"tokens": 1})(lambda: child.start("child") and None).run("id")
+    (tmp_path / "export.jsonl").write_text(cli("export", "child").out)
+    assert cli("import", "export.jsonl", "--store", "new.db").code == 0
+    with app.using(store="new.db"), pytest.raises(surefoot.Blocked, match="its budget is kept by run 'id'"):
+        child.run("child")

@@ -245,3 +245,17 @@ def test_a_cancelled_run_says_what_stays_applied_and_who_settled_it_long_ago(app
     expect(region(page, "Decisions").get_by_role("listitem")).to_contain_text(
         ["Cancel requested by bo", re.compile("resolved as applied by ada.*seen at the bank")]
     )
+
+
+def test_a_budget_shows_what_was_spent_and_is_granted_from_the_page(app, page):
+    think = app.step(name="think")(lambda turn: surefoot.spend(tokens=1200))
+    run = app.workflow(name="agent", budget={"tokens": 2000})(lambda: [think(turn) for turn in range(3)]).start("r")
+    with app.worker():
+        page.goto("#/run?id=r")
+        expect(page.get_by_text("Yes grants another 2,000 tokens")).to_be_visible()
+        expect(page.get_by_text("2,400 of 2,000 tokens used")).to_be_visible()
+        button(page, "Approve").click()
+        button(page.get_by_role("dialog"), "Approve").click()
+        run.result()
+    page.goto("#/overview")
+    expect(region(page, "Spent")).to_contain_text("agent: 3,600 tokens")
