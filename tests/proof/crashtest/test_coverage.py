@@ -77,6 +77,17 @@ def test_a_report_says_what_was_not_tried(victims):
         assert left_out in str(report).partition("Not tried: ")[2]
 
 
+@needs_strace
+def test_a_pass_names_what_it_could_not_have_seen(victims, fake):
+    refund = f"match = 'POST /refund'\nkeys = 'honoured'\nupstream = '{fake(lambda request, body: (200, {}))}'"
+    program = "post('/sms'); post('/refund', key='k'); append('state')"
+    sms = "match = 'POST /sms'\neffect = false\nreply = '{}'"
+    report = with_routes(victims, program, refund, sms, points=["provider", "sync"], sample=1)
+    assert report.passed
+    for left_out in ("a repeat of POST /sms", "emptying a file", "a recovery goes round the proxy"):
+        assert left_out in str(report).partition("Not tried: ")[2]
+
+
 def test_a_program_with_no_timeout_outwaits_a_slow_reply(victims):
     report = victims.sweep("post('/refund')", faults=["slow-reply"], timeout=8)
     assert report.counts == {"once": 1} and report.not_tried[0].startswith("a reply slower than 2 s")

@@ -36,6 +36,7 @@ def read(tmp_path):
         ("[[route]]\nenv = 'BANK'", "`match` must be a method and a path"),
         (SOUND.replace("BANK", "$BANK"), "`env` must name"),
         (SOUND.replace("POST", "GET") + "keys = 'honoured'", "`keys` applies only to an effect"),
+        (SOUND.replace("refunds", "*") + "effect = false\n" + SOUND, "route 2: the earlier route POST /v1/"),
         (SOUND * 2, "route 2: `match` is the same"),
         (UPSTREAM % "localhost:12111", "`upstream` must be an address"),
         (UPSTREAM % "http://localhost:port", "`upstream` must be an address"),

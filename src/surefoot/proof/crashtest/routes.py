@@ -62,8 +62,18 @@ class Route(msgspec.Struct, frozen=True):
     def matches(self, request: Request, base: str) -> bool:
         pattern = self.match.split()[1]
         target = request.target if "?" in pattern else request.path
-        expression = ".*".join(map(re.escape, pattern.split("*")))
-        return self.method in ("*", request.method) and any(
+        return self._accepts(request.method, target, base)
+
+    def covers(self, other: "Route", base: str) -> bool:
+        """Whether this matches every request that `other` does. Only a `*` can match the other's `*`."""
+        target = other.match.split()[1]
+        return self.env == other.env and self._accepts(
+            other.method, target if "?" in self.match else target.partition("?")[0], base
+        )
+
+    def _accepts(self, method: str, target: str, base: str) -> bool:
+        expression = ".*".join(map(re.escape, self.match.split()[1].split("*")))
+        return self.method in ("*", method) and any(
             re.fullmatch(expression, each) for each in (target, target.removeprefix(base.rstrip("/")))
         )
 
@@ -158,4 +168,7 @@ def _route(table: dict[str, Any], earlier: list[Route], allow_network: bool) -> 
         raise Invalid(f"`{idle[0]}` applies only to an effect. Remove it, or write `effect = true`.")
     if any((each.env, each.match.split()) == (route.env, words) for each in earlier):
         raise Invalid(f"`match` is the same as in an earlier route of {route.env}, so this one would never apply.")
+    first = next((each for each in earlier if each.covers(route, base_of(earlier, route.env))), None)
+    if first and route.is_effect(route.method) and not first.is_effect(route.method):
+        raise Invalid(f"the earlier route {first.match} takes its requests and counts no effect. Put this one first.")
     return route
