@@ -276,3 +276,28 @@ def test_a_job_that_was_cancelled_in_the_queue_sends_nothing_on_a_replay_with_th
         asyncio.run(flow.run("id"))
     asyncio.run(flow.run("id"))
     assert sent == ([] if is_cancelled_again else [1])
+
+
+def test_a_lone_effect_that_was_refused_in_a_thread_is_not_sent_after_its_fallback(sqlite_app):
+    sent, stops = [], [Stop]
+    fallback = sqlite_app.effect(name="fallback")(lambda: sent.append("fallback"))
+
+    @sqlite_app.effect
+    def pay():
+        sent.append("pay")
+        if stops:
+            raise surefoot.NotApplied("declined")
+
+    @sqlite_app.workflow
+    async def flow():
+        try:
+            await asyncio.to_thread(pay.once, "order")
+        except surefoot.NotApplied:
+            await fallback.aio()
+        if stops:
+            raise stops.pop()
+
+    with pytest.raises(Stop):
+        asyncio.run(flow.run("id"))
+    asyncio.run(flow.run("id"))
+    assert sent == ["pay", "fallback"]

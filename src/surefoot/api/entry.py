@@ -180,8 +180,19 @@ def _refuse_if_stopped(scope: Scope, run: RunContext, key: Key) -> None:
         raise Cancelled(f"Run {name!r} was cancelled or has given up on this attempt, so {key.name!r} was not started.")
 
 
+def _request(
+    key: Key, binding: Binding, loop: asyncio.AbstractEventLoop | None = None, sentinel: Sentinel | None = None
+) -> Request:
+    """A workflow's thread does not record this call, so it makes it again on every replay."""
+    scope, context = SCOPE.get(), contextvars.copy_context()
+    is_replayed = scope is not None and scope.workflow is not None and scope.workflow.run.has_calls_to_replay
+    return Request(
+        key, binding.definition, binding, context, loop, has_caller=True, is_replayed=is_replayed, sentinel=sentinel
+    )
+
+
 def _wait_blocking(engine: Engine, key: Key, binding: Binding) -> History | None:
-    request = Request(key, binding.definition, binding, contextvars.copy_context(), None, has_caller=True)
+    request = _request(key, binding)
     ended: Promise[History | None] | None = None
     try:
         ended = launch(claims.advance(engine, request))
@@ -198,8 +209,7 @@ async def _wait_awaited(engine: Engine, key: Key, binding: Binding) -> History |
     definition, task = binding.definition, asyncio.current_task()
     is_effect = definition.kind == "effect"
     sentinel = None if is_effect or task is None else Sentinel(task)
-    context, loop = contextvars.copy_context(), asyncio.get_running_loop()
-    request = Request(key, definition, binding, context, loop, has_caller=True, sentinel=sentinel)
+    request = _request(key, binding, asyncio.get_running_loop(), sentinel)
     with ctrl_c.listening() as was_pressed:
         ended = launch(claims.advance(engine, request))
         try:

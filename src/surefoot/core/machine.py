@@ -100,6 +100,10 @@ class RunMachine:
         return self._own.stop
 
     @property
+    def has_calls_to_replay(self) -> bool:
+        return bool(self._delivery.unmatched)
+
+    @property
     def stop_reason(self) -> Stop | None:
         return None if self._own.stop is None else self._own.stop.reason
 

@@ -159,7 +159,22 @@ class Values:
         ):
             with contextlib.suppress(Invalid):
                 return self.shape(Noted(node, {}), annotation)
-        return self.shape(node, annotation)
+        value = self.shape(node, annotation)
+        if annotation is not Any and value is not node and not self.hints.reach(annotation).classes <= _PLAIN:
+            self._warn_of_renaming(node, value, annotation)
+        return value
+
+    def _warn_of_renaming(self, node: Any, value: Any, annotation: Any) -> None:
+        """A field that was renamed, and has a default, would take that default in silence."""
+        with contextlib.suppress(Invalid):
+            again = codec.decode(self.write(value, "it", sys.maxsize, Form.PLAIN))
+            if found := _renamed(notes.strip(node), again):
+                name, old, new = shapes.type_name(annotation), *(shorten(repr(key), 80) for key in found)
+                self.warn_once(
+                    (name, old),
+                    f"A stored {name} has {old}, which is dropped, and lacks {new}, which takes its default. If the "
+                    "field was renamed, keep the old name until the runs that hold it have ended.",
+                )
 
     def decode_result(self, raw: bytes | msgspec.Raw, annotation: Any) -> Any:
         """None fits any annotation: a person may settle an effect without knowing its result."""
@@ -197,6 +212,7 @@ class Values:
 
 
 _SCALARS = (*hints.SCALARS, bool, type(None))
+_PLAIN = frozenset(hints.PLAIN)
 
 
 def _read(data: bytes, annotation: Any) -> Any:
@@ -214,6 +230,20 @@ def _eager(value: Any, reach: hints.Reach) -> Any:
 
 def _at(place: str) -> str:
     return f" at {shorten(place, 80)}" if place else ""
+
+
+def _renamed(stored: Any, again: Any) -> tuple[Any, Any] | None:
+    """A key whose value was lost, and a key that appeared beside it. An alias only moves a value."""
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(stored, dict) and isinstance(again, dict):
+        added = {key: item for key, item in again.items() if key not in stored}
+        for key, item in stored.items() if added else ():
+            if key not in again and item not in added.values():
+                return key, next(iter(added))
+        parts = ((item, again[key]) for key, item in stored.items() if key in again)
+    elif isinstance(stored, list) and isinstance(again, list):
+        parts = zip(stored, again, strict=False)
+    return next((found for one, other in parts if one != other and (found := _renamed(one, other))), None)
 
 
 def first_difference(given: Any, again: Any) -> str | None:

@@ -128,7 +128,7 @@ class _Claims:
         return Claimant(
             has_arguments,
             request.is_resident,
-            is_calling_again=self._is_first_look and request.has_caller,
+            is_calling_again=self._is_first_look and request.has_caller and not request.is_replayed,
             has_lookup=self._is_first_look and has_arguments and may_have_lookup,
             is_woken=self._is_first_look and request.is_woken,
         )

@@ -50,6 +50,10 @@ class RunContext:
     def stop(self) -> Stop | None:
         return self._machine.stop_reason
 
+    @property
+    def has_calls_to_replay(self) -> bool:
+        return self._machine.has_calls_to_replay
+
     def resume(self, request: Request) -> None:
         self.request = request
 

@@ -89,6 +89,7 @@ class Request:
         is_resident: bool = True,
         has_caller: bool = False,
         is_woken: bool = False,
+        is_replayed: bool = False,
         must_exist: bool = False,
         callers: tuple[Key, ...] = (),
         sentinel: Sentinel | None = None,
@@ -102,6 +103,7 @@ class Request:
         self.is_resident = is_resident  # stay in memory through waits, and wait for any other owner
         self.has_caller = has_caller
         self.is_woken = is_woken  # its cached workflow has moved
+        self.is_replayed = is_replayed  # its caller has already acted on the outcome, so a refusal must stand
         self.must_exist = must_exist  # another run's history says that it was created
         self.callers = callers  # the runs in this process that are waiting for this one
         self.sentinel = sentinel

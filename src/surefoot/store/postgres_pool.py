@@ -4,7 +4,6 @@ psycopg's own pool connects on background threads, so it reports a wrong passwor
 """
 
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
@@ -34,8 +33,7 @@ class Pool:
         _pools.add(self)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: list[Wire] = []
+        self._idle: list[Wire] = []  # no lock: pop and append are atomic, and on 3.14 Ctrl-C can leave a lock held
         self._reading = Permits(READERS)
 
     def for_reading(self, work: Callable[[Wire], T]) -> T:
@@ -58,9 +56,7 @@ class Pool:
 
     def _lend(self, work: Callable[[Wire], T]) -> T:
         """Run `work`, and roll back whatever it leaves uncommitted."""
-        with self._lock:
-            idle = self._idle.pop() if self._idle else None
-        wire = idle or self._connect(create=False)
+        wire = self._take_idle() or self._connect(create=False)
         lent = [wire]
         try:
             try:
@@ -85,17 +81,22 @@ class Pool:
     def _give_back(self, lent: list[Wire]) -> None:
         [wire] = lent
         wire.roll_back()
-        with self._lock:
-            if wire.is_idle and not self._is_closed and len(self._idle) <= READERS:
-                del lent[0]
-                self._idle.append(wire)
-            else:
-                wire.close()
+        if wire.is_idle and len(self._idle) <= READERS:
+            del lent[0]
+            self._idle.append(wire)
+        else:
+            wire.close()
+        if self._is_closed:
+            self._drop_idle()
+
+    def _take_idle(self) -> Wire | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     def _drop_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for wire in idle:
+        while wire := self._take_idle():
             wire.close()
 
     def _connect(self, create: bool) -> Wire:
