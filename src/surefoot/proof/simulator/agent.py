@@ -130,7 +130,7 @@ class Agent:
         for kind, (decorator, body) in bodies.items():
             name = f"def_{kind}" if is_def else kind
             heals = {"heal": is_def} if kind in EFFECTS else {}
-            guards = runaway.OPTIONS if kind == "follow" and self.model.has_budgets else {}
+            guards = runaway.OPTIONS if body is follow and self.model.has_budgets else {}
             self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind], **heals, **guards)(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
 
