@@ -20,6 +20,7 @@ TOPICS = [
     "growth",
     "conversation",
     "scaling",
+    "limits",
     "crashtest",
     "desk",
     "release",

@@ -25,7 +25,8 @@ def reason(app, id):
 
 def test_labels_and_limits_are_shown_and_labels_select(app, queue, cli):
     assert "Labels: team=a=b\nPriority: 2\nHolds the limit 'customer' ('acme')." in cli("show", "1").out
-    assert "for the limit 'customer' ('acme')" in cli("show", "2").out
+    shown = cli("show", "2").out
+    assert "for the limit 'customer' ('acme')" in shown and "Ahead of it in 'customer' ('acme'): '1'." in shown
     for command in ("status", "runs"):
         assert "The limit 'customer' (1 at once): 1 holding, 2 waiting." in cli(command).out
     assert cli("runs").out.count("team=a=b") == 3

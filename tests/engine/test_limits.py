@@ -257,6 +257,15 @@ def test_a_borrower_keeps_the_seat_when_its_lender_ends(app, desk):
         eventually(lambda: reason(later) == "for 'go'")
 
 
+def test_when_the_nearest_lender_ends_the_next_lends_in_its_place(app):
+    one = app.limit("one", concurrency=1)
+    leaf = app.workflow(name="leaf", limit=one)(lambda number: number)
+    middle = app.workflow(name="middle", limit=one)(lambda: [leaf.start(f"leaf {n}", n).id for n in range(3)])
+    root = app.workflow(name="root", limit=one)(lambda: [app.get(id).result() for id in middle.run("middle")])
+    with app.worker():
+        assert root.start("root").result(timeout=60) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("by", ["step", "child"])
 def test_a_cycle_of_waits_blocks_one_run_and_names_the_cycle(app, by):
     account = app.limit("account", concurrency=1)

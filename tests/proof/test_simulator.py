@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from surefoot.core import budgets, commands, events, moves, repeats
+from surefoot.core import admission, budgets, commands, events, moves, repeats
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.messages import Append
@@ -24,8 +24,8 @@ def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
         counts += outcome.counts
     faults = {"crash", "pause", "clock jump", "outage", "rolled-back commit", "commit stored but reported as failed"}
     work = {"effect", "step", "lookup", "run.settled", "run.retried", "run.detached", "run.called", "run.woke"}
-    work |= {"run.rechecked"}
     work |= {"run.continued", "timed out", "tick"}
+    work |= {"run.queued", "run.invited", "run.admitted", "run.rechecked"}
     rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
     assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
 
@@ -133,6 +133,10 @@ def listings_keep_their_reason(monkeypatch):
     monkeypatch.setattr(SqlSession, "summarize", forgetful)
 
 
+def holders_not_counted(monkeypatch):
+    monkeypatch.setattr(admission, "_tokens", lambda rows: set())
+
+
 # Plans made only of these find a fault in a few seeds, where the usual mix can take a hundred.
 FOCUS = {
     failed_commits_assumed_lost: ("add", "sleep"),
@@ -156,6 +160,7 @@ FOCUS = {
         (retry_if_ignored, Rule.RETRY_OBEYED),
         (a_new_key_for_every_attempt, Rule.NEW_KEY),
         (listings_keep_their_reason, Rule.LISTED),
+        (holders_not_counted, Rule.LIMITED),
     ],
     ids=lambda each: getattr(each, "__name__", None) or each.name,
 )

@@ -166,6 +166,8 @@ class Worker:
 
     def _report(self, writer: Writer) -> None:
         engine = self._engine
+        if self._limits():  # a later write of this commit may want that lock, and its holder these rows
+            writer.lock_limits()
         idle_for = engine.system.monotonic() - self._looked_at
         load = (self._concurrency, self._slots.busy, idle_for, engine.threads.abandoned)
         live = describe.live_workers(writer, engine)

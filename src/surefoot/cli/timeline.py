@@ -17,6 +17,7 @@ from surefoot.core.status import pulse_of
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
 _ATTEMPTS_SHOWN = 5
+_HOLDERS_SHOWN = 5
 _VALUE_SHOWN = 120
 _INDENT = " " * 22
 _STATES = {
@@ -81,9 +82,19 @@ class Printer:
                 f"{verb} the {'limits' if run.uses[1:] else 'limit'} {', '.join(map(permits.named, run.uses))}.", "dim"
             )
         yield from (plain(each, "dim") for each in budgets.sentences(run))
+        yield from self._holders(run)
         if run.owner:
             beat = words.span(seen.store_now - seen.head.heartbeat)
             yield plain(f"Held by {words.process(run.owner)}. Its last heartbeat was {beat} ago.", "dim")
+
+    def _holders(self, run: Run) -> Iterator[Text]:
+        """The runs of its tenant that have the places for which it waits."""
+        needs = [permits.awaited_need(each, run.ref.tenant) for each in run.permits.values() if each.wait]
+        for need in [each for each in needs if each.kind == "concurrency"][:1]:
+            rows = self._target.client.read(lambda reader: reader.limits().look(need.bucket, 0))  # noqa: B023
+            if ids := sorted({row.run for row in rows if row.run and row.tenant == run.ref.tenant}):
+                names = ", ".join(map(repr, ids[:_HOLDERS_SHOWN])) + "…" * bool(ids[_HOLDERS_SHOWN:])
+                yield plain(f"Ahead of it in {permits.named(need.use)}: {names}.", "dim")
 
     def _timeline(self, seen: RunView, run: Run) -> Iterator[Text]:
         calls = {call.revision: call for call in run.calls.values()}

@@ -6,7 +6,7 @@ A seat is one of the `concurrency` places. A holder lends its seat by sharing it
 deepest may lend it on. Seats are counted by token, so a seat stays taken when its lender ends before the borrower.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from surefoot.core import events, permits
@@ -25,8 +25,8 @@ class Buckets(Protocol):
         """Every row that is held or invited, and the first so many that wait."""
 
     def last_position(self, bucket: str, tenant: str) -> int: ...
-    def first_borrowers(self, bucket: str) -> list[Row]:
-        """For each lender, the first that waits for it."""
+    def first_borrowers(self, bucket: str, tokens: Collection[str]) -> list[Row]:
+        """Of the waiters that could borrow one of these seats, the first for each set of lenders."""
 
     def count_recent(self, bucket: str, now: float) -> int:
         """The admissions that are still in the window of a rate."""
@@ -52,7 +52,7 @@ def ask(
     seats: list[Seat] = []
     permit, me = asker.permit, (*_names(asker.ref), asker.call)
     wait = None if permit is None else permit.wait
-    waited_at = permits.needs(permit.uses, asker.ref.tenant)[wait.on].bucket if permit and wait else None
+    waited_at = permits.awaited_need(permit, asker.ref.tenant).bucket if permit and wait else None
     for index, need in enumerate(permits.needs(uses, asker.ref.tenant)):
         if need.kind == "max_unknown" and asker.is_exempt:
             continue
@@ -60,7 +60,7 @@ def ask(
         is_invited = need.bucket == waited_at and wait is not None and wait.invited is not None
         lender, why = None, ""
         if need.kind == "concurrency":
-            lender = _nearest(others, asker.lineage)
+            lender = permits.nearest_holder(others, asker.lineage)
             if may_start and (seat := _seat(asker, need, others, lender)):
                 seats.append(seat)
                 continue
@@ -78,7 +78,7 @@ def ask(
             if is_invited and (opens := buckets.leaving(need.bucket, now, -spare, 1)[0]) < now + permits.HEAD_START:
                 return events.Invited(call=asker.call, at=opens + skew)  # it is only early
         position = wait.position if wait and need.bucket == waited_at else _position(buckets, need, asker, others)
-        place = {"on": index, "position": position, "lender": lender.holder if lender else "", "why": why}
+        place = {"on": index, "position": position, "lender": _loan_wanted(lender, others, asker.lineage), "why": why}
         return events.Queued(call=asker.call, attempt=asker.attempt, uses=uses, seats=tuple(seats), **place)  # type: ignore[arg-type]
     return events.Admitted(call=asker.call, attempt=asker.attempt, uses=uses, seats=tuple(seats), at=now)
 
@@ -93,9 +93,12 @@ def _position(buckets: Buckets, need: Need, asker: Asker, others: list[Row]) -> 
     return max(front, buckets.last_position(need.bucket, asker.ref.tenant)) + 1
 
 
-def _nearest(rows: list[Row], lineage: Sequence[str]) -> Row | None:
-    held = {row.holder: row for row in rows if row.state == HELD} if lineage else {}
-    return next((held[each] for each in reversed(lineage) if each in held), None)
+def _loan_wanted(lender: Row | None, rows: list[Row], lineage: Sequence[str]) -> str:
+    """Should the nearest holder end first, the next may lend in its place."""
+    if lender is None:
+        return ""
+    holders = {row.holder for row in rows}
+    return " ".join([lender.token, *(each for each in lineage if each in holders)])
 
 
 def _may_lend(lender: Row, rows: list[Row]) -> bool:
@@ -146,9 +149,12 @@ def invitations(bucket: str, kind: str, numbers: Use, buckets: Buckets, now: flo
     borrowers: set[Row] = set()
     times = [0.0] * (MOST_INVITED - invited)
     if most is not None and kind == "concurrency":
-        lenders = {row.holder: row for row in taken if row.state == HELD and _may_lend(row, taken)}
-        borrowers = {row for row in buckets.first_borrowers(bucket) if row.lender in lenders}
-        yield from (Invitation(row, lender=lenders[row.lender]) for row in sorted(borrowers))
+        loans: dict[Row, Row] = {}
+        for row in sorted(buckets.first_borrowers(bucket, _tokens(taken)), key=lambda row: row.position):
+            if (lender := permits.nearest_holder(taken, row.lender.split())) and _may_lend(lender, taken):
+                loans.setdefault(lender, row)
+        borrowers = set(loans.values())
+        yield from (Invitation(row, lender=lender) for lender, row in loans.items())
         times = [0.0] * min(most - len(_tokens(taken)), MOST_INVITED)
     elif most is not None and kind == "rate":
         spare, wanted = most - buckets.count_recent(bucket, now), min(most, MOST_INVITED)
@@ -163,8 +169,7 @@ def invitations(bucket: str, kind: str, numbers: Use, buckets: Buckets, now: flo
 
 def invited(invitation: Invitation, permit: Permit, skew: float, unique: str) -> events.Invited:
     waiter, at, lender = invitation
-    assert permit.wait is not None
-    _, kind, use = permits.needs(permit.uses, waiter.tenant)[permit.wait.on]
+    _, kind, use = permits.awaited_need(permit, waiter.tenant)
     token, depth = (lender.token, lender.depth + 1) if lender else (f"{waiter.holder}@{unique}", 0)
     seat = Seat(use.name, use.key, token, depth) if kind == "concurrency" else None
     return events.Invited(call=waiter.call, at=at and at + skew, seat=seat)

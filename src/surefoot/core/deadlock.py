@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from surefoot.core.events import RunRef
-from surefoot.core.permits import HELD, WAITING, WHOLE_RUN, Row, holder_id
+from surefoot.core.permits import WAITING, WHOLE_RUN, Row, holder_id, nearest_holder
 
 _MOST_STEPS = 200
 
@@ -17,7 +17,7 @@ Cycle = list[tuple[Row, Row]]  # each waiter, with the holder that is in its way
 
 class Graph(Protocol):
     def look(self, bucket: str, waiters: int) -> list[Row]: ...
-    def rows_of(self, ref: RunRef) -> list[Row]: ...
+    def rows_of(self, ref: RunRef, call: int | None) -> list[Row]: ...
     def nested_waiters(self) -> list[Row]: ...
     def children(self, ref: RunRef) -> Iterable[RunRef]:
         """The runs whose result it is waiting for."""
@@ -42,7 +42,7 @@ class Search:
         tokens = list(dict.fromkeys(row.token for row in taken))
         if most is None or len(tokens) < most:
             return []
-        if lender := next((row for row in taken if row.state == HELD and row.holder == waiter.lender), None):
+        if lender := nearest_holder(taken, waiter.lender.split()):
             taken = [row for row in taken if row.token != lender.token or row.depth > lender.depth]
         cycles = []
         for token in tokens:
@@ -65,7 +65,7 @@ class Search:
             if self._steps > _MOST_STEPS:
                 return
             me = holder_id(each.tenant, each.id, call)
-            own = [row for row in self._graph.rows_of(each) if call in (WHOLE_RUN, row.call)]
+            own = self._graph.rows_of(each, None if call == WHOLE_RUN else call)
             for row in own + [row for row in nested if me in row.callers.split()]:
                 if row.state == WAITING and row.kind == "concurrency" and self._steps <= _MOST_STEPS:
                     yield row

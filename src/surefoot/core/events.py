@@ -425,7 +425,7 @@ class Queued(Event, kw_only=True):
     on: int  # which of its needs has no room
     position: int  # in the queue for that
     seats: tuple[Seat, ...] = ()  # kept for it meanwhile
-    lender: str = ""  # the holder whose seat it could borrow
+    lender: str = ""  # a seat that it could borrow, and from whom
     why: str = ""
 
 

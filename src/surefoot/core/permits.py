@@ -19,8 +19,9 @@ from surefoot.core.run import Call, Permit, Run, Wait
 WHOLE_RUN = 0  # in place of a call's number
 WAITING, INVITED, HELD = 0, 1, 2
 FOR_A_LIMIT = "for the limit "
-HEAD_START = 0.25  # a run is woken this long before its rate lets it go, so that waking it wastes none of the rate
+HEAD_START = 0.4  # a run is woken this long before its rate lets it go, so that waking it wastes none of the rate
 INVITATION_SECONDS = 2.0  # after which the room is offered to the next as well
+_LATE_SECONDS = 0.5  # likewise for one that named a time, and so gave notice
 _MOST_HOLDERS = 32
 
 Kind = Literal["concurrency", "max_unknown", "rate"]
@@ -47,12 +48,17 @@ class Row(NamedTuple):
     expires: float | None = None  # from then on, a sweep looks at it
     token: str = ""  # those of its seat
     depth: int = 0
-    lender: str = ""
+    lender: str = ""  # the token of a seat that it could borrow, and then those around it who held one
     callers: str = ""  # the holders whose bodies are waiting for it
 
     @property
     def holder(self) -> str:
         return holder_id(self.tenant, self.run, self.call)
+
+
+def nearest_holder(rows: Sequence[Row], lineage: Sequence[str]) -> Row | None:
+    held = {row.holder: row for row in rows if row.state == HELD} if lineage else {}
+    return next((held[each] for each in reversed(lineage) if each in held), None)
 
 
 def holder_id(tenant: str, run: str, call: int) -> str:
@@ -98,7 +104,8 @@ def after(
         wait = Wait(event.on, event.position, event.lender, event.why)
         return Permit(event.uses, event.attempt, event.seats, wait, is_unknown)
     assert permit is not None and permit.wait is not None
-    wait = structs.replace(permit.wait, invited=event.at, lapses=max(event.at, time) + INVITATION_SECONDS, fence=fence)
+    lapses = event.at + _LATE_SECONDS if event.at else time + INVITATION_SECONDS
+    wait = structs.replace(permit.wait, invited=event.at, lapses=lapses, fence=fence)
     return structs.replace(permit, wait=wait, seats=(*permit.seats, event.seat) if event.seat else permit.seats)
 
 
@@ -166,13 +173,17 @@ def due(run: Run) -> float | None:
     return max(min(times) - HEAD_START, 0.0) if times else None
 
 
+def awaited_need(permit: Permit, tenant: str) -> Need:
+    assert permit.wait is not None
+    return needs(permit.uses, tenant)[permit.wait.on]
+
+
 def reason(run: Run, permit: Permit | None = None) -> str:
     """What the run waits for, or one of its calls. Empty if that is no limit."""
     permit = permit or next((each for each in run.permits.values() if each.wait), None)
     if permit is None or permit.wait is None:
         return ""
-    use = needs(permit.uses, run.ref.tenant)[permit.wait.on].use
-    return FOR_A_LIMIT + named(use) + permit.wait.why
+    return FOR_A_LIMIT + named(awaited_need(permit, run.ref.tenant).use) + permit.wait.why
 
 
 def named(use: Use) -> str:

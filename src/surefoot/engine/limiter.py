@@ -216,8 +216,8 @@ class Limiter:
     def look(self, bucket: str, waiters: int) -> list[Row]:
         return self.tables.look(bucket, waiters)
 
-    def rows_of(self, ref: RunRef) -> list[Row]:
-        return self.tables.rows_of(ref)
+    def rows_of(self, ref: RunRef, call: int | None) -> list[Row]:
+        return self.tables.rows_of(ref, call)
 
     def nested_waiters(self) -> list[Row]:
         return self.tables.nested_waiters()
@@ -236,10 +236,13 @@ def _key(row: Row) -> Key:
 
 
 def _new_waits(draft: LockedRun) -> list[tuple[RunRef, int]]:
-    """Those that could close a cycle: the run holds a seat, or descends from a holder."""
-    run = draft.run
-    if not (run.start.holders or any(permit.seats for permit in run.permits.values())):
-        return []
-    queued = [each.call for each in draft.news if type(each) is events.Queued and permits.wait_of(run, each.call)]
-    called = [each.child for each in draft.news if type(each) is events.Called and each.call in run.children]
-    return [*((run.ref, call) for call in queued), *((child, WHOLE_RUN) for child in called)]
+    """Those that could close a cycle: the waiter keeps a seat, or its run holds one or descends from a holder."""
+    run, own = draft.run, draft.run.permits.get(WHOLE_RUN)
+    is_inside = bool(run.start.holders or (own and own.seats))
+    queued = [each for each in draft.news if type(each) is events.Queued and permits.wait_of(run, each.call)]
+    one_a_queue = {(each.uses, each.on): each.call for each in queued if is_inside or each.seats}
+    called = [each.call for each in draft.news if type(each) is events.Called and each.call in run.children]
+    if any(type(each) is events.Admitted and each.call == WHOLE_RUN for each in draft.news):  # again, after a retry
+        called = list(run.children)
+    children = [run.children[call].child for call in called if is_inside]
+    return [*((run.ref, call) for call in one_a_queue.values()), *((child, WHOLE_RUN) for child in children if child)]

@@ -40,6 +40,8 @@ class LonePermit:
                 raise Blocked(f"The step was not started, because {deadlock.describe(cycle, self._ref.tenant)}.")
             if self._permit.wait is None:
                 break
+            if self._permit.wait.invited:  # it came a moment early
+                await engine.pause(max(self._permit.wait.invited - engine.system.now(), 0.001))
             while not await self._is_invited():
                 if is_abandoned():
                     raise Cancelled("The attempt that called this step was given up while it waited for a limit.")
@@ -73,13 +75,13 @@ class LonePermit:
 
     async def _is_invited(self) -> bool:
         permit = self._permit
-        assert permit is not None and permit.wait is not None
+        assert permit is not None
         rows, now = await self._engine.read(
             lambda reader: (reader.limits().rows_of(self._ref, self._number), reader.now())
         )
         if any(row.state == WAITING or (row.expires or 0) - permits.INVITATION_SECONDS > now for row in rows):
             return False
-        bucket, kind, use = permits.needs(permit.uses, self._ref.tenant)[permit.wait.on]
+        bucket, kind, use = permits.awaited_need(permit, self._ref.tenant)
         token, depth = next(((row.token, row.depth) for row in rows if row.bucket == bucket), (self.holder, 0))
         seat = Seat(use.name, use.key, token, depth) if kind == "concurrency" else None
         self._permit = permits.after(permit, events.Invited(call=self._number, seat=seat), now, 0)

@@ -28,7 +28,7 @@ _LIMIT_TABLES = """
     CREATE INDEX permits_by_tenant ON permits (bucket, tenant, position);
     CREATE INDEX permits_by_lender ON permits (bucket, lender, position) WHERE lender <> '';
     CREATE INDEX permits_by_callers ON permits (state) WHERE callers <> '';
-    CREATE INDEX permits_by_expiry ON permits (state, expires) WHERE expires IS NOT NULL;
+    CREATE INDEX permits_by_expiry ON permits (state, expires, bucket) WHERE expires IS NOT NULL;
 
     CREATE TABLE admissions (bucket {text}, leaves {real} NOT NULL){strict};
     CREATE INDEX admissions_by_bucket ON admissions (bucket, leaves);

@@ -1,6 +1,6 @@
 """The tables that limits are judged by. `permits` is derived from the runs' events, as a listing is."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -52,11 +52,15 @@ class LimitTables:
         sql = "SELECT position FROM permits WHERE bucket = ? AND tenant = ? ORDER BY position DESC LIMIT 1"
         return next((position for (position,) in self._rows(sql, (bucket, tenant))), 0)
 
-    def first_borrowers(self, bucket: str) -> list[Row]:
+    def first_borrowers(self, bucket: str, tokens: Collection[str]) -> list[Row]:
         found: list[Row] = []
         sql = f"{_SELECT} bucket = ? AND lender > ? AND lender <> '' ORDER BY lender, position LIMIT 1"
-        while more := self._select(sql, bucket, found[-1].lender if found else ""):
-            found += more
+        after = min(tokens, default=None)
+        while after is not None and (rows := self._select(sql, bucket, after)):
+            if rows[0].lender.partition(" ")[0] in tokens:
+                found, after = found + rows, rows[0].lender
+            else:  # any number may wait for seats that have since been given back
+                after = min((token for token in tokens if token > rows[0].lender), default=None)
         return found
 
     def nested_waiters(self) -> list[Row]:
@@ -105,7 +109,7 @@ class LimitTables:
                 self.add([row._replace(expires=0.0)])
 
     def unflag(self, bucket: str) -> None:
-        self._run_many(f"UPDATE permits SET expires = NULL WHERE {_WAITS} AND expires IS NOT NULL", [(bucket,)])
+        self._run_many(f"UPDATE permits SET expires = NULL WHERE {_WAITS} AND expires = 0", [(bucket,)])
 
     def totals(self, tenant: str | None) -> dict[tuple[str, str, int], int]:
         """The number of rows by limit, kind and state."""

@@ -131,7 +131,9 @@ class Agent:
             name = f"def_{kind}" if is_def else kind
             heals = {"heal": is_def} if kind in EFFECTS else {}
             guards = runaway.OPTIONS if body is follow and self.model.has_budgets else {}
-            self.functions[kind, is_def] = decorator(name=name, **_OPTIONS[kind], **heals, **guards)(form(body))
+            limit = self.model.bounds.options(app, body is follow) if self.model.bounds else {}
+            options = _OPTIONS[kind] | heals | guards | limit
+            self.functions[kind, is_def] = decorator(name=name, **options)(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
 
 

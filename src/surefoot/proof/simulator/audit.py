@@ -4,7 +4,7 @@ from collections import Counter
 
 from surefoot.api import scheduler
 from surefoot.api.streams import recovery
-from surefoot.core import chain, codec, events, fold, run_timeout
+from surefoot.core import chain, codec, events, fold, permits, run_timeout
 from surefoot.core.errors import Blocked
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
@@ -57,6 +57,8 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
             model.counts["timed out"] += 1
             is_timely = run.cancelled_at is not None and run.cancelled_at >= run.times_out
             model.require(is_timely or model.counts["clock jump"], Rule.TIMES_OUT, f"{name} was cancelled early")
+        places = reader.limits().rows_of(run.ref)
+        model.require(permits.are_stored(permits.all_rows(run), places), Rule.LISTED, f"{name} has the rows {places}")
         if name in model.handed:
             result = codec.decode(run.end.value) if run.end and not run.end.failure else None
             model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from surefoot.core import chain, events
 from surefoot.core.events import Event
 from surefoot.proof.simulator import runaway
+from surefoot.proof.simulator.limits import Bounds, Usage
 from surefoot.proof.simulator.world import World, process_of
 from surefoot.store.contract import Append
 
@@ -24,6 +25,7 @@ _OPEN_TO_ALL = (
     *(events.Spent, events.Charged, events.Held, events.Holding, events.HeldBy, events.Answered),
     *(events.Started, events.Claimed, events.OwnerLost, events.Blocked, events.Retried, events.CancelRequested),
     *(events.Signalled, events.Watched, events.Told, events.Nudged, events.Rechecked, events.Returned, events.Raised),
+    *(events.Queued, events.Invited, events.Admitted),
 )
 
 
@@ -43,6 +45,7 @@ class Rule(enum.StrEnum):
     APPROVED = "an approval gets only an answer that was given to that request"
     BUDGET = "no call starts beyond a budget, and all that is spent is charged once"
     HELD = "a call that keeps giving the same result is not made again without an approval"
+    LIMITED = "no limit is exceeded"
     REPLAYS = "unchanged code fits its history"
     ENDS = "every run ends or parks once faults stop"
     VERIFIES = "every history verifies"
@@ -117,6 +120,8 @@ class Model:
         self.acknowledged: list[tuple[str, type[Event]]] = []  # what a caller was told had been stored, by run
         self.tallied: set[str] = set()  # the state writes that workflows were told of
         self.answers: defaultdict[str, set[bool]] = defaultdict(set)  # that were sent, by request
+        self.bounds: Bounds | None = None
+        self._usage: Usage | None = None
         self._world = world
         self._consumers: dict[int, str] = {}
         self._attempts: defaultdict[str, _Attempts] = defaultdict(_Attempts)
@@ -127,6 +132,9 @@ class Model:
     def is_heard(self) -> bool:
         """Whether the calling code is in a process that is still alive."""
         return self._world.running is not None and self._world.running.is_alive
+
+    def limit(self, bounds: Bounds | None) -> None:
+        self.bounds, self._usage = bounds, Usage(bounds) if bounds else None
 
     def note(self, kind: str, detail: object = "") -> None:
         self.counts[kind] += 1
@@ -164,6 +172,8 @@ class Model:
             self._intents[event.key, event.attempt] = self._world.time
             is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
+        if self._usage and (excess := self._usage.excess(run, event, self.counts["clock jump"] > 0)):
+            self.require(False, Rule.LIMITED, excess)
         history.append(event)
 
     def call_began(self, run: str) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot.engine.system import log
-from surefoot.proof.simulator import audit, people, runaway
+from surefoot.proof.simulator import audit, limits, people, runaway
 from surefoot.proof.simulator.agent import Agent
 from surefoot.proof.simulator.connection import Connection
 from surefoot.proof.simulator.faults import Faults
@@ -55,6 +55,8 @@ class _Simulation:
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
         self._operator = people.Operator(world, self._model)
+        if self._operator.resolves:  # otherwise a parked run would rightly hold up the others for ever
+            self._model.limit(limits.bounds_of(seed))
         self._agents: dict[Process, Agent] = {}
         self._operators_process: Process | None = None
         self._calls: list[tuple[str, Instruction]] = []

@@ -1,0 +1,78 @@
+"""What a long queue behind a limit costs the runs at its front, and the runs that have no limit."""
+
+import contextlib
+import threading
+import time
+
+import surefoot
+from benchmarks.apart import apart
+from benchmarks.scaling import PATIENCE, compare
+from surefoot.api import entry
+from surefoot.engine import claims
+from surefoot.engine.flow import block
+
+HELD, CLAIMS, STEPS, ROUNDS = (1_000, 100_000), 100, 1_000, 3
+_RUNS_A_COMMIT = 1_000
+
+TITLE = "Limits"
+METHOD = f"""
+Each sample is taken in a new process, on SQLite. Empty runs are queued behind `concurrency=1`. A claim is one of them
+being woken, admitted, run and ended by a worker, averaged over {CLAIMS}. The step belongs to a run with no limit, in a
+store with no queue and in one with the longest, averaged over {STEPS:,}.
+"""
+
+
+def program(app, on_run=lambda: None):
+    return app.workflow(name="queued", limit=app.limit("one", concurrency=1))(on_run)
+
+
+def fill(store, runs):
+    """As `.start` does, but many to a commit."""
+    with contextlib.closing(surefoot.App(store)) as app:
+        program(app)
+        place = app._place()
+        binding = entry._binding(place, app._registry["queued"], "", (), {})
+        block(place.engine.open(create=True))
+        for first in range(0, runs, _RUNS_A_COMMIT):
+
+            def create(transaction, first=first):
+                for number in range(first, min(first + _RUNS_A_COMMIT, runs)):
+                    claims.create(transaction, place.key("run", str(number)), binding, place.engine.store.id)
+
+            block(place.engine.transact(create))
+
+
+def claim(store):
+    """Milliseconds."""
+    began = threading.Semaphore(0)
+    with contextlib.closing(surefoot.App(store)) as app:
+        program(app, lambda: began.release())
+        with app.worker():
+            times = [began.acquire(timeout=PATIENCE) and time.perf_counter() for _ in range(CLAIMS + 1)]
+    if not all(times):
+        raise RuntimeError("The queue stopped moving.")
+    return 1000 * (times[-1] - times[0]) / CLAIMS
+
+
+def step(store, id):
+    """Milliseconds."""
+    with contextlib.closing(surefoot.App(store)) as app:
+        program(app)
+        one = app.step(name="one")(lambda number: number)
+        flow = app.workflow(name="free")(lambda steps: sum(map(one, range(steps))))
+        flow.run(f"{id} warm", 1)
+        began = time.perf_counter()
+        flow.run(id, STEPS)
+        return 1000 * (time.perf_counter() - began) / STEPS
+
+
+def measure(folder, held=HELD):
+    stores = {runs: folder / f"{runs}.db" for runs in (0, *held)}
+    for runs, store in stores.items():
+        fill(store, runs + ROUNDS * (CLAIMS + 2) * bool(runs))
+    names = [f"A claim with {runs:,} runs held back" for runs in held]
+    rounds = [[apart(claim, stores[runs]) for runs in held] for _ in range(ROUNDS)]
+    yield from compare(f"{names[1]}, against {held[0]:,}", names, rounds, "ms", 3)
+    names = [f"A step with no limit, beside {runs:,} runs held back" for runs in (0, held[1])]
+    rounds = [[apart(step, stores[runs], f"free {number}") for runs in (0, held[1])] for number in range(ROUNDS)]
+    yield from compare(f"{names[1]}, against none", names, rounds, "ms", 1.1)
