@@ -54,7 +54,7 @@ WRONG = {
     "key_from_a_counter.cjs": ({"faults": ["kill"]}, {"before apply #2": "lost"}),
     "service_remembers_in_memory.cjs": (
         SERVICE | {"faults": ["kill", "twice", "two-copies"]},
-        {"after apply #1": "duplicated", "two-copies #1": "duplicated"},
+        {"after apply #1": "duplicated", "twice": "duplicated", "two-copies #1": "duplicated"},
     ),
 }
 

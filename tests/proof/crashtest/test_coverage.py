@@ -84,8 +84,7 @@ def test_a_pass_names_what_it_could_not_have_seen(victims, fake):
     sms = "match = 'POST /sms'\neffect = false\nreply = '{}'"
     report = with_routes(victims, program, refund, sms, points=["provider", "sync"], sample=1)
     assert report.passed
-    for left_out in ("a repeat of POST /sms", "emptying a file", "a recovery goes round the proxy"):
-        assert left_out in str(report).partition("Not tried: ")[2]
+    assert "a repeat of POST /sms" in str(report).partition("Not tried: ")[2]
 
 
 def test_a_program_with_no_timeout_outwaits_a_slow_reply(victims):

@@ -1,5 +1,6 @@
 """What the clean runs agree on, and how a trial's evidence differs from it."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +19,9 @@ START_AFRESH = (
     "Each run must start afresh: keep the program's files in $SUREFOOT_TRIAL_DIR, pass --copy-cwd, "
     "or clear them, and whatever a fake remembers, with --reset."
 )
-_SHORTEST_ID = 8  # shorter values may agree by chance
+_SHORTEST_ID = 8  # shorter words may agree by chance
+_ID = re.compile(rf"[\w-]{{{_SHORTEST_ID},}}")
+_AMOUNT = re.compile(r"-?\d+(\.\d+)?")
 
 
 class Clean(NamedTuple):
@@ -36,6 +39,7 @@ class Comparison(NamedTuple):
     outcomes: Difference
     data: Difference
     untied: list[str]  # values that differ, where the clean runs used one value in several places
+    invented: list[str]  # values in no reply, where the clean runs passed on an id from one
     observe_problem: str
     is_new_problem: bool  # --observe may fail as it did before there was anything to look at
 
@@ -68,7 +72,11 @@ class Baseline:
         self.saw_an_effect = bool(ours[REQUESTS] or ours[ENTRIES] or clean.stores.data) or (
             is_observed and not self.is_world_unchanged
         )
-        self._ties = _ties(_values(self._differences(clean)), _values(self._differences(second.evidence)))
+        found = [self._differences(run.evidence) for run in runs]
+        self._ties = _ties([_values(each) for each in found])
+        self._passed_on = set.intersection(
+            *(_from_replies(each[REQUESTS], run.evidence) for each, run in zip(found, runs, strict=True))
+        )
 
     def varying(self) -> list[str]:
         return [shown for expected in self._expected.values() for shown in expected.varying()]
@@ -83,7 +91,13 @@ class Baseline:
 
     def may_vary(self, trial: Evidence) -> bool:
         """Whether the trial has one thing in place of another, as further clean runs might."""
-        return any(each.missing and each.unexpected for each in self._differences(trial).values())
+        found = self._differences(trial)
+        is_new = any(_untied(self._ties, _values(found))) or bool(self._invented(found[REQUESTS], trial))
+        return is_new or any(each.missing and each.unexpected for each in found.values())
+
+    def _invented(self, requests: Difference, trial: Evidence) -> list[str]:
+        slots = (self._passed_on & requests.set_aside.keys()) - _from_replies(requests, trial)
+        return sorted(value for slot in slots for value in requests.set_aside[slot] if not _is_from_reply(value, trial))
 
     def compare(self, trial: Evidence) -> Comparison:
         found, clean = self._differences(trial), self._lines(self.clean)
@@ -96,7 +110,8 @@ class Baseline:
         )
         untied, problem = list(_untied(self._ties, _values(found))), trial.world.problem
         data = found.get(DATA, Difference())
-        return Comparison(effects, found[OUTCOMES], data, untied, problem, problem not in self._known_problems)
+        invented, is_new_problem = self._invented(found[REQUESTS], trial), problem not in self._known_problems
+        return Comparison(effects, found[OUTCOMES], data, untied, invented, problem, is_new_problem)
 
     def _differences(self, evidence: Evidence) -> dict[str, Difference]:
         lines, elapsed = self._lines(evidence), evidence.ended - self.clean.began
@@ -151,12 +166,21 @@ def _values(found: dict[str, Difference]) -> Values:
     return {slot: frozenset(values) for each in found.values() for slot, values in each.set_aside.items()}
 
 
-def _ties(first: Values, second: Values) -> list[list[Slot]]:
-    """Groups of places that held the same values as each other, in both clean runs."""
+def _is_from_reply(value: str, run: Evidence) -> bool:
+    return bool(_ID.fullmatch(value)) and value in run.traffic.replies
+
+
+def _from_replies(requests: Difference, run: Evidence) -> set[Slot]:
+    return {slot for slot, values in requests.set_aside.items() if all(_is_from_reply(each, run) for each in values)}
+
+
+def _ties(runs: list[Values]) -> list[list[Slot]]:
+    """Groups of places that held the same ids or amounts as each other, in every clean run."""
     groups = defaultdict(list)
-    for slot, values in first.items():
-        if slot in second and min(map(len, values)) >= _SHORTEST_ID:
-            groups[values, second[slot]].append(slot)
+    for slot, values in runs[0].items():
+        is_telling = all(len(each) >= _SHORTEST_ID or _AMOUNT.fullmatch(each) for each in values)
+        if is_telling and all(slot in run for run in runs):
+            groups[tuple(run[slot] for run in runs)].append(slot)
     return [slots for slots in groups.values() if len(slots) > 1]
 
 

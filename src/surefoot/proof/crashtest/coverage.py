@@ -157,13 +157,10 @@ def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean
         yield "a second kill, in the recovery (see --double)"
     if options.drive:
         yield f"work that the service begins after {options.patience:g} s without an effect (see --timeout)"
-        yield "an acknowledged request that is delivered again after a restart"
-    if "kill" in asked and any(point.place.startswith("after write") for point in clean.points):
-        yield "a kill between emptying a file and writing it, as when state is saved in place"
     if ignored := list(dict.fromkeys(each.name for each in clean.exchanges if not each.is_effect)):
         yield f"a repeat of {listed(ignored)}, counted as no effect (see `effect` in the routes)"
-    if any(route.upstream and route.is_effect(route.method) for route in routes):
-        yield "whether a recovery goes round the proxy to a fake"
+    if clean.other_ports is None and any(route.upstream and route.is_effect(route.method) for route in routes):
+        yield "whether the program goes round the proxy to a fake, which takes strace to see"
     for route in routes:
         requests = [each for each in clean.exchanges if each.route is route]
         if not requests:

@@ -91,4 +91,6 @@ def _table(match: str, requests: list[Exchange]) -> str:
         lines.append(f'keys = "ignored"  # {seen} Write "honoured" if the real provider honours them.')
         if names := list(first.fields)[:10]:
             lines.append(f"# identity = {_quoted(names)}  # keep those that make two requests the same effect")
+    else:
+        lines.append("effect = false  # Write true if this request acts, as one that sends a message does.")
     return "\n".join(lines) + "\n"

@@ -71,6 +71,8 @@ class Traffic(NamedTuple):
     conflicts: list[str]  # refused, because their key belonged to another request
     unmatched: list[str]
     in_order: list[str]
+    bypassed: list[str]  # fakes that the program connected to directly
+    replies: str  # every body that the program was given
 
 
 @dataclass

@@ -92,6 +92,9 @@ class _Recording:
                 return
             yield self._chunks[index]
 
+    def so_far(self) -> bytes:
+        return b"".join(self._chunks)
+
 
 class Proxy:
     """Listens once for each variable that the routes name, so two providers may use the same path.
@@ -118,6 +121,7 @@ class Proxy:
         self._overlap = overlap
         self._mock_effects: list[provider.ProviderCall] = []
         self._replies: dict[tuple[str, str], tuple[Exchange, Reply]] = {}
+        self._recordings: list[_Recording] = []
         self._key_locks = defaultdict[tuple[str, str], threading.Lock](threading.Lock)
         self._lock = threading.Lock()
         names = dict.fromkeys(route.env for route in self._routes)
@@ -141,6 +145,13 @@ class Proxy:
 
     def expire_keys(self) -> None:
         self._replies.clear()
+
+    def replies(self) -> str:
+        return b"\n".join(each.so_far() for each in self._recordings).decode("utf-8", "replace")
+
+    def _recorded(self, reply: Reply) -> Reply:
+        self._recordings.append(recording := _Recording(reply.chunks))
+        return reply._replace(chunks=recording)
 
     def unmatched(self) -> list[str]:
         large = [f"{name} (its body is over 32 MiB)" for each in self._servers.values() for name in each.oversized]
@@ -174,7 +185,7 @@ class Proxy:
         try:
             if not exchange.is_effect:
                 exchange.outcome = READ
-                return self._fetch(route, request, exchange)
+                return self._recorded(self._fetch(route, request, exchange))
             reply = self._apply(route, request, exchange)
         except ConnectionError as error:
             self.upstream_problem = f"The upstream {route.upstream} did not answer {exchange.name}: {error}."
@@ -229,7 +240,7 @@ class Proxy:
             if 400 <= reply.status < 500:
                 exchange.outcome = f"refused by the upstream with {reply.status}"
                 return reply
-            exchange.outcome, reply = APPLIED, reply._replace(chunks=_Recording(reply.chunks))
+            exchange.outcome, reply = APPLIED, self._recorded(reply)
             if slot:
                 self._replies[slot] = exchange, reply
             return reply

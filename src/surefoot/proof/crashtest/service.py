@@ -59,11 +59,23 @@ class Service:
                     self._hits += [plan[0]] * (plan[0].fault == "twice")
                     self._deliver_all(self._port)
                     self._settle(self._options.quiet)
+                    if plan[0].fault == "twice":
+                        self._deliver_to_a_new_process()
         finally:
             self._is_over = True
         if self._end is None:
             self._finish()
         return Finished(self._end or ending, self._hits, self._launch.injector)
+
+    def _deliver_to_a_new_process(self) -> None:
+        """A service may know a repeat only by what it has in memory."""
+        if self._end is None:
+            self._finish()
+            self._start()
+            self._supervise(lambda: True, 0)
+        if self._end is None:
+            self._deliver_all(self._port)
+            self._settle(self._options.quiet)
 
     def _drive(self, port: int) -> Ending:
         self._supervise(lambda: True, 0)

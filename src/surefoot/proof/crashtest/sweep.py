@@ -119,7 +119,8 @@ class Sweep:
         return without_repeats([each for each in points if each.kind in self._options.points and not each.write])
 
     def _is_journal_write(self, point: Point) -> bool:
-        return point.place.startswith(_JOURNAL_WRITES) and point in self._repeatable
+        is_emptied = point.detail == syscalls.EMPTIES and point.place.startswith("after ")
+        return (is_emptied or point.place.startswith(_JOURNAL_WRITES)) and point in self._repeatable
 
     def _pairs(self, attempts: list[Attempt]) -> list[Plan]:
         recovered = [

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from surefoot.proof.crashtest.points import CREATE_CALLS, FILE_CALLS, SEND_CALLS, SYNC_CALLS, Point
 
 MOST_CALLS = 65535  # strace counts no further
+EMPTIES = "which empties it"  # the detail of a point at which a file is saved in place
 _STORE = "the store"
 _HOLD_MICROSECONDS = 2_000_000_000
 _CALL = re.compile(rb"(\d+) +(\w+)\((?:\d+<([^>]*)>)?(.*)")
@@ -29,9 +30,18 @@ class Folders(NamedTuple):
     cwd: Path
 
 
+def _strace(log: Path | str) -> list[str]:
+    """With `-D` the command keeps its own process id and exit status."""
+    return ["strace", "-D", "-f", "--seccomp-bpf", "-qqq", "-y", "-s0", "-o", str(log), "-e", "signal=none"]
+
+
+def traced_connections(log: Path) -> list[str]:
+    return [*_strace(log), "-e", "trace=connect", "--"]
+
+
 def traced(log: Path | str, target: Point | None, folders: Iterable[Path] = ()) -> list[str]:
-    """The words to put before a command. With `-D` the command keeps its own process id and exit status."""
-    words = ["strace", "-D", "-f", "--seccomp-bpf", "-qqq", "-y", "-s0", "-o", str(log), "-e", "signal=none"]
+    """The words to put before a command."""
+    words = _strace(log)
     if target is None:
         calls = (*SYNC_CALLS, *FILE_CALLS, *SEND_CALLS, *CREATE_CALLS, "connect")
         return [*words, "-e", "trace=" + ",".join(f"?{call}" for call in calls), "--"]
@@ -74,6 +84,7 @@ class SyscallLog:
         self._is_line_counted = False
         self._by_thread: Counter[tuple[bytes, str, str]] = Counter()
         self._known: set[Point] = set()
+        self._written: set[str] = set()
 
     def new_points(self) -> list[Point]:
         try:
@@ -116,7 +127,9 @@ class SyscallLog:
                 return
             if file:
                 self._note_if_shared(_text(opened[1]) if (opened := _OPENED.search(rest)) else path)
-            yield from (Point(f"{side} {call} {file}".rstrip(), nth) for side in ("before", "after") if nth)
+            detail = EMPTIES if b"O_TRUNC" in rest and file in self._written else ""
+            self._written.add(file)
+            yield from (Point(f"{side} {call} {file}".rstrip(), nth, detail) for side in ("before", "after") if nth)
 
     def _first_to_make(self, thread: bytes, call: str, file: str) -> int:
         """Counts the call. Returns its number, or 0 if another thread has already come that far."""

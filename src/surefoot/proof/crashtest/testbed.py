@@ -67,6 +67,8 @@ class Testbed(contextlib.ExitStack):
         self._injector: Injector | None = None
         self._overlap: Callable[[], object] = lambda: None
         self._entries: list[Entry] = []
+        self._ports: set[int] = set()  # that the program connected to
+        self._fakes = [each for each in harness.routes if each.upstream and each.is_effect(each.method)]
         self._skip = 0.0
         self._began = time.time()
 
@@ -107,9 +109,11 @@ class Testbed(contextlib.ExitStack):
         """Start the program. Until `finish`, its points are heard and the target's fault is applied."""
         held = target if target and target.kind == "sync" else None
         tracer, log = list[str](), None
+        path, folders = self._file("syscalls"), syscalls.Folders(self._harness.folder, self._folder, self._cwd)
         if held or (setup.lists_syscalls and not target):
-            path, folders = self._file("syscalls"), syscalls.Folders(self._harness.folder, self._folder, self._cwd)
             tracer, log = syscalls.traced(path, held, folders[1:]), syscalls.SyscallLog(path, held, folders)
+        elif self._fakes and not syscalls.why_unavailable():
+            tracer, log = syscalls.traced_connections(path), syscalls.SyscallLog(path, None, folders)
         injector = Injector(target, log, setup.look, _GRACE_SECONDS if port else 0.0)
         self.callback(injector.close)
         (self._own / "orders").write_bytes(msgspec.json.encode(Orders(injector.port, self._skip, self._harness.guard)))
@@ -136,6 +140,7 @@ class Testbed(contextlib.ExitStack):
         self._injector = None
         (self._own / "orders").unlink()
         self._entries += launch.injector.entries
+        self._ports |= launch.injector.log.ports if launch.injector.log else set()
 
     def start_shell(self, command: str, variables: dict[str, str], out: Path | None = None) -> Process:
         """A command that is no part of the program. It reaches the fakes directly, and is never crashed."""
@@ -180,6 +185,8 @@ class Testbed(contextlib.ExitStack):
             conflicts=lines(each for each in exchanges if each.outcome == CONFLICT),
             unmatched=list(map(self._neutral, self.proxy.unmatched())),
             in_order=[self._neutral(str(each)) for each in exchanges],
+            bypassed=sorted({str(each.upstream) for each in self._fakes if each.port in self._ports}),
+            replies=self.proxy.replies(),
         )
 
     def _neutral(self, text: str) -> str:

@@ -33,12 +33,16 @@ def judge(trial: Evidence, baseline: Baseline, options: Options) -> tuple[Verdic
         return "duplicated", f"repeated: {listed(found.effects.repeated)}"
     if trial.traffic.unmatched:
         return "diverged", f"no route matches {listed(trial.traffic.unmatched)}"
+    if trial.traffic.bypassed and not baseline.clean.traffic.bypassed:
+        return "diverged", f"connected to {listed(trial.traffic.bypassed)} directly, where effects are not counted"
     if status is None:
         return "stuck", rerun + unsettled
     if found.effects.unexpected:
         return "diverged", _instead(found.effects)
     if found.untied:
         return "diverged", f"found {listed(found.untied)}, which were one value in the clean run"
+    if found.invented:
+        return "diverged", f"sent {listed(found.invented)}, where the clean run sent an id from a reply"
     if found.is_new_problem and (shows_unknown or says_unknown or not found.effects.missing):
         return "diverged", found.observe_problem
     if len(stores.blocked) > len(clean.blocked):
