@@ -1,5 +1,7 @@
 """Programs that repeat, lose or change something where it is easy to overlook. None may pass."""
 
+import os
+
 import pytest
 
 from surefoot.proof.crashtest import syscalls
@@ -151,3 +153,63 @@ def test_an_intent_that_is_cleared_too_soon_shows_in_one_more_run(victims, doubt
 def test_a_child_that_is_left_to_send_in_the_background_is_waited_for(victims):
     program = f"{KEYED}os.fork() and sys.exit()\ntime.sleep(0.1)\npost('/mail')"
     assert judged(victims, program, "after apply #2") == ("duplicated", "repeated: /mail")
+
+
+RECOVERIES = {
+    "saves in place": (
+        """
+        key = open("state").read() if os.path.exists("state") else ""
+        def save(): open("state", "w").write(key)
+        if not key:
+            key = os.urandom(8).hex()
+            save()
+        post("/refund", key=key)
+        save()
+        """,
+        ("duplicated", "repeated: /refund"),
+    ),
+    "chooses an amount again": (
+        """
+        cents = 100_000 + int.from_bytes(os.urandom(2), "big")
+        for path in ("refund", "mail"):
+            if not os.path.exists(path):
+                append(path + ".cents", cents)
+                post("/" + path, '{"cents": %s}' % open(path + ".cents").readline().strip(), key=path)
+                append(path)
+        """,
+        ("diverged", "which were one value in the clean run"),
+    ),
+    "forgets an id from a reply": (
+        """
+        import json, urllib.request
+        charge = None
+        if not os.path.exists("charged"):
+            sent = urllib.request.Request(os.environ["SUREFOOT_PROVIDER_URL"] + "/pay", b"", {"Idempotency-Key": "k"})
+            charge = json.load(urllib.request.urlopen(sent))["id"]
+            append("charged")
+        if not os.path.exists("mailing"):
+            append("mailing")
+            post("/mail", f"Your receipt: {charge}")
+        """,
+        ("diverged", "sent None, where the clean run sent an id from a reply"),
+    ),
+    "goes round the proxy": (
+        """
+        if runs_so_far() > 1:
+            os.environ["SUREFOOT_PROVIDER_URL"] = os.environ["FAKE"]
+        post("/refund", key="k")
+        """,
+        ("diverged", "directly, where effects are not counted"),
+    ),
+}
+
+
+@pytest.mark.skipif(bool(syscalls.why_unavailable()), reason=syscalls.why_unavailable())
+@pytest.mark.parametrize("name", RECOVERIES)
+def test_a_recovery_that_goes_wrong_behind_honoured_keys(victims, fake, name):
+    program, (verdict, words) = RECOVERIES[name]
+    url = fake(lambda request, body: (200, {"id": f"ch_{os.urandom(8).hex()}"}))
+    (victims.folder / "routes.toml").write_text(f"[[route]]\nmatch = 'POST /*'\nkeys = 'honoured'\nupstream = '{url}'")
+    options = {"faults": ["kill"], "points": ["provider", "sync"], "env": {"FAKE": url}}
+    report = victims.sweep(program, routes="routes.toml", **options)
+    assert any(trial.verdict == verdict and words in trial.reason for trial in report.failures), str(report)
