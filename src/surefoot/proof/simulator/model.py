@@ -159,7 +159,9 @@ class Model:
 
     def _stored(self, run: str, event: Event) -> None:
         history, owner = self.histories[run], self._owners.get(run)
-        if not isinstance(event, _OPEN_TO_ALL) and not (isinstance(event, events.Settled) and event.by):
+        is_late_receipt = isinstance(event, events.Flagged) and event.reason.endswith("after its generation had ended")
+        is_persons = isinstance(event, events.Settled) and event.by
+        if not (isinstance(event, _OPEN_TO_ALL) or is_late_receipt or is_persons):
             detail = f"{self._actor} wrote {type(event).__name__} to {run}, which belongs to {owner or 'nobody'}"
             self.require(owner == self._actor, Rule.FENCED, detail)
         if isinstance(event, events.Claimed):
