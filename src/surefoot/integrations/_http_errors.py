@@ -25,7 +25,7 @@ _PASSING_CODES = re.compile(
 )
 _STREAM_FAULTS = {"api_error", "server_error"}
 _LASTING_CODES = {"insufficient_quota"}  # OpenAI's 429 for an account without credit
-_NETWORK_FAULTS = {
+NETWORK_FAULTS = {
     *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead", "SSLEOFError"),  # the standard library
     *("NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError"),  # httpx and httpx2
     *("Timeout", "ChunkedEncodingError", "RetryError"),  # requests, with a ConnectionError of its own
@@ -44,14 +44,14 @@ def transient(error: BaseException) -> bool | float:
     the cause of another error. It stops at any other. It only advises: an unknown effect is still sent again only
     under its contract.
     """
-    for each in _causes(error):
+    for each in causes(error):
         if isinstance(each, BaseExceptionGroup):
             verdicts = [transient(member) for member in each.exceptions]
             return all(verdicts) and max((pause for pause in verdicts if pause is not True), default=True)
-        if (answer := _answer_in(each)) is not None:
+        if (answer := answer_in(each)) is not None:
             return _verdict(answer)
-        if _class_names(each) & _NETWORK_FAULTS:
-            return not any(_class_names(cause) & _LASTING_FAULTS for cause in _causes(each, implicit=True))
+        if class_names(each) & NETWORK_FAULTS:
+            return not any(class_names(cause) & _LASTING_FAULTS for cause in causes(each, implicit=True))
     return False
 
 
@@ -61,21 +61,21 @@ class _Answer(NamedTuple):
     codes: set[str]
 
 
-def _causes(error: BaseException | None, *, implicit: bool = False) -> Iterator[BaseException]:
+def causes(error: BaseException | None, *, implicit: bool = False) -> Iterator[BaseException]:
     """An error that is raised while handling another is usually a new fault, but `NotApplied` reports the old one."""
     seen = set()
     while isinstance(error, BaseException) and id(error) not in seen:
         seen.add(id(error))
         yield error
-        is_wrapper = implicit or isinstance(error, surefoot.NotApplied) or "URLError" in _class_names(error)
+        is_wrapper = implicit or isinstance(error, surefoot.NotApplied) or "URLError" in class_names(error)
         error = error.__cause__ or (error.__context__ if is_wrapper else None)
 
 
-def _class_names(error: BaseException) -> set[str]:
+def class_names(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
-def _answer_in(error: BaseException) -> _Answer | None:
+def answer_in(error: BaseException) -> _Answer | None:
     response = getattr(error, "response", None)
     status: Any
     if isinstance(response, Mapping):  # botocore
@@ -87,7 +87,7 @@ def _answer_in(error: BaseException) -> _Answer | None:
         headers = _attribute((response, error), "headers")
         codes = [getattr(error, name, None) for name in ("code", "type")]
     named = {code for code in codes if isinstance(code, str)}
-    if status is None and named and "APIError" in _class_names(error):  # openai keeps no response for a stream's error
+    if status is None and named and "APIError" in class_names(error):  # openai keeps no response for a stream's error
         status = 200
     if not isinstance(status, int):
         return None

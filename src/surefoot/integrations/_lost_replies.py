@@ -7,7 +7,7 @@ proves a refusal. Wording decides only where nothing but text is left, as when t
 
 import re
 
-from surefoot.integrations._http_errors import _NETWORK_FAULTS, REFUSALS, _answer_in, _causes, _class_names
+from surefoot.integrations._http_errors import NETWORK_FAULTS, REFUSALS, answer_in, causes, class_names
 
 # JSON-RPC errors that turn a request away: for its method, parameters, headers, capabilities or version, or to log in
 # first. Left out: -32700 and -32600, which MCP's clients and bridges make up for a reply that they cannot use.
@@ -24,7 +24,7 @@ _NOT_SENT = {
 }
 _SENT_OR_NOT = {"ConnectionError", "APIConnectionError"}  # requests and the SDKs: only the cause tells
 _CUT_OFF = {
-    *_NETWORK_FAULTS,
+    *NETWORK_FAULTS,
     *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
     *("ClosedResourceError", "BrokenResourceError", "EndOfStream"),  # anyio
 }
@@ -86,8 +86,8 @@ def _is_refused(error: BaseException | None) -> bool | None:
     `raise ... from None` hides an error's context from a traceback, but the context is still what happened.
     """
     verdict = None
-    for each in _causes(error, implicit=True):
-        names = _class_names(each)
+    for each in causes(error, implicit=True):
+        names = class_names(each)
         if isinstance(each, BaseExceptionGroup):
             verdicts = {_is_refused(member) for member in each.exceptions} - {None}
             return all(verdicts) if verdicts else verdict
@@ -95,7 +95,7 @@ def _is_refused(error: BaseException | None) -> bool | None:
             return True
         if names & _MCP_ERRORS:
             return is_json_rpc_refusal(getattr(getattr(each, "error", None), "code", None), str(each))
-        if (answer := _answer_in(each)) is not None and answer.status >= 200:
+        if (answer := answer_in(each)) is not None and answer.status >= 200:
             return answer.status in REFUSALS
         if type(each).__name__ in _SENT_OR_NOT:
             verdict = False
