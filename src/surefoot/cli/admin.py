@@ -21,6 +21,7 @@ from surefoot.cli.common import (
     StoreOption,
     TenantOption,
     WorkflowOption,
+    client_for,
     console,
     open_client,
     plain,
@@ -51,10 +52,11 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check every event, head and checkpoint. With no NAME: the whole store. Exit 1 if anything is damaged."""
-    client = open_client(store, "default" if tenant is None else tenant)
+    client = client_for(store, "default" if tenant is None else tenant)
     with Meter("Verified") as meter:
         checked = Verification(client.place.engine, tenant, names or (), rebuild=rebuild, progress=meter)
         try:
+            client.open(create=False)
             if head is not None:
                 checked.compare(_kept_heads(client, head, tenant, names or []))
             checked.examine(must_exist=head is None)

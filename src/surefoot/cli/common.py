@@ -48,8 +48,12 @@ def root(
     """Durable runs and guarded side effects for AI agents."""
 
 
+def client_for(store: str | None, tenant: str) -> Client:
+    return Client(App(store, tenant=tenant)._place())
+
+
 def open_client(store: str | None, tenant: str, *, create: bool = False) -> Client:
-    return Client(App(store, tenant=tenant)._place()).open(create=create)
+    return client_for(store, tenant).open(create=create)
 
 
 def select(tenant: str | None, status: list[str] | None, workflow: str | None, label: list[str] | None) -> Selection:
