@@ -84,9 +84,10 @@ def test_init_writes_routes_that_the_test_can_use(victims, fake, tmp_path):
     written = (tmp_path / "routes.toml").read_text()
     assert tomllib.loads(written)["route"] == [
         {"match": "POST /v1/charges/*/refunds", "env": "BANK_URL", "upstream": url, "keys": "ignored"},
-        {"match": "GET /v1/charges/*", "env": "BANK_URL", "upstream": url},
+        {"match": "GET /v1/charges/*", "env": "BANK_URL", "upstream": url, "effect": False},
         {"match": "POST /v1/chat/completions", "env": "MODEL_URL", "upstream": url + "/v1", "effect": False},
     ]
+    assert "Write true if this request acts" in written
     assert '# identity = ["amount"]' in written and "sk-private" not in written
     [trial] = victims.sweep(program, routes="routes.toml", at="during request #3").trials
     assert (trial.detail, trial.reason) == ("GET /v1/charges/ch_8", "repeated: /v1/charges/ch_7/refunds amount=1200")

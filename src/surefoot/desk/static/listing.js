@@ -52,8 +52,9 @@ export function useReturnPoint(view, isDrawn) {
     scrollTo(0, last?.address === address ? last.top : 0);
     const note = () => location.hash === address && keep("sessionStorage", `list.${view}`, { address, top: scrollY });
     note();
-    addEventListener("scroll", note);
-    return () => removeEventListener("scroll", note);
+    const moves = ["scroll", "click"]; // a scroll is reported a frame later, and a click may have left by then
+    moves.forEach((name) => addEventListener(name, note));
+    return () => moves.forEach((name) => removeEventListener(name, note));
   }, [address, isDrawn]);
 }
 
