@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest import mock
 
 import pytest
 
@@ -170,10 +171,11 @@ def test_with_hold_errors_an_error_that_the_tool_reports_is_unknown(kind, app):
 
 
 @pytest.mark.parametrize("kind", [chats.DurablePydanticChat, chats.DurableOpenAIChat])
-def test_each_recorded_model_request_reports_its_tokens(chat, caplog):
-    with caplog.at_level("DEBUG", "surefoot.tools"):
+def test_each_recorded_model_request_reports_its_tokens(chat):
+    with mock.patch("surefoot.spend", wraps=surefoot.spend) as spend:
         chat.turn([JOB])
-    assert caplog.text.count("output tokens") == chat.requests == 2
+    assert spend.call_count == chat.requests == 2
+    assert all(call.kwargs.keys() == {"tokens", "input_tokens", "output_tokens"} for call in spend.call_args_list)
 
 
 def test_a_read_only_tool_is_no_effect(kind, app, jobs):
