@@ -5,6 +5,7 @@ import pytest
 import surefoot
 from surefoot import Blocked, Invalid
 from surefoot.proof.check.runs import check_runs
+from tests.support.programs import eventually
 
 
 class Pause(BaseException):
@@ -96,6 +97,79 @@ def test_equal_arguments_match_first_and_results_are_never_swapped(sqlite_store,
             asking(sqlite_store, *after)
     else:
         assert asking(sqlite_store, *after) == expected
+
+
+def interrupted_in_the_step(app):
+    eventually(lambda: any(call["state"] == "running" for call in app.get("id").describe()["calls"]))
+    raise Pause
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["def", "async def"])
+@pytest.mark.parametrize("deploys", ["old! new old", "old! new! old new"], ids=["rolled back", "and forward"])
+def test_a_rollback_gets_the_result_that_replaced_its_interrupted_step(sqlite_store, is_async, deploys):
+    def run(prompt, is_last):
+        app = surefoot.App(sqlite_store, replay_timeout=1)
+
+        @app.step(name="think", match="name")
+        def think(prompt: str) -> str:
+            asked.append(prompt)
+            return interrupted_in_the_step(app) if is_interrupted else prompt
+
+        def end(said):
+            if not is_last:
+                raise Pause
+            return said
+
+        async def awaiting():
+            return end(await think.aio(prompt))
+
+        prompt, is_interrupted = prompt.rstrip("!"), prompt.endswith("!")
+        ended = app.workflow(name="chat")(awaiting if is_async else lambda: end(think(prompt))).run("id")
+        return asyncio.run(ended) if is_async else ended
+
+    *earlier, last = deploys.split()
+    asked = []
+    for prompt in earlier:
+        with pytest.raises(Pause):
+            run(prompt, False)
+    assert run(last, True) == earlier[-1]
+    assert asked == [prompt.rstrip("!") for prompt in earlier]
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("begun_earlier", [False, True])
+def test_a_step_that_was_running_at_a_kill_never_gets_its_siblings_result(programs, begun_earlier):
+    """The second branch starts late on a replay, so that only the history can tell whose result that is."""
+    source = """
+        app, life = surefoot.App(lease=1), sys.argv[1]
+
+        @app.step(match="name")
+        async def think(text: str) -> str:
+            while life == "first" and not (await (await app.aio.get("id")).aio.describe())["calls"]:
+                await asyncio.sleep(0.01)
+            if life == "first":
+                die()
+            await asyncio.sleep(60 if (life, text) == ("second", "a") else 0)
+            return text
+
+        async def branch() -> str:
+            loop, read = asyncio.get_running_loop(), asyncio.Event()
+            if life != "first":  # I/O outside any step
+                threading.Timer(0.2 * (life == "third"), loop.call_soon_threadsafe, [read.set]).start()
+            await read.wait()
+            said = await think("b")
+            return die() if life == "second" else said
+
+        @app.workflow
+        async def both() -> list[str]:
+            return await asyncio.gather(think("a"), branch())
+
+        print(asyncio.run(both.run("id")))
+    """
+    agent = programs.write(source)
+    for life in ["first"] * begun_earlier + ["second"]:
+        assert programs.run(agent, life).returncode == -9
+    assert programs.run(agent, "third").stdout == "['a', 'b']\n"
 
 
 def test_only_a_step_takes_it(sqlite_app):

@@ -39,6 +39,7 @@ class _Running(Struct, eq=False, gc=False):
     is_logged: bool  # a quick step is recorded by its result alone
     holds_workflow: bool  # it may be running on the workflow's own thread
     is_isolated: bool
+    by_name: bool
     spent: Amounts | None = None  # and not yet written
 
 
@@ -59,7 +60,7 @@ class Attempts:
         holds_workflow = ticket.caller is Caller.OWN_THREAD and not (policy.gives_up or is_isolated)
         is_logged = is_effect or bool(ticket.spec.uses)
         self.running[ref] = _Running(
-            ref, ticket.site, policy, progress, own.now, is_logged, holds_workflow, is_isolated
+            ref, ticket.site, policy, progress, own.now, is_logged, holds_workflow, is_isolated, ticket.spec.by_name
         )
         self._outbox.send(StartBody(ticket, ref, key, arguments))
 
@@ -73,7 +74,11 @@ class Attempts:
         self._retire(attempt)
         if not attempt.is_logged:
             event = msgspec.structs.replace(event, site=self._site(attempt), began=attempt.began)
-        self._outbox.write(Append((event, *_take_spent(attempt)) if attempt.spent else (event,), ref.call))
+        news = (event, *_take_spent(attempt)) if attempt.spent else (event,)
+        if attempt.by_name and self.running:  # or a replay could give this result to a sibling that it has no record of
+            siblings = [each for each in self.running.values() if each.site.name == attempt.site.name]
+            news = (*news, *(began for each in siblings for began in self._announce(each)))
+        self._outbox.write(Append(news, ref.call))
 
     def _site(self, attempt: _Running) -> Site | None:
         return None if attempt.ref.call in self._own.run.calls else attempt.site

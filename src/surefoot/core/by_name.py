@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
+from surefoot.core.messages import Caller, Ticket
 from surefoot.core.run import Call
 
 
@@ -32,6 +33,22 @@ class RecordedSteps:
                 return [call, *(other for other in neighbours if _overlap(call, other))]
             earlier.append(call)
         return []
+
+
+def is_replaced(unfinished: Call, candidates: list[Call], ticket: Ticket) -> bool:
+    """Whether a later owner made the candidate in place of this step, whose arguments the ticket has.
+
+    Say a deploy interrupts think(old), the new code finishes think(new), and the deploy is rolled back. Then think(old)
+    must get that result. But under `gather` the two could be siblings. A result is written with the start of any
+    sibling that is running, so that is ruled out, unless the step may have been waiting for its next attempt.
+    """
+    if len(candidates) != 1 or not candidates[0].attempts:
+        return False
+    last = unfinished.attempts[-1] if unfinished.attempts else None
+    if last is not None and last.fence >= candidates[0].attempts[-1].fence:
+        return False
+    starts_at_once = last is not None and last.state == "dropped" and not (ticket.spec.uses or ticket.spec.is_isolated)
+    return ticket.caller is Caller.OWN_THREAD or starts_at_once
 
 
 def _overlap(one: Call, other: Call) -> bool:

@@ -89,7 +89,7 @@ class Delivery:
             else:
                 self._jobs.hold(ticket)
             return True
-        if not self._replay.needs_name(ticket):
+        if not self._replay.needs_name(self._own.run, ticket):
             return False
         if ticket.caller is Caller.TASK:
             self.put_off.append(ticket)
@@ -103,7 +103,7 @@ class Delivery:
         tickets, self.put_off = self.put_off, []
         counts = Counter(ticket.spec.name for ticket in tickets)
         for ticket in tickets:
-            if self._replay.needs_name(ticket):
+            if self._replay.needs_name(self._own.run, ticket):
                 self._match_by_name(ticket, counts[ticket.spec.name] == 1)
             yield ticket
 

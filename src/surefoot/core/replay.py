@@ -7,7 +7,7 @@ order of the log, live and on replay, so that races come out the same. Cancelled
 from collections import deque
 from collections.abc import Iterable
 
-from surefoot.core.by_name import RecordedSteps
+from surefoot.core.by_name import RecordedSteps, is_replaced
 from surefoot.core.events import Site
 from surefoot.core.messages import Caller, Ticket
 from surefoot.core.run import Call, Run, Turn, outlives_await
@@ -63,19 +63,20 @@ class Replay:
         site = Site(spec.kind, spec.name, spec.fingerprint, occurrence, spec.preview, is_threaded, spec.repeats_as)
         ticket.assign(number, site, 0)
 
-    def needs_name(self, ticket: Ticket) -> bool:
-        """Whether the await may be matched by name, and has no equal on record."""
+    def needs_name(self, run: Run, ticket: Ticket) -> bool:
+        """Whether the await may be matched by name, and has no equal on record but one that was replaced."""
         spec = ticket.spec
         if not (spec.by_name and (self.unmatched or self._is_by_name_open(spec.name))):
             return False
-        return self._next_identity(ticket) not in self._numbers
+        equal = self._numbers.get(self._next_identity(ticket))
+        if equal is None or equal in self.unmatched:
+            return equal is None
+        return is_replaced(run.calls[equal], self._candidates(run, spec.name), ticket)
 
     def match_by_name(self, run: Run, ticket: Ticket, is_alone: bool) -> bool:
         """Have `match` give the await the recorded step of its name, if there is one. False if that is a guess."""
         name = ticket.spec.name
-        if self._steps is None:
-            self._steps, self._unmade = RecordedSteps(run.calls.values()), {*self._numbers.values(), *self.unmatched}
-        found = self._steps.candidates(name, self._unmade, self.unmatched)
+        found = self._candidates(run, name)
         if self._is_by_name_open(name) or found[1:] or (found and not is_alone):
             return False
         for call in found:
@@ -83,6 +84,11 @@ class Replay:
                 del self._numbers[_identity(call.site)]
             self._numbers[self._next_identity(ticket)], self._by_name[name] = call.number, ticket
         return True
+
+    def _candidates(self, run: Run, name: str) -> list[Call]:
+        if self._steps is None:
+            self._steps, self._unmade = RecordedSteps(run.calls.values()), {*self._numbers.values(), *self.unmatched}
+        return self._steps.candidates(name, self._unmade, self.unmatched)
 
     def _is_by_name_open(self, name: str) -> bool:
         ticket = self._by_name.get(name)
