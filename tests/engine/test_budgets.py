@@ -2,13 +2,14 @@
 
 import asyncio
 import math
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
 
 import surefoot
 from surefoot import Conflict, Invalid, NoRun
-from tests.support.programs import eventually
+from tests.support.programs import eventually, is_suspended
 
 
 def spender(app, name="think", **options):
@@ -216,3 +217,37 @@ def test_other_mistakes_are_named(sqlite_app):
         surefoot.spend(calls=1)
     with pytest.raises(NoRun, match="in a step or an effect"):
         sqlite_app.workflow(name="flow")(lambda: surefoot.spend(tokens=1)).run("id")
+
+
+@pytest.mark.parametrize("option", [{"budget": {"calls": 2}}, {"max_repeats": 2}], ids=["budget", "repeats"])
+def test_a_held_run_comes_back_to_its_worker_after_another_process_made_the_held_call(sqlite_store, option):
+    class Killed(BaseException):
+        pass
+
+    def process(is_killed):
+        app = surefoot.App(sqlite_store, replay_timeout=1)
+
+        @app.step(name="look")
+        async def look() -> None:
+            looked.append(is_killed)
+
+        @app.workflow(name="agent", **option)
+        async def agent() -> str:
+            for _ in range(3):
+                await look()
+            if is_killed:
+                raise Killed
+            return "done"
+
+        return app, agent
+
+    looked = []
+    (app, agent), (_, elsewhere) = process(False), process(True)
+    with app.worker(), ThreadPoolExecutor() as pool:
+        handle = asyncio.run(agent.start("id"))
+        eventually(lambda: is_suspended(handle))
+        other = pool.submit(asyncio.run, elsewhere.run("id"))
+        eventually(lambda: handle.describe()["owner"])
+        handle.signal(handle.pending()[0].id, True)
+        assert isinstance(other.exception(), Killed)
+        assert (handle.result(), looked) == ("done", [False, False, True])

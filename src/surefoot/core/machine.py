@@ -341,7 +341,8 @@ class RunMachine:
         is_worth_keeping = not is_blocked if is_async else len(own.run.calls) >= CALLS_WORTH_A_THREAD
         is_cached = is_worth_keeping and self._options.may_cache and not (calls.held or self._attempts.abandoned)
         self._wakes_at = None if until == math.inf else until
-        if is_cached:
+        # A call that awaits an approval is not on record. Another owner's record of it would look like a further call.
+        if is_cached and all(number in own.run.calls for number in calls.open):
             self._move("every call only waits")
             self._outbox.write(Append((events.Released(why=Stop.WAITING.value, until=self._wakes_at),), is_last=True))
         else:
