@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -178,6 +179,31 @@ def test_each_recorded_model_request_reports_its_tokens(chat):
     assert all(call.kwargs.keys() == {"tokens", "input_tokens", "output_tokens"} for call in spend.call_args_list)
 
 
+def test_a_tool_waits_for_its_limit_under_the_key_of_its_arguments(kind, app, jobs):
+    limit = app.limit("jobs", max_unknown=1).by(lambda name: name)
+    chat, other = (kind(app, [jobs.tool], options={"create_job": {"limit": limit}}) for _ in range(2))
+    jobs.faults = [TimeoutError()]
+    unknown = held(chat, [JOB])
+    chat.turn([("create_job", {"name": "weekly"})], conversation="second")
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(other.turn, [JOB], conversation="third")
+        eventually(lambda: turn.done() or app.runs(status="waiting", workflow="create_job"))
+        made = list(jobs.made)
+        unknown.resolve("applied")
+        assert (made, turn.result(), jobs.made) == (["nightly", "weekly"], "done", ["nightly", "weekly", "nightly"])
+
+
+@pytest.mark.parametrize("kind", [chats.DurablePydanticChat, chats.DurableOpenAIChat])
+def test_model_requests_wait_for_their_limit(kind, app, jobs):
+    chat = kind(app, [jobs.tool], model_options={"limit": app.limit("model", rate=1, per=3600)})
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(chat.turn, [JOB])
+        [run] = eventually(lambda: app.runs(status="waiting"))
+        seen = run.describe()["reason"], chat.requests
+        run.cancel()
+        assert (seen, type(turn.exception())) == (("for the limit 'model'", 1), surefoot.Cancelled)
+
+
 def test_a_read_only_tool_is_no_effect(kind, app, jobs):
     chat = kind(app, [jobs.tool], read_only=["create_job"])
     chat.turn([JOB], [JOB])
@@ -279,6 +305,10 @@ def test_a_result_that_looks_like_the_stored_form_stays_as_it_is(kind, app):
         ({"options": {"refund": {"deadline": -1}}}, "deadline must be"),
         ({"options": {"refund": {"key": "order"}}}, "must be a function"),
         ({"options": {"refund": {"hold_tool": "yes"}}}, "True or False"),
+        ({"options": {"refund": {"heal": True}}}, "no worker has the tool"),
+        ({"options": {"refund": {"isolate": True}}}, "no subprocess has"),
+        ({"options": {"refund": {"limit": "bank"}}}, "what app.limit"),
+        ({"read_only": ["look"], "options": {"look": {"limit": surefoot.App().limit("a", rate=1)}}}, "is read-only"),
         ({"options": {"dedupe_window": 5}}, "maps a tool's name"),
     ],
 )

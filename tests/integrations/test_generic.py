@@ -154,3 +154,26 @@ class TestOnOneStore:
         for wrong in (jobs, lambda: (yield), app.effect(jobs.tool)):
             with pytest.raises(surefoot.Invalid, match=r"takes a function|an effect already"):
                 guard(wrong, conversation="chat", app=app)
+
+
+@pytest.mark.parametrize("has_parked", [True, False])
+def test_a_call_that_waited_for_its_limit_is_held_by_one_that_became_unknown_meanwhile(app, has_parked):
+    one, sent, is_lost = app.limit("one", concurrency=1), [], threading.Event()
+    occupy = app.effect(name="occupy", limit=one)(lambda: is_lost.wait(PATIENCE))
+
+    def slow_lookup() -> None:
+        eventually(lambda: has_parked or len(sent) > 1 or app.runs(status="failed"))
+
+    @guard(app=app, conversation="chat", limit=one, lookup=slow_lookup)
+    def send(text: str) -> None:
+        sent.append(text)
+        raise TimeoutError
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(occupy.once, "occupy")
+        eventually(lambda: app.runs(status="running"))
+        answers = [pool.submit(send, text) for text in ("Sorry.", "We are sorry.")]
+        eventually(lambda: len(app.runs(status="waiting")) == 2)
+        is_lost.set()
+    assert len(sent) == 1
+    assert all(each.result().startswith("Do not retry") for each in answers)

@@ -268,6 +268,9 @@ class Guard:
         except surefoot.NotFound as error:  # only a finished run can be pruned
             return Status.SUCCEEDED if error.pruned else None
 
+    async def is_unknown(self, run_id: str) -> bool:
+        return (await self._effect_record(run_id)).get("state") == "unknown"
+
     async def _effect_record(self, run_id: str) -> dict[str, Any]:
         described = await (await self.app.aio.get(run_id)).aio.describe()
         return next(iter(described["calls"]), {})

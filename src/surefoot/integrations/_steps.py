@@ -10,7 +10,7 @@ Body = Callable[[], Awaitable[Any]]
 
 STEP_OPTIONS = ("retries", "retry_if", "backoff", "deadline", "timeout", "grace", "on_stall")
 
-_MODEL_OPTIONS = (*STEP_OPTIONS, "match")
+_MODEL_OPTIONS = (*STEP_OPTIONS, "match", "limit")
 _LONGEST_EMIT = 4000
 
 
@@ -26,7 +26,7 @@ class Steps:
         self._model_options = dict(model_options or {})
         if unknown := set(self._model_options) - set(_MODEL_OPTIONS):
             raise surefoot.Invalid(f"model_options has no {unknown.pop()!r}. It takes: {', '.join(_MODEL_OPTIONS)}.")
-        surefoot.App().step(**self._model_options)  # checks the values
+        surefoot.App().step(name="a model request", **self._model_options)(lambda: None)  # checks the values
         self._app = app
         self._raises = raises
 

@@ -76,6 +76,18 @@ class ToolHold:
             await swap(self._state, {"sent": kept, "refused": refused}, read.revision)
         return text
 
+    async def held_since(self) -> str | None:
+        """Call it in the effect's body: another call may have become unknown while this one waited for a limit."""
+        for run_id in (await self._state.aio.read()).value.get("sent", ()):
+            if run_id == surefoot.current().run_id or (status := await self.guard.status(run_id)) is None:
+                continue
+            if status in _UNSETTLED:
+                return self._held(run_id, status)
+            # It gave its place up when its attempt ended, which is before it parks.
+            if status in (Status.RUNNING, Status.WAITING) and await self.guard.is_unknown(run_id):
+                return self._held(run_id, Status.UNKNOWN)
+        return None
+
     async def _after_flight(self, run_id: str) -> Status | None:
         while (status := await self.guard.status(run_id)) in (Status.RUNNING, Status.WAITING):
             await asyncio.sleep(POLL_SECONDS)

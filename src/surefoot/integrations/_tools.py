@@ -21,6 +21,11 @@ HELD = (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError)  # the m
 
 _TAG = "surefoot"
 _SWITCHES = ("hold_tool", "hold_errors")
+_NOT_FOR_TOOLS = {
+    "heal": "a worker does the healing, and no worker has the tool. The next identical call settles what it can",
+    "isolate": "a tool is called through its framework, which no subprocess has. Have the tool call `.once` of an "
+    "@app.effect(isolate=True)",
+}
 
 
 class ToolOptions(TypedDict, total=False):
@@ -31,6 +36,7 @@ class ToolOptions(TypedDict, total=False):
     key: Callable[..., str]
     lookup: Callable[..., Any]
     settle: Any
+    limit: Any
     dedupe_window: Any
     not_applied: Any
     declined: Any
@@ -51,6 +57,10 @@ class Tools:
         self.guard = Guard(self.app)
         self.read_only = _names(read_only)
         self._options = _checked(options or {})
+        if limited := [name for name in sorted(self.read_only) if self._options.get(name, {}).get("limit")]:
+            raise surefoot.Invalid(
+                f"The tool {limited[0]!r} is read-only, so no limit= guards it. Have it call an @app.step(limit=...)."
+            )
 
     def options(self, tool: str) -> dict[str, Any]:
         """Those under "*" hold for every tool."""
@@ -86,10 +96,15 @@ class Tools:
             return refusal
         find: Any = options.get("lookup")
         pauses: list[surefoot.NotApplied] = []
+        may_have_queued = bool(options.get("limit"))
 
         async def attempt() -> Any:
+            nonlocal may_have_queued
             if pauses:  # `retries` must not run the tool on past its question
                 raise pauses[0]
+            if hold and may_have_queued and (text := await hold.held_since()):
+                raise surefoot.NotApplied(text, is_held=True)
+            may_have_queued = False
             if hold:
                 await hold.enter()
             try:
@@ -104,8 +119,10 @@ class Tools:
 
         options["lookup"] = find and lookup
         if run_id:
-            return await self.guard.send(run_id, call, attempt, **options)
-        return await self.guard.call(call, attempt, seen=seen, record=record, **options)
+            answer = await self.guard.send(run_id, call, attempt, **options)
+        else:
+            answer = await self.guard.call(call, attempt, seen=seen, record=record, **options)
+        return Answer("", error=refusal_error(str(answer.error))) if hasattr(answer.error, "is_held") else answer
 
     def _hold(self, call: ToolCall, seen: Seen, told: set[str] | None) -> ToolHold:
         async def is_told(run_id: str) -> bool:
@@ -175,6 +192,8 @@ def _checked(options: Mapping[str, ToolOptions]) -> Mapping[str, ToolOptions]:
         raise surefoot.Invalid(f"options= maps a tool's name to a dict of its options, but it is {options!r}.")
     for name, each in options.items():
         rest: dict[str, Any] = dict(each)
+        for option in rest.keys() & _NOT_FOR_TOOLS:
+            raise surefoot.Invalid(f"The tool {name!r} cannot have {option}=: {_NOT_FOR_TOOLS[option]}.")
         if unknown := rest.keys() - ToolOptions.__annotations__.keys():
             known = ", ".join(ToolOptions.__annotations__)
             raise surefoot.Invalid(f"The tool {name!r} has no option {unknown.pop()!r}. The options are: {known}.")
@@ -185,7 +204,7 @@ def _checked(options: Mapping[str, ToolOptions]) -> Mapping[str, ToolOptions]:
             if not isinstance(switch := rest.pop(option, False), bool):
                 raise surefoot.Invalid(f"The {option} of {name!r} must be True or False, but it is {switch!r}.")
         settle = rest.pop("settle", 0)
-        surefoot.App().effect(name=name, **rest)(lambda: None).lookup(settle=settle)
+        surefoot.App().effect(name=name, **rest)(lambda **arguments: None).lookup(settle=settle)
     return options
 
 
