@@ -30,6 +30,18 @@ def counting(app, keys):
     return count
 
 
+def test_a_generation_cannot_move_to_another_key_of_its_limit(sqlite_app):
+    one_each = sqlite_app.limit("customer", concurrency=1).by(lambda customer: customer)
+
+    @sqlite_app.workflow(name="settle", limit=one_each)
+    def settle(customer: str, rest: list[str]) -> str:
+        return surefoot.continue_as_new(rest[0], rest[1:]) if rest else customer
+
+    assert settle.run("same", "ann", ["ann", "ann"]) == "ann"
+    with pytest.raises(Invalid, match="key of the limit 'customer' from 'ann' to 'bob'"):
+        settle.run("other", "ann", ["ann", "bob"])
+
+
 def test_the_run_goes_on_under_its_id_with_its_signals_and_labels(app):
     count = counting(app, keys := [])
     with app.using(labels={"to": "ann"}, priority=2):

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Raw, structs
 
 from surefoot.core import generations
+from surefoot.core.arguments import Arguments
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Continued, Started
 from surefoot.core.run import Run
@@ -32,7 +33,22 @@ def next_start(run: RunContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             f"continue_as_new cannot pass {min(new)!r} to {definition.name}: it is stored nowhere, and the run's "
             "caller did not give it. Leave it out."
         )
+    _check_keys(run, arguments)
     return structs.replace(run.start, arguments=Raw(arguments.stored))
+
+
+def _check_keys(run: RunContext, arguments: Arguments) -> None:
+    """The run keeps its seats. Under another key it would work beside the run that has that key's."""
+    limits = run.request.definition.limits
+    if limits is None or not any(use.concurrency and use.key for use in run.run.uses):
+        return
+    now = run.request.arguments(run.run)  # not the stored keys, since a deploy may have changed their functions
+    for held, wanted in zip(limits.uses(now.named), limits.uses(now.unstored | arguments.named), strict=True):
+        if held.concurrency and held.key != wanted.key:
+            raise Invalid(
+                f"continue_as_new would change the key of the limit {held.name!r} from {held.key!r} to {wanted.key!r}, "
+                "but a run keeps the place that it has. Start another run for that key."
+            )
 
 
 def requested_start(error: BaseException | None) -> Started | None:
