@@ -55,3 +55,22 @@ def test_queues_and_labels_survive_export_import_and_verify(app, queue, cli, raw
         eventually(lambda: reason(app, "2") == "for 'go'")
         assert reason(app, "3") == "for the limit 'customer' ('acme')"
     assert cli("verify", "--store", store + "_copy").code == 0
+
+
+def test_a_call_that_awaits_a_rate_counts_as_waiting_and_says_until_when(app, cli):
+    step = app.step(name="step", limit=app.limit("slow", rate=1, per=3600))(lambda: None)
+    handle = app.workflow(name="flow")(lambda: [step(), step()]).start("id")
+    with app.worker():
+        eventually(lambda: is_suspended(handle))
+    assert "The limit 'slow' (1 in 3,600 s): 1 waiting." in cli("status").out
+    assert "Its rate has room for it at " in cli("show", "id").out
+
+
+def test_a_deadlocked_run_is_told_to_cancel_a_holder(app, cli):
+    one = app.limit("one", concurrency=1)
+    later = app.workflow(name="later", limit=one)(lambda: None)
+    app.workflow(name="holder", limit=one)(lambda: app.get("later").result()).start("holder")
+    handle = later.start("later")
+    with app.worker():
+        eventually(lambda: handle.status() == "blocked")
+    assert "Or cancel another of the holders, then:" in cli("show", "later").out

@@ -96,3 +96,11 @@ class TestOnSqlite:
         process = programs.start("-m", "surefoot", "runs", *options, PYTHONUNBUFFERED="")
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_a_later_generation_is_listed(app, cli):
+    count = app.workflow(name="count")(lambda left: left and surefoot.continue_as_new(left - 1))
+    count.run("once", 0), count.run("thrice", 2)
+    listed = cli("runs").out
+    assert (listed.count("generation"), "generation 3" in listed) == (1, True)
+    assert {each["id"]: each["generation"] for each in cli("runs", "--json").json()} == {"once": 1, "thrice": 3}

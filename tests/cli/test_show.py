@@ -233,3 +233,15 @@ def test_awaited_runs_that_are_left_out_are_counted(cli, shop, app):
         eventually(lambda: all(map(is_suspended, app.runs())))
     assert "It waits on 2 more runs" in cli("show", top.id).out
     assert cli("show", top.id, "--all").out.count("surefoot approve") == 22
+
+
+def test_a_failure_shows_the_programs_own_frames_down_to_the_step(app, cli):
+    @app.step
+    def price() -> int:
+        return {}["missing price"]
+
+    with pytest.raises(KeyError):
+        app.workflow(name="quote")(lambda: price() + 1).run("id")
+    shown = cli("show", "id").out
+    assert '{}["missing price"]' in shown and "price() + 1" in shown and "surefoot/engine" not in shown
+    assert "surefoot/engine" in cli("show", "id", "--all").out

@@ -168,3 +168,15 @@ def test_labels_lead_to_their_runs_and_limits_are_shown(app, page):
     page.get_by_role("link", name="team=<b>ops").click()
     expect(rows(page)).to_contain_text(["team=<b>ops"])
     expect(rows(page)).to_have_count(1)
+
+
+def test_schedules_and_generations_are_shown(app, page):
+    app.schedule("0 2 * * *", zone="Europe/Berlin")(app.workflow(name="nightly")(lambda at: None))
+    count = app.workflow(name="count")(lambda left: left and surefoot.continue_as_new(left - 1))
+    count.run("thrice", 2)
+    with app.worker():
+        page.goto("")
+        expect(page.get_by_text("nightly runs at '0 2 * * *' (Europe/Berlin). Its next tick")).to_be_visible()
+    page.goto("#/runs?show=all")
+    rows(page).filter(has_text="count · generation 3").click()
+    expect(page.get_by_text("Continued as new", exact=True)).to_be_visible()

@@ -10,7 +10,7 @@ from msgspec import Raw
 from surefoot.api.client import Client
 from surefoot.api.describe import RunView
 from surefoot.api.retry_preview import RetryPreview
-from surefoot.core import commands, holds, json_schema, report, verdicts, words
+from surefoot.core import commands, deadlock, holds, json_schema, report, verdicts, words
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
@@ -197,7 +197,9 @@ def _wait(run: Run, call: Call, now: float) -> Need:
 
 
 def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
-    retry = Option("Restore or mend the code, then:", "retry")
+    is_deadlocked = run.blocked is not None and run.blocked.reason.startswith(deadlock.DEADLOCKED)
+    first = "Cancel this run. Or cancel another of the holders" if is_deadlocked else "Restore or mend the code"
+    retry = Option(f"{first}, then:", "retry")
     if cause and cause.intent and cause.outcome:
         need = _about_effect(run, cause, "blocked", "")
         need.options.extend([retry, Option(f"Or replace the result of {named(cause)}:", "resolve", "applied", True)])

@@ -13,7 +13,7 @@ from surefoot.api.selection import cause_of, count_by_status, stated_reason
 from surefoot.core import budgets, words
 from surefoot.core.errors import Blocked, Conflict, Invalid
 from surefoot.core.events import Amounts
-from surefoot.core.permits import HELD, WAITING
+from surefoot.core.permits import HELD, INVITED, WAITING
 from surefoot.core.schedules import Entry
 from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
 from surefoot.store.contract import Query, Reader, ReasonCount
@@ -137,6 +137,7 @@ def limits(reader: Reader, tenant: str | None, *, only_busy: bool = False) -> It
     totals = reader.limits().totals(tenant)
     for name, limit in reader.limits().numbers().items():
         waiting = {kind: totals.get((name, kind, WAITING), 0) for kind in ("concurrency", "rate", "max_unknown")}
+        waiting["rate"] += totals.get((name, "rate", INVITED), 0)  # those at the front are told their time in advance
         held, unknown = (totals.get((name, kind, HELD), 0) for kind in ("concurrency", "max_unknown"))
         bounds = [
             f"{limit.concurrency:,} at once" if limit.concurrency else "",

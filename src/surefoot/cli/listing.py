@@ -42,7 +42,8 @@ def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Iterator
         cells += [words.status_text(summary.status), Text(f"{words.span(now - summary.changed)} ago", "dim")]
         tags = labels.as_words(labels.from_text(summary.labels))
         reason = plain(summary.reason, "" if summary.attention else "dim")
-        rows.append([*cells, Text("  ").join(each for each in (reason, plain(tags, "dim cyan")) if each)])
+        generation = Text(f"generation {summary.generation:,}" * (summary.generation > 1), "dim")
+        rows.append([*cells, Text("  ").join(each for each in (reason, generation, plain(tags, "dim cyan")) if each)])
     rows = [row if tenants else row[1:] for row in rows]
     widths = [min(max(cell_len(cell.plain) for cell in column), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -1,5 +1,6 @@
 """Prints a run in order: its calls, and between them its crashes, restarts and what people did."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec import Raw
@@ -17,6 +18,7 @@ from surefoot.core.status import pulse_of
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
 _ATTEMPTS_SHOWN = 5
+_OWN_FRAME = re.compile(r'^  File ".*[/\\]surefoot[/\\](api|core|engine)[/\\].*\n(    .*\n)*', re.MULTILINE)
 _HOLDERS_SHOWN = 5
 _VALUE_SHOWN = 120
 _INDENT = " " * 22
@@ -88,8 +90,10 @@ class Printer:
             yield plain(f"Held by {words.process(run.owner)}. Its last heartbeat was {beat} ago.", "dim")
 
     def _holders(self, run: Run) -> Iterator[Text]:
-        """The runs of its tenant that have the places for which it waits."""
+        """The runs of its tenant that have the places for which it waits, or when its turn comes."""
         needs = [permits.awaited_need(each, run.ref.tenant) for each in run.permits.values() if each.wait]
+        if turns := [each.wait.invited for each in run.permits.values() if each.wait and each.wait.invited]:
+            yield plain(f"Its rate has room for it at {words.moment(min(turns))}.", "dim")
         for need in [each for each in needs if each.kind == "concurrency"][:1]:
             rows = self._target.client.read(lambda reader: reader.limits().look(need.bucket, 0))  # noqa: B023
             if ids := sorted({row.run for row in rows if row.run and row.tenant == run.ref.tenant}):
@@ -158,8 +162,9 @@ class Printer:
         lines = [plain(f"Found: {finding}", "bold red") for finding in run.findings]
         if run.end and run.end.failure:
             lines.append(plain(f"It failed with {run.end.failure}", "red"))
-            trace = run.end.failure.traceback.splitlines()
-            lines += [plain(f"  | {line}", "dim") for line in (trace if self._whole else trace[-8:])]
+            trace = run.end.failure.traceback
+            shown = trace.splitlines() if self._whole else [*filter(None, _OWN_FRAME.sub("", trace).splitlines())][-12:]
+            lines += [plain(f"  | {line}", "dim") for line in shown]
         elif run.end:
             lines.append(Text.assemble("It returned ", plain(self._value(run.end.value, 2000), "green")))
         elif run.cancelled_at is not None:

@@ -10,6 +10,7 @@ from typing import Protocol
 from surefoot.core.events import RunRef
 from surefoot.core.permits import WAITING, WHOLE_RUN, Row, holder_id, nearest_holder
 
+DEADLOCKED = "limits are deadlocked"
 _MOST_STEPS = 200
 
 Cycle = list[tuple[Row, Row]]  # each waiter, with the holder that is in its way
@@ -81,6 +82,6 @@ def describe(cycle: Cycle, tenant: str) -> str:
 
     links = (f"{who(waiter)} waits for {waiter.name!r}, held by {who(holder)}" for waiter, holder in cycle)
     return (
-        f"limits are deadlocked: {'; '.join(links)}. Each holder needs the next waiter to end. Cancel one of the "
+        f"{DEADLOCKED}: {'; '.join(links)}. Each holder needs the next waiter to end. Cancel one of the "
         "holders, and give each workflow all the limits that its calls will need"
     )

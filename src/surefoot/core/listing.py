@@ -21,6 +21,7 @@ class Summary(NamedTuple):
     labels: str = ""  # as JSON, if there are any
     base: int = 0  # the revision before its latest generation, after which a reader starts
     spent: str = ""  # its own amounts as JSON, if there are any
+    generation: int = 1
 
 
 class Head(NamedTuple):

@@ -69,6 +69,7 @@ def listed(head: Head, summary: Summary) -> dict[str, Any]:
         "changed": summary.changed,
         "labels": labels.from_text(summary.labels),
         "priority": summary.priority,
+        "generation": summary.generation,
     }
 
 
@@ -90,7 +91,6 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "traceback": end.failure.traceback if end and end.failure else None,
         "cancel": cancel if run.cancelled_at is not None else None,
         "heartbeat_age": max(store_now - head.heartbeat, 0.0) if head.summary and head.summary.owner else None,
-        "generation": run.generation,
         "times_out": run_timeout.due(run),
         "fence": run.fence,
         "spent": run.usage.spent or {},

@@ -94,9 +94,8 @@ def summarize(run: Run) -> Summary:
         due = min((at for at in (due, run_timeout.due(run)) if at is not None), default=None)
     start = run.start
     lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels), run.base)
-    return Summary(
-        start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting, spent=budgets.as_text(run)
-    )
+    totals = (budgets.as_text(run), run.generation)
+    return Summary(start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting, *totals)
 
 
 def nudged(summary: Summary, is_portable: bool, now: float) -> Summary | None:

@@ -138,6 +138,8 @@ def entry(run: Run, event: Event, time: float) -> Entry:
             detail = ""
         case events.Queued():
             fields["wait"] = permits.reason(run, run.permits.get(event.call))
+        case events.Invited() if event.at > time:
+            title = f"A limit will have room for it in {words.span(event.at - time)}"
         case events.Spent() | events.Charged():
             fields["amounts"] = budgets.in_words(event.amounts)
         case events.HeldBy(run=None):

@@ -41,6 +41,7 @@ SQLITE = f"""
     ALTER TABLE streams ADD COLUMN labels TEXT NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN base INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE streams ADD COLUMN spent TEXT NOT NULL DEFAULT '';
+    ALTER TABLE streams ADD COLUMN generation INTEGER NOT NULL DEFAULT 1;
     {_DUE_INDEXES}
     {_LIMIT_TABLES.format(text="TEXT NOT NULL", integer="INTEGER NOT NULL", real="REAL", strict=" STRICT")}
 
@@ -57,7 +58,8 @@ SQLITE = f"""
 # Goes before each query of a format 1 store. A new column reads as its default, and a new table as empty.
 READING_FORMAT_1 = """
     WITH streams AS NOT MATERIALIZED (
-        SELECT *, pulse AS progress, 0 AS priority, '' AS labels, 0 AS base, '' AS spent FROM {schema}streams
+        SELECT *, pulse AS progress, 0 AS priority, '' AS labels, 0 AS base, '' AS spent, 1 AS generation
+        FROM {schema}streams
     ),
     limits (name, numbers) AS (SELECT '', '' WHERE false),
     permits (tenant, run, call, bucket, name, kind, state, position, expires, token, depth, lender, callers)
@@ -84,6 +86,7 @@ _LISTING = {
     "labels": "''",
     "base": "0",
     "spent": "''",
+    "generation": "1",
 }
 _COLUMNS = ", ".join(_LISTING)
 _OR_DEFAULTS = ", ".join(f"coalesce({name}, {default})" for name, default in _LISTING.items())
@@ -97,6 +100,7 @@ POSTGRES = f"""
     ALTER TABLE streams ADD COLUMN priority bigint NOT NULL DEFAULT 0, ADD COLUMN labels text NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN base bigint NOT NULL DEFAULT 0;
     ALTER TABLE streams ADD COLUMN spent text NOT NULL DEFAULT '';
+    ALTER TABLE streams ADD COLUMN generation bigint NOT NULL DEFAULT 1;
     {_DUE_INDEXES}
     {_LIMIT_TABLES.format(text='text COLLATE "C" NOT NULL', integer="bigint NOT NULL", real="float8", strict="")}
     CREATE INDEX streams_by_label ON streams USING gin ((nullif(labels, '')::jsonb) jsonb_path_ops) WHERE labels <> '';

@@ -40,7 +40,7 @@ const Row = ({ run, now, showsTenant }) => html`
     <a class="row" href=${runLink(run)}>
       <span><${Badge} state=${run.status} /></span>
       <span class="name"><b><bdi>${run.id}</bdi></b>
-        <small><bdi>${run.workflow}</bdi>${showsTenant && html` · <bdi>${run.tenant}</bdi>`}${labelsOf(run).map((label) => html` · <bdi>${label}</bdi>`)}</small></span>
+        <small><bdi>${run.workflow}</bdi>${showsTenant && html` · <bdi>${run.tenant}</bdi>`}${run.generation > 1 && ` · generation ${count(run.generation)}`}${labelsOf(run).map((label) => html` · <bdi>${label}</bdi>`)}</small></span>
       <span class="reason">${reasonOf(run)}</span>
       <time title=${moment(run.changed)}>${ago(run.changed, now)}</time>
     </a>

@@ -7,6 +7,7 @@ import { html } from "./ui.js";
 const UPDATES_SHOWN = 8;
 const SAYINGS = {
   accepted: () => "Accepted",
+  continued: () => "Continued as new",
   started: ({ name, attempt }) => `${name} started${attempt > 1 ? " again" : ""}`,
   result: ({ name }) => `${name}: result accepted`,
   stalled: ({ name }) => `Warning: ${name} is making no progress`,
