@@ -21,6 +21,7 @@ class Exported:
     streams: int = 0
     damaged: list[Verdict] = field(default_factory=list)  # left out
     newer: list[Key] = field(default_factory=list)  # copied as they are, since a backup without them would lose effects
+    alerts: int = 0  # that no worker has started, which are no part of any stream
 
 
 def export(
@@ -51,6 +52,7 @@ def export(
             children += reader.heads(list(needed)).values()
             taken |= needed
         done.streams += 1
+    done.alerts = 0 if names or heads_only else sum(row.alerts for row in reader.alerts().handlers())
     write(cloudevents.closing(export_id, done.streams))
     return done
 

@@ -21,6 +21,7 @@ from surefoot.core.status import ENDED
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import block
 from surefoot.engine.history import History, run_key
+from surefoot.store.alert_tables import HandlerRow
 from surefoot.store.contract import Query, Reader, Writer
 from surefoot.store.paging import records
 
@@ -68,6 +69,20 @@ class Pruner:
         if self._space == "stream":
             for batch in audit.in_batches(self._engine, Query(query.tenant, "run"), self._decide_if_continued):
                 yield from self._carry_out(batch)
+
+    def handlers(self) -> list[HandlerRow]:
+        """Forget the handlers of alerts that no worker has had for this long, with the alerts kept for them."""
+
+        def gone(reader: Reader) -> list[HandlerRow]:
+            return [row for row in reader.alerts().handlers() if row.until < min(self._cutoff, reader.now())]
+
+        def forget(writer: Writer) -> list[HandlerRow]:
+            rows = gone(writer)
+            writer.alerts().forget([row.handler for row in rows])
+            return rows
+
+        found = block(self._engine.read(gone))
+        return block(self._engine.commit(forget)) if found and not self._dry_run else found
 
     def these(self, tenant: str, names: Sequence[str]) -> list[Decision]:
         """All or none: if one of them has to stay, so do the rest. A run takes its finished descendants along."""

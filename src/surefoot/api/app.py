@@ -16,8 +16,8 @@ from surefoot.api.streams.projection import Projection
 from surefoot.api.streams.state import State
 from surefoot.api.streams.stream import Entry, Stream, append_all
 from surefoot.api.worker import Worker
+from surefoot.core import alerts, reloads, schedules
 from surefoot.core import labels as run_labels
-from surefoot.core import reloads, schedules
 from surefoot.core.arguments import Kind
 from surefoot.core.errors import Invalid
 from surefoot.core.events import Use
@@ -293,13 +293,29 @@ class App:
         schedule, place = schedules.checked(cron, zone, overlap, catch_up), self._using.get()
 
         def register(workflow: F) -> F:
-            definition = definition_of(workflow)
-            if definition is None or definition.kind != "workflow" or definition.registry is not self._registry:
-                raise Invalid(f"@app.schedule goes directly above @app.workflow of the same app, not on {workflow!r}.")
-            definition.add_schedule(schedule, place.tenant if place else self._tenant)
+            self._own_workflow(workflow, "schedule").add_schedule(schedule, place.tenant if place else self._tenant)
             return workflow
 
         return register
+
+    def on(self, *kinds: str) -> Callable[[F], F]:
+        """Have workers start a workflow with an `Update` whenever a run of any tenant meets one of these troubles.
+
+        The kinds are "unknown", "stalled", "blocked", "failed", and "waiting" for a signal or an approval.
+        """
+        checked = alerts.checked(kinds)
+
+        def register(workflow: F) -> F:
+            self._own_workflow(workflow, "on").add_alerts(checked)
+            return workflow
+
+        return register
+
+    def _own_workflow(self, function: object, decorator: str) -> Definition:
+        definition = definition_of(function)
+        if definition is None or definition.kind != "workflow" or definition.registry is not self._registry:
+            raise Invalid(f"@app.{decorator} goes directly above @app.workflow of the same app, not on {function!r}.")
+        return definition
 
     def codec(self, type: type[T], *, encode: Callable[[T], object], decode: Callable[[Any], T]) -> None:
         """Teach the app to store a class and its subclasses, wherever they are nested.

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import msgspec
@@ -62,6 +63,7 @@ class Overview(msgspec.Struct):
     backlog: list[Line]
     limits: list[Line]
     schedules: list[Line]
+    alerts: list[Line]
     chart: Chart
 
 
@@ -89,6 +91,7 @@ def read(
         list(backlog(reader, client, tenant)),
         list(limits(reader, tenant)),
         list(schedules(reader, tenant, now)),
+        list(alerts(reader, now)),
         chart or _chart(reader, tenant, now),
     )
 
@@ -179,6 +182,23 @@ def _schedule(entries: list[Entry], now: float) -> Line:
     text += f" Queued: {len(last.queue)}." if last.queue else ""
     text += f" The last was {last.outcome}: {last.reason.rstrip('.')}." if last.reason else ""
     return Line(text, is_overdue or bool(last.reason))
+
+
+def alerts(reader: Reader, now: float) -> Iterator[Line]:
+    """Handlers serve every tenant, so these lines are the store's."""
+    store_now = reader.now()
+    for (workflow, is_gone), group in groupby(
+        sorted(reader.alerts().handlers(), key=lambda row: (row.handler.workflow, row.until < store_now)),
+        lambda row: (row.handler.workflow, row.until < store_now),
+    ):
+        rows = list(group)
+        text = f"{workflow} is started on {', '.join(row.handler.kind for row in rows)}."
+        text += " No running worker has this handler." if is_gone else ""
+        waited = now - min((row.oldest for row in rows if row.oldest is not None), default=now)
+        if waited > _OVERDUE_SECONDS or (is_gone and any(row.alerts for row in rows)):
+            count = words.counted(sum(row.alerts for row in rows), "alert")
+            text += f" Not started yet: {count}, the oldest for {words.span(waited)}."
+        yield Line(text, is_gone or waited > _OVERDUE_SECONDS)
 
 
 def _chart(reader: Reader, tenant: str | None, now: float) -> Chart:

@@ -13,6 +13,7 @@ from typing import Self
 import msgspec
 
 from surefoot.api import describe
+from surefoot.api.alerter import Alerter
 from surefoot.api.place import Place
 from surefoot.api.scheduler import Scheduler
 from surefoot.core.chain import Key
@@ -51,6 +52,7 @@ class Worker:
         self._drain = drain
         self._slots = Slots(self._engine, place.app._registry, self._call)
         self._scheduler = Scheduler(self._engine, place.app._registry)
+        self._alerter = Alerter(self._engine, place.app._registry)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._newer: set[Key] = set()
         self._sentinel_task: asyncio.Task[object] | None = None
@@ -177,6 +179,7 @@ class Worker:
         if not self._stopping.done:
             report = WorkerReport(sorted(self._known()), engine.settings.lease, *load)
             writer.save_worker(self._id, msgspec.json.encode(report))
+            self._alerter.register(writer)
 
     # Taking runs
 
@@ -192,6 +195,7 @@ class Worker:
             freed, pause, has_more = self._slots.freed, POLL_SECONDS, False
             try:
                 await self._scheduler.start_due()
+                await self._alerter.start_due()
                 has_more = await self._take_some()
             except Exception as error:
                 log.warning("The worker cannot take runs: %s", error, exc_info=not isinstance(error, StoreError))

@@ -182,6 +182,9 @@ def prune(
         pruner = Pruner(engine, age, by_name=bool(names), history=history, dry_run=dry_run, progress=meter)
         named = pruner.these(tenant, names) if names else []
         report = _tally(named or pruner.everything(query))
+    # Handlers serve every tenant, so only a prune of the whole store forgets them.
+    for row in pruner.handlers() if all_tenants and not (history or status or workflow is not None or label) else ():
+        report.setdefault("handlers", []).append(row.handler._asdict() | {"alerts": row.alerts})
     if report["events"] and not dry_run:
         _erase_leftovers(engine.store)
     if as_json:
@@ -230,6 +233,9 @@ def _print_pruning(report: dict[str, Any], noun: str, dry_run: bool) -> None:
             out.print(plain(": ".join(filter(None, (f"{verb} {subject}", each["reason"])))))
         if report[outcome] > len(examples):
             out.print(f"{verb} {report[outcome] - len(examples):,} more.")
+    for each in report.get("handlers", ()):
+        handler = f"the handler {each['workflow']} for {each['kind']!r}, and its {counted(each['alerts'], 'alert')}"
+        out.print(plain(f"{'Would forget' if dry_run else 'Forgot'} {handler}: no worker has it any more."))
     kept = report["kept"] + report["damaged"]
     out.print(
         f"{verbs['pruned']} {counted(report['events'], 'event')} of {counted(report['pruned'], noun)}; kept {kept:,}."

@@ -56,6 +56,8 @@ def _lines(seen: Overview) -> Iterator[Text]:
     if seen.schedules:
         yield Text("\nSchedules", "bold")
     yield from (Text("  ") + listing.line(each) for each in seen.schedules)
+    yield from [Text("\nAlerts", "bold")] if seen.alerts else ()
+    yield from (Text("  ") + listing.line(each) for each in seen.alerts)
     yield from _chart(seen.chart)
     if seen.chart.spent:
         yield Text("\nSpent, by the runs that were active in the last day", "bold")

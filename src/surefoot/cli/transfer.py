@@ -61,6 +61,10 @@ def export(
     for key in done.newer:
         children = " Its child runs were not looked for." if names or tenant else ""
         warn(f"Copied {key} of tenant {key.tenant!r} as it is: {NEWER}, and is needed to import it.{children}")
+    if done.alerts:
+        warn(
+            f"Left out {counted(done.alerts, 'alert')} that no worker has started. Run one that has the handler first."
+        )
     if not done.streams and not done.damaged:
         warn("There was nothing to export." + (" Check --tenant." if tenant else ""))
     if done.damaged:

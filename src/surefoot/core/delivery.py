@@ -239,8 +239,9 @@ class Delivery:
             self._block(self._last_new or how)
 
     def _block(self, found: Site | str) -> None:
-        reason = self._mismatch or replay.mismatch(self._replay.expected(self._own.run), found)
-        self._own.begin_stop(blocking(reason))
+        recorded = self._replay.expected(run := self._own.run)
+        misfit = next((call.number for call in run.calls.values() if call.site == recorded), None)
+        self._own.begin_stop(blocking(self._mismatch or replay.mismatch(recorded, found), misfit=misfit))
 
     # Timers
 

@@ -122,6 +122,7 @@ class Rechecked(Event, kw_only=True):
 class Blocked(Event, kw_only=True):
     reason: str
     call: int | None = None
+    misfit: int | None = None  # the recorded call that the code did not make
 
 
 class Retried(Event, kw_only=True):

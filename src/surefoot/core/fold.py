@@ -345,6 +345,7 @@ def _parked(run: Run, event: events.Parked, time: float) -> None:
         if call.is_unknown and call.number not in run.in_flight:
             call.recheck, call.parked_after = "", len(call.attempts)
             call.parks += event.until is not None
+            call.first_parked = call.first_parked or run.revision
 
 
 def _rechecked(run: Run, event: events.Rechecked, time: float) -> None:

@@ -52,8 +52,8 @@ class Ownership:
         self.is_interrupted |= stop.reason in INTERRUPTIONS
 
 
-def blocking(reason: str, call: int | None = None) -> StopRun:
-    return StopRun(Stop.BLOCKED, blocked=events.Blocked(reason=storable_text(reason, 2000), call=call))
+def blocking(reason: str, call: int | None = None, misfit: int | None = None) -> StopRun:
+    return StopRun(Stop.BLOCKED, blocked=events.Blocked(reason=storable_text(reason, 2000), call=call, misfit=misfit))
 
 
 def failing(error: BaseException) -> StopRun:

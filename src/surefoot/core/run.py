@@ -91,6 +91,7 @@ class Call(Struct, eq=False, gc=False):
     key_start: int = 0  # attempts before this index were sent under earlier keys
     asked: Asked | None = None  # by this owner, since the last attempt
     parks: int = 0  # how often its run was parked on it
+    first_parked: int = 0  # the revision at which it first was
     parked_after: int = 0  # its attempts at the last of those
     recheck: Literal["", "worker", "person"] = ""  # on whose word it is being checked again since
     settlements: tuple[Settled, ...] = ()

@@ -6,7 +6,7 @@ import msgspec
 
 from surefoot.core import codec, events
 from surefoot.core.events import CallEvent, Event
-from surefoot.core.run import Run
+from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status, summarize, why_blocked
 
 # A cursor is a revision followed by a place: the first few are the event's own, the rest are for the feed after it.
@@ -72,29 +72,36 @@ def from_event(run: Run, event: Event, time: float, before: Status | None, statu
         # After a crash the next owner may yet settle it, and otherwise parks it, which is the moment to say so.
         found.append({"kind": status.value} | _about_trouble(run, status))
     first = run.revision << PLACE_BITS
-    return [_update(run, first + place, status, {"time": time} | each) for place, each in enumerate(found)]
+    return [make(run, first + place, status, {"time": time} | each) for place, each in enumerate(found)]
 
 
 def _about_trouble(run: Run, status: Status) -> dict[str, Any]:
     if status is Status.UNKNOWN:
         call, reason = next(iter(run.unknown_calls()), None), summarize(run).reason
     else:
-        lacking = next((each for each in run.troubled.values() if each.problem), None)
-        call, reason = run.calls.get(run.blocked.call or 0) if run.blocked else lacking, why_blocked(run)
-    if call is None:
-        return {"message": reason}
-    about = {"call": call.number, "call_kind": call.site.kind, "name": call.site.name, "began": call.began}
-    return about | {"attempt": len(call.attempts) or None, "message": reason}
+        call, reason = blocking_call(run), why_blocked(run)
+    return (about(call) if call else {}) | {"message": reason}
+
+
+def blocking_call(run: Run) -> Call | None:
+    lacking = next((each for each in run.troubled.values() if each.problem), None)
+    return run.calls.get(run.blocked.call or run.blocked.misfit or 0) if run.blocked else lacking
+
+
+def about(call: Call) -> dict[str, Any]:
+    """An approval that Surefoot itself asks for has no number."""
+    named = {"call": call.number or None, "call_kind": call.site.kind, "name": call.site.name}
+    return named | {"attempt": len(call.attempts) or None, "began": call.began}
 
 
 def from_feed(run: Run, cursor: int, item: FeedItem, status: Status) -> Update:
     fields = msgspec.structs.asdict(item) | {"data": codec.decode(item.data) if len(item.data) else None}
     if call := run.calls.get(item.call):
         fields |= {"name": call.site.name, "call_kind": call.site.kind}
-    return _update(run, cursor, status, fields)
+    return make(run, cursor, status, fields)
 
 
-def _update(run: Run, cursor: int, status: Status, fields: dict[str, Any]) -> Update:
+def make(run: Run, cursor: int, status: Status, fields: dict[str, Any]) -> Update:
     ref, fields = run.ref, fields | {"trace": run.start.trace}
     return Update(cursor=cursor, run_id=ref.id, tenant=ref.tenant, workflow=run.start.workflow, status=status, **fields)
 

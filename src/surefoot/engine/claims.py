@@ -2,7 +2,7 @@
 
 import contextlib
 
-from surefoot.core import events, permits, run_timeout, scheduling
+from surefoot.core import alerts, events, permits, run_timeout, scheduling
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Conflict, StoreError
 from surefoot.core.events import Event, RunRef, Use
@@ -260,3 +260,4 @@ def _list_as_damaged(writer: Writer, key: Key, damage: Blocked) -> None:
     head = writer.lock(key)
     if head is not None:
         writer.summarize(key, damaged(head.summary, str(damage)))
+        writer.alerts().add(alerts.for_damage(head, str(damage), writer.now()))

@@ -21,6 +21,8 @@ from surefoot.core.moves import Policy
 from surefoot.core.parameters import Parameters
 from surefoot.core.repeats import MODEL_REQUEST
 from surefoot.core.schedules import STREAM_PREFIX, Declared, Schedule
+from surefoot.core.status import Status
+from surefoot.core.updates import Update
 from surefoot.core.values import Values
 from surefoot.engine.limit import LimitOption, Limits
 
@@ -127,6 +129,7 @@ class Definition:
         self.make_id = make_id
         self.limits = None if limit is None or limit in ([], ()) else Limits(limit, self.parameters)
         self.schedules: list[Declared] = []
+        self.alerts: tuple[str, ...] = ()  # the kinds that it handles
         self._mutation_checks = 0
         self._is_ours = str(getattr(fn, "__module__", "")).startswith("surefoot.")
         self._result = f"the result of {self.name}"
@@ -170,21 +173,28 @@ class Definition:
         return json_schema.of_type(self.returns)
 
     def add_schedule(self, schedule: Schedule, tenant: str) -> None:
-        now = datetime.now(UTC)
-        try:
-            [name] = named = self.parameters.bind((now,), {})
-            if self.parameters.unstored(named):
-                raise Invalid("it is not stored")
-            if self.hint(name) is Any:  # or it would come back as text
-                self._hints[name] = datetime
-            self.values.encode_as(now, self.hint(name), "the time", sys.maxsize)
-        except Invalid as error:
-            raise Invalid(
-                f"To be scheduled, {self.name} must take one argument, the tick's time, as a datetime. {error}"
-            ) from None
+        self._take_only(datetime.now(UTC), "To be scheduled", "the tick's time")
         earlier = sum(each.tenant == tenant for each in self.schedules)
         stream = f"{STREAM_PREFIX}{self.name}{f'/{earlier + 1}' if earlier else ''}"
         self.schedules.append(Declared(schedule, tenant, check_id(stream, "name of the schedule's stream")))
+
+    def add_alerts(self, kinds: tuple[str, ...]) -> None:
+        sample = Update(cursor=0, kind="", time=0.0, run_id="", tenant="", workflow="", status=Status.FAILED)
+        self._take_only(sample, "To handle alerts", "the alert")
+        self.alerts = tuple(dict.fromkeys((*self.alerts, *kinds)))
+
+    def _take_only(self, sample: object, purpose: str, what: str) -> None:
+        """Raises `Invalid` unless a worker can start it with one such argument."""
+        try:
+            [name] = named = self.parameters.bind((sample,), {})
+            if self.parameters.unstored(named):
+                raise Invalid("it is not stored")
+            if self.hint(name) is Any:  # or it would come back as plain data
+                self._hints[name] = type(sample)
+            self.values.encode_as(sample, self.hint(name), what, sys.maxsize)
+        except Invalid as error:
+            kind = "surefoot.Update" if isinstance(sample, Update) else type(sample).__name__
+            raise Invalid(f"{purpose}, {self.name} must take one argument, {what}, as a {kind}. {error}") from None
 
     def run_listed(self) -> ExceptionTypes:
         """The exception types that a run keeps. Those of any step may pass through a workflow."""

@@ -4,7 +4,7 @@ import contextlib
 import random
 from collections.abc import Callable, Mapping, Sequence
 
-from surefoot.core import chain, commands, events, generations, status, updates
+from surefoot.core import alerts, chain, commands, events, generations, status, updates
 from surefoot.core.chain import Envelope, Key
 from surefoot.core.errors import Blocked, NewerRelease, NotFound
 from surefoot.core.events import Event, RunRef, Use
@@ -45,6 +45,7 @@ class Draft:
         self._system = system
         self._is_observed = is_observed
         self._staged: list[Envelope] = []
+        self._status: str | None = None  # as this transaction last stored it
         self._findings = len(history.run.findings) if history.exists else 0
 
     @property
@@ -89,6 +90,10 @@ class Draft:
         history.stored(chain.link_of(records[-1]))
         summary = summarize(history.run)
         writer.summarize(history.key, summary, self.lease)
+        before = self._status or (history.head.summary.status if history.head and history.head.summary else "")
+        if raised := alerts.raised(history.run, self.news[-len(records) :], before, summary.status):
+            writer.alerts().add(raised)
+        self._status = summary.status
         return summary.due == 0
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from surefoot.core.chain import Key, Link, Record, Space
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.listing import Head, Summary
+from surefoot.store.alert_tables import AlertTables
 from surefoot.store.limit_tables import LimitTables
 
 T = TypeVar("T")
@@ -87,6 +88,9 @@ class Reader(Protocol):
 
     def feed(self, key: Key, after: int) -> list[tuple[int, bytes]]: ...
     def owners(self) -> list[str]: ...
+    def orphans(self, owners: Sequence[str]) -> list[Head]:
+        """Runs whose lease has lapsed, or that one of these owners holds."""
+
     def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, last_tenant: str = "") -> list[Key]:
         """Runs of these workflows that are due, or held by one of these owners, in the order of `fairness`."""
 
@@ -95,6 +99,7 @@ class Reader(Protocol):
 
     def workers(self) -> list[WorkerRow]: ...
     def limits(self) -> LimitTables: ...
+    def alerts(self) -> AlertTables: ...
 
 
 class Writer(Reader, Protocol):

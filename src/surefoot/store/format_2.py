@@ -35,6 +35,31 @@ _LIMIT_TABLES = """
     CREATE INDEX admissions_by_time ON admissions (leaves);
 """
 
+_ALERT_TABLES = """
+    CREATE TABLE handlers (
+        workflow {text}, kind {text}, since {real} NOT NULL, until {real} NOT NULL, PRIMARY KEY (kind, workflow)
+    ){strict};
+    CREATE TABLE alerts (
+        workflow {text}, kind {text}, tenant {text}, run {text}, number {integer}, time {real} NOT NULL,
+        body {bytes} NOT NULL
+    ){strict};
+    CREATE INDEX alerts_by_handler ON alerts (workflow, kind, time);
+"""
+_IN_SQLITE = {
+    "text": "TEXT NOT NULL",
+    "integer": "INTEGER NOT NULL",
+    "real": "REAL",
+    "bytes": "BLOB",
+    "strict": " STRICT",
+}
+_IN_POSTGRES = {
+    "text": 'text COLLATE "C" NOT NULL',
+    "integer": "bigint NOT NULL",
+    "real": "float8",
+    "bytes": "bytea",
+    "strict": "",
+}
+
 SQLITE = f"""
     ALTER TABLE streams RENAME COLUMN pulse TO progress;
     ALTER TABLE streams ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
@@ -43,7 +68,7 @@ SQLITE = f"""
     ALTER TABLE streams ADD COLUMN spent TEXT NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN generation INTEGER NOT NULL DEFAULT 1;
     {_DUE_INDEXES}
-    {_LIMIT_TABLES.format(text="TEXT NOT NULL", integer="INTEGER NOT NULL", real="REAL", strict=" STRICT")}
+    {(_LIMIT_TABLES + _ALERT_TABLES).format(**_IN_SQLITE)}
 
     -- An index of that column. SQLite has none that looks inside a value.
     CREATE TABLE labelled (label TEXT, stream INTEGER, PRIMARY KEY (label, stream)) STRICT, WITHOUT ROWID;
@@ -65,6 +90,8 @@ READING_FORMAT_1 = """
     permits (tenant, run, call, bucket, name, kind, state, position, expires, token, depth, lender, callers)
         AS (SELECT '', '', 0, '', '', '', 0, 0, 0.0, '', 0, '', '' WHERE false),
     admissions (bucket, leaves) AS (SELECT '', 0.0 WHERE false),
+    handlers (workflow, kind, since, until) AS (SELECT '', '', 0.0, 0.0 WHERE false),
+    alerts (workflow, kind, tenant, run, number, time, body) AS (SELECT '', '', '', '', 0, 0.0, '' WHERE false),
     labelled (label, stream) AS (SELECT '', 0 WHERE false)
 """
 
@@ -102,7 +129,7 @@ POSTGRES = f"""
     ALTER TABLE streams ADD COLUMN spent text NOT NULL DEFAULT '';
     ALTER TABLE streams ADD COLUMN generation bigint NOT NULL DEFAULT 1;
     {_DUE_INDEXES}
-    {_LIMIT_TABLES.format(text='text COLLATE "C" NOT NULL', integer="bigint NOT NULL", real="float8", strict="")}
+    {(_LIMIT_TABLES + _ALERT_TABLES).format(**_IN_POSTGRES)}
     CREATE INDEX streams_by_label ON streams USING gin ((nullif(labels, '')::jsonb) jsonb_path_ops) WHERE labels <> '';
     -- A statement that was prepared on this function would not notice that the column has a new name.
     ALTER FUNCTION lock_streams RENAME TO lock_heads;

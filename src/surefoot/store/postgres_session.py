@@ -18,6 +18,7 @@ from surefoot.core.chain import Key, Link, Record
 from surefoot.core.errors import StoreError
 from surefoot.core.listing import Head
 from surefoot.store import formats
+from surefoot.store.alert_tables import AlertTables
 from surefoot.store.contract import Append, Query
 from surefoot.store.limit_tables import LimitTables
 from surefoot.store.postgres_wire import BIGINT, BYTEA, COMMIT, SCAN_SECONDS, TEXT, Statement, Wire, array, statement
@@ -171,6 +172,9 @@ class Session(SqlSession):
 
     def limits(self) -> LimitTables:
         return LimitTables(self._ask, self._queue)  # no stream is touched, so what is held back can stay so
+
+    def alerts(self) -> AlertTables:
+        return AlertTables(self.all_rows, self._queue, self.skip_locked)
 
     def lock_limits(self) -> LimitTables:
         if not self._has_limits:

@@ -10,6 +10,7 @@ from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.fairness import Candidate, in_turns
 from surefoot.core.listing import Head, Summary
 from surefoot.store import due_runs
+from surefoot.store.alert_tables import AlertTables
 from surefoot.store.contract import Query, ReasonCount, WorkerRow
 from surefoot.store.limit_tables import LimitTables
 
@@ -84,6 +85,9 @@ class SqlSession(ABC):
 
     def lock_limits(self) -> LimitTables:
         return self.limits()
+
+    def alerts(self) -> AlertTables:
+        return AlertTables(self.all_rows, self.run_many, self.skip_locked)
 
     def heads(self, keys: Sequence[Key]) -> dict[Key, Head]:
         found = {}
@@ -210,6 +214,11 @@ class SqlSession(ABC):
 
     def owners(self) -> list[str]:
         return [owner for (owner,) in self.rows("SELECT DISTINCT owner FROM streams WHERE owner IS NOT NULL")]
+
+    def orphans(self, owners: Sequence[str]) -> list[Head]:
+        is_lost = f"owner IS NOT NULL AND (lease_until < ? OR owner || '' IN ({marks(owners)}))"
+        sql = f"SELECT {HEAD_COLUMNS} FROM {self.source(Query(owned=True))} WHERE {is_lost}"
+        return [head_from(row) for row in self.rows(sql, (self.now(), *owners))]
 
     def due(self, workflows: Sequence[str], owners: Sequence[str], limit: int, last_tenant: str = "") -> list[Key]:
         return [Key(each.tenant, "run", each.name) for each in self._due(workflows, owners, limit, last_tenant)[:limit]]

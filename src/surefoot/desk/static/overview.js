@@ -79,6 +79,7 @@ export default function Overview({ parameters: { tenant } }) {
       </div>
       ${data.limits.length > 0 && html`<${Panel} title="Limits"><${Lines} lines=${data.limits} /><//>`}
       ${data.schedules.length > 0 && html`<${Panel} title="Schedules"><${Lines} lines=${data.schedules} /><//>`}
+      ${data.alerts.length > 0 && html`<${Panel} title="Alerts"><${Lines} lines=${data.alerts} /><//>`}
       <${Spending} spent=${data.chart.spent} />
     </div>`;
 }

@@ -1,0 +1,125 @@
+"""A worker's part in alerts: it registers its program's handlers, starts their runs, and finds effects left unknown.
+
+A process that dies inside an effect records nothing. A worker that knows the workflow takes the run over, and parks it
+if it must. If none does, it falls to this one to record that the owner is gone, which raises the alert.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from surefoot.api import describe
+from surefoot.core import alerts, labels
+from surefoot.core.alerts import Alert
+from surefoot.core.chain import Key, Link
+from surefoot.core.errors import Blocked, Invalid, NewerRelease, NotFound
+from surefoot.core.listing import Head
+from surefoot.core.run import Run
+from surefoot.engine import claims
+from surefoot.engine.definition import Definition
+from surefoot.engine.engine import Engine
+from surefoot.engine.request import Binding
+from surefoot.engine.transaction import Transaction
+from surefoot.store.alert_tables import Handler
+from surefoot.store.contract import Reader, Writer
+
+POLL_SECONDS = 0.5
+_MOST_STARTED = 50  # for each handler, in one commit
+_MOST_ORPHANS = 100  # whose histories are read in one look
+_UNREADABLE = (Blocked, NewerRelease, NotFound)
+
+
+class Alerter:
+    def __init__(self, engine: Engine, registry: Mapping[str, Definition]) -> None:
+        self._engine = engine
+        self._registry = registry
+        self._registered: list[Handler] = []
+        self._harmless: dict[Key, Link] = {}  # runs whose owner is gone, and was in no effect
+        self._next = 0.0
+
+    def _handlers(self) -> list[Handler]:
+        return [Handler(each.name, kind) for each in list(self._registry.values()) for kind in each.alerts]
+
+    def register(self, writer: Writer) -> None:
+        """Call it with each heartbeat."""
+        if handlers := self._handlers():
+            writer.alerts().register(handlers, self._engine.system.now(), writer.now() + self._engine.settings.lease)
+
+    async def start_due(self) -> None:
+        engine = self._engine
+        if engine.system.monotonic() < self._next:
+            return
+        self._next = engine.system.monotonic() + POLL_SECONDS
+        if not (handlers := self._handlers()):
+            return
+        if handlers != self._registered:  # some may have been declared since the last heartbeat
+            await engine.commit(self.register)
+            self._registered = handlers
+
+        def look(reader: Reader) -> tuple[list[tuple[str, Alert]], list[Key]]:
+            wants_orphans = any(each.kind == "unknown" for each in handlers)
+            return reader.alerts().oldest(handlers, _MOST_STARTED), self._orphans(reader) if wants_orphans else []
+
+        due, orphans = await engine.read(look)
+        if due:
+            runs = {Key(alert.tenant, "run", alert.run_id(name)): self._binding(name, alert) for name, alert in due}
+            await engine.transact(functools.partial(self._start, due, runs))
+        if orphans:
+            await engine.transact(functools.partial(_fence_off, orphans))
+        if orphans or len(due) >= _MOST_STARTED:
+            self._next = 0.0
+
+    def _binding(self, handler: str, alert: Alert) -> Binding:
+        definition, update = self._registry[handler], alert.update()
+        try:
+            arguments = definition.arguments((update,), {}, sys.maxsize)
+        except Invalid:  # a wait's details may be nested too deeply to go inside anything
+            arguments = definition.arguments((structs.replace(update, data=None),), {}, sys.maxsize)
+        binding = Binding(definition, arguments, update.trace, ((alerts.LABEL, alert.kind),), labels.HIGHEST_PRIORITY)
+        with contextlib.suppress(Exception):  # the claim asks for the limit's key again, and blocks the run saying why
+            return binding._replace(uses=definition.limits.uses(arguments.named) if definition.limits else ())
+        return binding
+
+    def _start(self, due: list[tuple[str, Alert]], runs: dict[Key, Binding], transaction: Transaction) -> None:
+        transaction.writer.expect(list(runs))
+        for key, binding in runs.items():
+            if transaction.writer.lock(key) is None:  # one that was pruned still has its head
+                claims.create(transaction, key, binding, self._engine.store.id)
+        transaction.writer.alerts().remove(due)
+
+    def _orphans(self, reader: Reader) -> list[Key]:
+        """The runs whose owner is gone from inside an effect, and that no worker is about to take."""
+        engine = self._engine
+        heads = reader.orphans([owner for owner in reader.owners() if engine.system.is_dead(owner)])
+        self._harmless = {head.key: head.link for head in heads if self._harmless.get(head.key) == head.link}
+        if not (heads := [head for head in heads if head.key not in self._harmless]):
+            return []
+        known = {name for worker in describe.live_workers(reader, engine).values() for name in worker.workflows}
+        overdue = reader.now() - engine.settings.lease
+        left = [each for each in heads if each.lease_until < overdue or _workflow_of(each) not in known]
+        found = []
+        for head in left[:_MOST_ORPHANS]:
+            with contextlib.suppress(*_UNREADABLE):
+                if _is_in_doubt(engine.db.load(reader, head.key).run):
+                    found.append(head.key)
+                    continue
+            self._harmless[head.key] = head.link
+        return found
+
+
+def _workflow_of(head: Head) -> str:
+    return head.summary.workflow if head.summary else ""
+
+
+def _is_in_doubt(run: Run) -> bool:
+    """Any other run is left to its owner, which may only be paused."""
+    return bool(run.effects_in_flight() or run.unknown_calls()) and alerts.LABEL not in run.start.labels
+
+
+def _fence_off(keys: list[Key], transaction: Transaction) -> None:
+    for key in filter(transaction.writer.try_lock, keys):
+        with contextlib.suppress(*_UNREADABLE):
+            transaction.fence_off(transaction.existing(key))
