@@ -42,6 +42,7 @@ class Rule(enum.StrEnum):
     NEW_KEY = "an effect's key changes only after the provider itself refused every attempt under it"
     RETRY_OBEYED = "an error that is final is not retried, and one that names a pause is not retried sooner"
     SIGNAL_ONCE = "a signal with an id is consumed once, however often it is sent"
+    SIGNAL_KEPT = "a signal that no wait has taken goes on to the next generation"
     APPROVED = "an approval gets only an answer that was given to that request"
     BUDGET = "no call starts beyond a budget, and all that is spent is charged once"
     HELD = "a call that keeps giving the same result is not made again without an approval"
@@ -174,6 +175,9 @@ class Model:
             self._intents[event.key, event.attempt] = self._world.time
             is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
+        if isinstance(event, events.Continued):
+            lost = _untaken_signals(history) - {each.revision for each in event.signals}
+            self.require(not lost, Rule.SIGNAL_KEPT, f"{run} left the signals of revisions {sorted(lost)} behind")
         if self._usage and (excess := self._usage.excess(run, event, self.counts["clock jump"] > 0)):
             self.require(False, Rule.LIMITED, excess)
         history.append(event)
@@ -236,6 +240,12 @@ class Model:
     @property
     def _actor(self) -> str | None:
         return self._world.running.name if self._world.running else None
+
+
+def _untaken_signals(history: Sequence[Event]) -> set[int]:
+    """Their revisions. One that was sent to a certain wait may rightly end with it."""
+    sent = {at for at, each in enumerate(history, 1) if isinstance(each, events.Signalled) and each.to is None}
+    return sent - {each.signal for each in history if isinstance(each, events.Woke | events.SetAside)}
 
 
 def _brief(event: Event) -> str:

@@ -49,7 +49,8 @@ async def work(agent: Agent, world: World, shift: float) -> None:
 
 
 class Operator:
-    def __init__(self, world: World, model: Model) -> None:
+    def __init__(self, world: World, model: Model, seed: int) -> None:
+        self._signals_early = 500 <= seed % 1000 < 700
         self._world = world
         self._model = model
         self._numbers = itertools.count(1)
@@ -95,6 +96,8 @@ class Operator:
             elif pending.run_id == run.id and pending.kind == "wait" and pending.name not in runaway.APPROVALS:
                 number = next(self._numbers)
                 await self._deliver(run, world.random.choice((pending.id, SIGNAL)), number, str(number))
+                if self._signals_early and self.is_meddling:  # for a later wait, perhaps in a later generation
+                    await self._deliver(run, SIGNAL, early := next(self._numbers), str(early))
             elif pending.run_id == run.id and pending.kind == "effect" and self.resolves:
                 await self._resolve(run, pending)
                 model.was_told(run.id, events.Settled)

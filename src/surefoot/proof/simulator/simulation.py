@@ -54,7 +54,7 @@ class _Simulation:
         self._model = Model(world, runaway.is_on(seed))
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
-        self._operator = people.Operator(world, self._model)
+        self._operator = people.Operator(world, self._model, seed)
         if self._operator.resolves:  # otherwise a parked run would rightly hold up the others for ever
             self._model.limit(limits.bounds_of(seed))
         self._agents: dict[Process, Agent] = {}
