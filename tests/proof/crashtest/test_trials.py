@@ -1,6 +1,7 @@
 """Trials must not disturb each other, and a forked one must behave as a new process does."""
 
 import os
+import shutil
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import surefoot
 from surefoot.proof.crashtest import folders, syscalls
 from surefoot.proof.crashtest.preload import opening_imports
+from surefoot.testing import crashtest
 
 SIX = "for n in range(6): post(f'/{n}', key=KEY)"  # enough trials for the sweep to fork
 
@@ -32,6 +34,29 @@ threading.Timer(0.01, post, ("/in-a-thread", "", "thread")).start()
     report = victims.sweep([*victims.write(program), "a b"], provider="dedupe", sample=12)
     assert report.passed and not report.notes[1:], str(report)
     assert {trial.output for trial in report.trials} == {"forked\n"}
+
+
+SYNCS = """
+import os, sys
+with open(os.environ["SUREFOOT_TRIAL_DIR"] + "/runs", "a+", buffering=1) as runs:
+    runs.seek(0)
+    print(*runs.read().split()[-1:])
+    for number in range(1, 13):
+        runs.write(f"{'forked' if sys._getframe().f_back else 'started'}-{number} \\n")
+        os.fsync(runs)
+"""
+
+
+@pytest.mark.skipif(bool(syscalls.why_unavailable()), reason=syscalls.why_unavailable())
+@pytest.mark.parametrize("how", ["forked", "started"])
+def test_a_fork_is_killed_at_each_sync_and_is_started_anew_if_strace_cannot_attach(tmp_path, how):
+    (tmp_path / "agent.py").write_text(SYNCS)
+    refusal = 'case "$*" in *" -p "*) echo "strace: attach: Operation not permitted" >&2; exit 1;; esac\n'
+    (tmp_path / "strace").write_text(f'#!/bin/sh\n{refusal * (how == "started")}exec {shutil.which("strace")} "$@"\n')
+    (tmp_path / "strace").chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    report = crashtest([sys.executable, "agent.py"], cwd=tmp_path, env=path, check=False)
+    assert [trial.output for trial in report.trials] == [f"{how}-{number}\n" for number in range(1, 13)]
 
 
 @pytest.mark.parametrize(

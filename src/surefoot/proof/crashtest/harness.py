@@ -34,6 +34,8 @@ class Harness:
         self.processes = Processes(options.cwd)
         self._numbers = itertools.count(1)
         self._interpreters: list[ForkServer] | None = None
+        # An attached strace stops the program at every system call, which costs more than a fork saves if it imports.
+        self.may_attach = preload.has_only_opening_imports(options.command, options.cwd)
 
     def _install_guard(self) -> str:
         (site := self.folder / "site").mkdir()
@@ -46,14 +48,14 @@ class Harness:
         return next(self._numbers)
 
     def preload(self) -> None:
-        """Not with --copy-cwd, where a relative PYTHONPATH must lead into each trial's own copy."""
+        """Returns at once. Not with --copy-cwd, where a relative PYTHONPATH must lead into each trial's own copy."""
         if self._interpreters is None and not self.options.copy_cwd:
             modules = preload.opening_imports(self.options.command, self.options.cwd)
             python, environment = self.options.command[0], self.environment | {"SUREFOOT_TRIAL_DIR": NOT_YET_KNOWN}
-            started = [self.processes.preload(python, modules, environment) for _ in range(_INTERPRETERS) if modules]
-            self._interpreters = [each for each in started if each.wait_until_ready()]
+            count = _INTERPRETERS if modules else 0
+            self._interpreters = [self.processes.preload(python, modules, environment) for _ in range(count)]
 
     def interpreters(self, trial_number: int) -> list[ForkServer]:
         """One for each run in a trial. Forks of one interpreter share its hash seed, and a rerun must get a new one."""
-        orders = list(itertools.permutations(self._interpreters or ()))
+        orders = list(itertools.permutations(each for each in self._interpreters or () if each.is_ready))
         return list(orders[trial_number * 7 % len(orders)])

@@ -1,6 +1,7 @@
 """Starts commands under a reaper each, and ends them all when the sweep is over or interrupted."""
 
 import contextlib
+import functools
 import marshal
 import os
 import select
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 _REAPER = str(Path(__file__).with_name("reaper.py"))
 _TAIL_BYTES = 4000
@@ -20,6 +22,16 @@ _LONGEST_SELECT = 3600.0
 
 class Stopped(Exception):
     """The sweep was interrupted, so this trial has no result."""
+
+
+class Tracer(NamedTuple):
+    """For a script that runs in a fork."""
+
+    attaching: Sequence[str] = ()  # the words to put before `-p PID`
+    starting: Sequence[str] = ()  # the words to put before the command instead, where attaching is forbidden
+
+
+UNTRACED = Tracer()
 
 
 class Process:
@@ -98,16 +110,19 @@ class ForkServer:
                 start_new_session=True,  # out of reach of Ctrl-C, so that the reapers live to clean up
             )
 
-    def wait_until_ready(self) -> bool:
-        """False if it could not import its modules."""
+    @functools.cached_property
+    def is_ready(self) -> bool:
+        """Waits for its imports. False if they failed."""
         return bool(self._requests.recv(1, socket.MSG_PEEK))
 
-    def start(self, command: Sequence[str], environment: Mapping[str, str], cwd: str, out: Path, err: Path) -> Process:
+    def start(
+        self, command: Sequence[str], environment: Mapping[str, str], cwd: str, out: Path, err: Path, tracer: Tracer
+    ) -> Process:
         (lifeline, their_lifeline), (report, their_report) = socket.socketpair(), socket.socketpair()
         with their_lifeline, their_report, out.open("ab") as stdout, err.open("ab") as stderr:
             ends = (their_lifeline, their_report, stdout, stderr)
             socket.send_fds(self._requests, [b"!"], [each.fileno() for each in ends])
-        lifeline.sendall(marshal.dumps(([*map(str, command)], {**environment}, cwd), 4))
+        lifeline.sendall(marshal.dumps(([*map(str, command)], {**environment}, cwd, *map(list, tracer)), 4))
         return Process(lifeline, report, err)
 
     def close(self) -> None:
@@ -141,11 +156,12 @@ class Processes:
         err: Path,
         cwd: str | None = None,
         server: ForkServer | None = None,
+        tracer: Tracer = UNTRACED,
     ) -> Process:
         with self._lock:
             if self._is_stopped:
                 raise Stopped
-            process = (server or self._servers[0]).start(command, environment, cwd or self._cwd, out, err)
+            process = (server or self._servers[0]).start(command, environment, cwd or self._cwd, out, err, tracer)
             self._started.add(process)
             return process
 

@@ -6,7 +6,8 @@ because the harness says so or has died, the reaper kills whatever is left and e
 it, so daemons do not escape, and it never signals a process that is not its descendant.
 
 Given modules, it imports them first, and a command `python script.py` is then run in the fork and not executed anew.
-So it may run on the program's own interpreter, and uses the standard library alone.
+So it may run on the program's own interpreter, and uses the standard library alone. Given a tracer too, the reaper
+attaches it to the fork before the script begins.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ import struct
 
 DESCRIPTORS = struct.Struct("4i")
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _PRCTL = getattr(ctypes.CDLL(None), "prctl", None)
 
 
@@ -126,25 +128,44 @@ def reap_ended(flags: int) -> None:
         pass
 
 
+def attach(tracer: list[str], target: int) -> bool:
+    """Returns once strace says that it has the process, or that it cannot."""
+    said, stderr = os.pipe()
+    with open(said, "rb") as lines, open(stderr, "wb") as theirs:
+        actions = [(os.POSIX_SPAWN_DUP2, stderr, 2)]
+        os.posix_spawnp(tracer[0], [*tracer, "-p", str(target)], os.environ, file_actions=actions)
+        theirs.close()
+        return any(line.endswith(b" attached\n") for line in lines)
+
+
 def start(lifeline: int, report: int, stdout: int, stderr: int) -> tuple[list[str], dict[str, str], str]:
     """Returns only in the command's own process, with its words, its environment and its folder."""
     with open(lifeline, "rb", closefd=False) as orders:
-        command: tuple[list[str], dict[str, str], str] = marshal.load(orders)
+        command, environment, cwd, tracer, traced_anew = marshal.load(orders)
     adopts = adopt_orphans()
     in_session, announce = os.pipe()
+    is_attached, tell = os.pipe()
     if leader := os.fork():
         try:
             os.close(announce)
             os.read(in_session, 1)  # returns once the process group exists
+            if tracer and attach(tracer, leader):
+                os.write(tell, b"!")
+            os.close(tell)
             Reaper(leader, adopts, report).watch(lifeline)
         finally:
             os._exit(0)
     os.setsid()
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
-    for each in (lifeline, report, stdout, stderr, in_session, announce):
+    if tracer and _PRCTL:  # or Yama would let only an ancestor trace this process
+        _PRCTL(_PR_SET_PTRACER, os.getppid(), 0, 0, 0)
+    for each in (lifeline, report, stdout, stderr, in_session, announce, tell):
         os.close(each)
-    return command
+    if tracer and not os.read(is_attached, 1):
+        execute([*traced_anew, *command], os.environ | environment, cwd)
+    os.close(is_attached)
+    return command, environment, cwd
 
 
 def execute(command: list[str], environment: dict[str, str], cwd: str) -> None:

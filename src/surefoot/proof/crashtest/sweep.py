@@ -20,7 +20,7 @@ from surefoot.proof.crashtest.points import Plan, Point, fault_points, while_rec
 from surefoot.proof.crashtest.results import FAILING, Report, Trial
 from surefoot.proof.crashtest.routes import Route
 from surefoot.proof.crashtest.runs import Attempt
-from surefoot.proof.crashtest.trials import Progress, Trials
+from surefoot.proof.crashtest.trials import WORTH_PRELOADING, Progress, Trials
 from surefoot.proof.crashtest.wording import listed
 
 # A database uses pwrite instead, and its syncs stand for those.
@@ -58,6 +58,9 @@ class Sweep:
         # Tracing also shows the files that trials would share.
         is_traced = options.at is None and (self._tries_syscalls or not syscalls.why_unavailable())
         self._first = pool.submit(runs.clean_run, harness, is_first=True, lists_syscalls=is_traced).result()
+        kills = len(self._kill_points(self._first.points)) * ("kill" in self._faults and options.at is None)
+        if min(kills, options.sample or kills) >= WORTH_PRELOADING:  # the second clean run leaves cores idle
+            pool.submit(harness.preload).result()
         self._second = pool.submit(
             runs.clean_run, harness, is_first=False, lists_syscalls=is_traced, looks_on=True
         ).result()

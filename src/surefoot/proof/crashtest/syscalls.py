@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ MOST_CALLS = 65535  # strace counts no further
 EMPTIES = "which empties it"  # the detail of a point at which a file is saved in place
 _STORE = "the store"
 _HOLD_MICROSECONDS = 2_000_000_000
+_STARTING = ("-D", "--seccomp-bpf", "-qqq")  # with `-D` the command keeps its own process id and exit status
+_ATTACHING = ("-I3", "--quiet=exit,personality")  # it reports the attachment, and then ignores SIGPIPE
 _CALL = re.compile(rb"(\d+) +(\w+)\((?:\d+<([^>]*)>)?(.*)")
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\.)+)"')
 _PORT = re.compile(rb"_port=htons\((\d+)\)")
@@ -30,9 +32,8 @@ class Folders(NamedTuple):
     cwd: Path
 
 
-def _strace(log: Path | str) -> list[str]:
-    """With `-D` the command keeps its own process id and exit status."""
-    return ["strace", "-D", "-f", "--seccomp-bpf", "-qqq", "-y", "-s0", "-o", str(log), "-e", "signal=none"]
+def _strace(log: Path | str, manner: Sequence[str] = _STARTING) -> list[str]:
+    return ["strace", *manner, "-f", "-y", "-s0", "-o", str(log), "-e", "signal=none"]
 
 
 def traced_connections(log: Path) -> list[str]:
@@ -45,12 +46,22 @@ def traced(log: Path | str, target: Point | None, folders: Iterable[Path] = ()) 
     if target is None:
         calls = (*SYNC_CALLS, *FILE_CALLS, *SEND_CALLS, *CREATE_CALLS, "connect")
         return [*words, "-e", "trace=" + ",".join(f"?{call}" for call in calls), "--"]
+    return [*words, *_holding(target, folders), "--"]
+
+
+def attaching(log: Path, target: Point) -> list[str]:
+    """The words to put before `-p PID`. Such a process has no seccomp filter, so it stops at every system call."""
+    return [*_strace(log, _ATTACHING), *_holding(target, ())]
+
+
+def _holding(target: Point, folders: Iterable[Path]) -> list[str]:
+    words = []
     side, call, file = target.write or ("before", target.place, "")
     if _counted_file(call, file):
         for path in dict.fromkeys([file, *(os.path.normpath(folder / file) for folder in folders)]):
             words += ["-P", path]
     hold = f"delay_{'enter' if side == 'before' else 'exit'}={_HOLD_MICROSECONDS}"
-    return [*words, "-e", f"trace={call}", "-e", f"inject={call}:{hold}:when={min(target.nth, MOST_CALLS)}", "--"]
+    return [*words, "-e", f"trace={call}", "-e", f"inject={call}:{hold}:when={min(target.nth, MOST_CALLS)}"]
 
 
 def _counted_file(call: str, file: str) -> str:

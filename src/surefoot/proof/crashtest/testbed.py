@@ -20,7 +20,7 @@ from surefoot.proof.crashtest.harness import Harness
 from surefoot.proof.crashtest.injector import Entry, Injector
 from surefoot.proof.crashtest.options import with_port
 from surefoot.proof.crashtest.points import Point
-from surefoot.proof.crashtest.processes import Process
+from surefoot.proof.crashtest.processes import UNTRACED, Process, Tracer
 from surefoot.proof.crashtest.proxy import APPLIED, CONFLICT, Exchange, Proxy
 from surefoot.proof.crashtest.routes import MOCK
 from surefoot.proof.crashtest.wording import ending
@@ -118,19 +118,20 @@ class Testbed(contextlib.ExitStack):
         self.callback(injector.close)
         (self._own / "orders").write_bytes(msgspec.json.encode(Orders(injector.port, self._skip, self._harness.guard)))
         self._injector, self._overlap = injector, overlap
-        return Launch(injector.attach(lambda: self.start_program(port, tracer)), injector)
+        attaching = syscalls.attaching(path, held) if held and not held.write and self._harness.may_attach else []
+        return Launch(injector.attach(lambda: self.start_program(port, Tracer(attaching, tracer))), injector)
 
-    def start_program(self, port: int = 0, tracer: Iterable[str] = ()) -> Process:
+    def start_program(self, port: int = 0, tracer: Tracer = UNTRACED) -> Process:
         command, variables = list(self.options.command), self.proxy.addresses
         if self.options.copy_cwd:  # a script that keeps its files beside itself must run from the copy
             command = [word.replace(f"{self._harness.cwd}/", f"{self._cwd}/") for word in command]
         if port:
             command, variables = [with_port(word, port) for word in command], variables | {"PORT": str(port)}
-        if tracer or not self._interpreters:
-            return self._start([*tracer, *command], variables)
+        if not self._interpreters or (tracer.starting and not tracer.attaching):
+            return self._start([*tracer.starting, *command], variables)
         output, changes = self._file("output"), self._variables | variables
         return self._owned(
-            self._harness.processes.start(command, changes, output, output, None, self._interpreters.pop())
+            self._harness.processes.start(command, changes, output, output, None, self._interpreters.pop(), tracer)
         )
 
     def finish(self, launch: Launch) -> None:

@@ -20,7 +20,7 @@ Progress = Callable[[int, int], object]  # trials done, trials planned so far
 
 _MOST_CLEAN_RUNS = 12
 _RUNS_ALONE = 3
-_WORTH_PRELOADING = 12  # trials
+WORTH_PRELOADING = 12  # trials
 
 
 class Trials:
@@ -53,7 +53,7 @@ class Trials:
         usual = self.baseline.clean.ended - self.baseline.clean.began
         setup = Setup(lists_syscalls, None, True, min(2 + 3 * usual, self._options.timeout), self._is_complete)
         is_parallel = self._is_parallel and len(plans) > 1
-        if may_fork := self._may_fork and len(plans) >= _WORTH_PRELOADING:
+        if may_fork := self._may_fork and len(plans) >= WORTH_PRELOADING:
             self._pool.submit(self._harness.preload).result()
         attempts = self._all(plans, setup, is_parallel, may_fork)
         for index, first in enumerate(attempts):
