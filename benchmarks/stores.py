@@ -46,7 +46,7 @@ def program(app):
         if status == "failed":
             raise ValueError("There is no such order.")
         if status == "waiting":
-            surefoot.wait("approve refund", bool, details={"cents": 1200})
+            surefoot.approval("approve refund", details={"cents": 1200})
         return refund(1200, status == "unknown")
 
     return support

@@ -76,7 +76,7 @@ def idle_worker(store):
             shares.append(100 * (time.process_time() - cpu) / (time.perf_counter() - started))
         peak = peak_megabytes()
         handle = app.get(stores.run_id(0))
-        handle.signal("approve refund", True)
+        handle.signal(handle.pending()[0].id, True)
         handle.result(timeout=30)
     return shares, peak
 

@@ -44,7 +44,7 @@ def register(app: surefoot.App, provider_url: str, stopping: threading.Event) ->
     @app.workflow(name="support")
     def support(order: str, cents: int) -> str:
         reply = draft_reply(find_order(order)["item"])
-        if cents > 5000 and not surefoot.wait("approve refund", bool, details={"order": order, "cents": cents}):
+        if cents > 5000 and not surefoot.approval("approve refund", details={"order": order, "cents": cents}):
             return "declined"
         receipt = refund(order, cents)
         send_email("customer@example.com", reply)
