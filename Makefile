@@ -23,6 +23,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	bash .ci/tools
+	-$(MAKE) --silent .tools/restate
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.dev
@@ -55,3 +56,9 @@ $(BIN)/uv:
 .venv/.bench: .venv/.dev
 	$(INSTALL) --group bench
 	touch $@
+
+# The package for this platform alone, because the one that wraps it reports each install.
+.tools/restate:
+	npm install --silent --ignore-scripts --prefix $@.new \
+		@restatedev/restate-server-$$(node --print 'process.platform + "-" + process.arch')@1.8.1
+	mv $@.new $@

@@ -1,100 +1,105 @@
-"""`make bench` measures every topic and writes docs/benchmarks.md. With topics as arguments it only prints those."""
+"""Measures every topic, prints each as it ends, and writes docs/benchmarks.md."""
 
-import datetime
+import argparse
+import contextlib
 import importlib
 import os
-import platform
+import pickle
+import signal
 import subprocess
 import sys
 import tempfile
-from importlib import metadata
+import time
 from pathlib import Path
 
-from benchmarks.figures import Comparison, Figure, Target
+from benchmarks import report
+from benchmarks.figures import SCALE_VARIABLE, Target
 
 TOPICS = [
     "runs",
     "postgres",
-    "state",
-    "supervision",
-    "growth",
-    "conversation",
-    "scaling",
-    "limits",
+    "agents",
     "crashtest",
-    "desk",
+    "scaling",
+    "conversation",
+    "limits",
+    "state",
+    "recovery",
     "release",
-    "release_slow",
+    "sizes",
+    "desk",
 ]
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-PACKAGES = ["apsw", "psycopg", "dbos", "langgraph", "temporalio", "eventsourcing"]
+ROOT = Path(__file__).parent.parent
+TOPIC_SECONDS = 600
+SMALL = 0.02
 
 
-def number(value):
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+def options():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("topics", nargs="*", help=f"only print these, of: {', '.join(TOPICS)}")
+    parser.add_argument("--resume", action="store_true", help="measure only what the last whole run did not finish")
+    parser.add_argument("--small", action="store_true", help="only see that it runs; the page goes to build/")
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    chosen = parser.parse_args()
+    if unknown := set(chosen.topics) - set(TOPICS):
+        parser.error(f"There is no topic {min(unknown)!r}. Choose from: {', '.join(TOPICS)}.")
+    return chosen
 
 
-def target_row(target):
-    aim = f"at least {target.at_least:g}" if target.at_least is not None else f"at most {target.at_most:g}"
-    verdict = "met" if target.is_met else "**missed**"
-    return target.name, f"{aim} {target.unit}", f"{number(target.value)} {target.unit}", verdict
+def measure_here(topic, run_folder):
+    """A topic's folder is inside the run's, which holds what topics share."""
+    with tempfile.TemporaryDirectory(dir=run_folder) as folder:
+        results = list(importlib.import_module(f"benchmarks.{topic}").measure(Path(folder)))
+    (run_folder / topic).write_bytes(pickle.dumps(results))
 
 
-def figure_row(figure):
-    spread = f"{number(min(figure.samples))} to {number(max(figure.samples))}" if len(figure.samples) > 1 else ""
-    return figure.name, f"{number(figure.median)} {figure.unit}", spread, str(len(figure.samples))
+def measure_apart(topic, run_folder):
+    """Returns the pickled results, or None. Nothing that a topic started is left to slow the next."""
+    command = [sys.executable, "-m", "benchmarks", topic, "--inside", run_folder]
+    with subprocess.Popen(command, cwd=ROOT, stdout=sys.stderr, process_group=0) as child:
+        try:
+            child.wait(TOPIC_SECONDS)
+        except subprocess.TimeoutExpired:
+            print(f"{topic} did not end in {TOPIC_SECONDS} s.", file=sys.stderr)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+    return (run_folder / topic).read_bytes() if (run_folder / topic).exists() else None
 
 
-def comparison_row(row):
-    cost = f"**{row.cost:.2f}, worse**" if row.is_worse else f"{row.cost:.2f}"
-    return row.today.name, number(row.release.median), f"{number(row.today.median)} {row.today.unit}", cost
+def main(chosen):
+    kept = ROOT / "build" / ("bench-small" if chosen.small else "bench")
+    kept.mkdir(parents=True, exist_ok=True)
+    os.environ[SCALE_VARIABLE] = str(SMALL if chosen.small else 1)
+    if not (chosen.topics or chosen.resume):
+        for topic in TOPICS:
+            (kept / topic).unlink(missing_ok=True)
+    results, failed = {}, []
+    with tempfile.TemporaryDirectory(prefix="surefoot-bench-", ignore_cleanup_errors=True) as folder:
+        for topic in chosen.topics or TOPICS:
+            began, is_kept = time.monotonic(), chosen.resume and (kept / topic).exists()
+            pickled = (kept / topic).read_bytes() if is_kept else measure_apart(topic, Path(folder))
+            print(f"\n## {topic}: {'' if pickled else 'FAILED after '}{time.monotonic() - began:.0f} s", flush=True)
+            if not pickled:
+                failed.append(topic)
+                continue
+            results[topic] = pickle.loads(pickled)
+            print(report.in_full(results[topic]), flush=True)
+            if not chosen.topics:
+                (kept / topic).write_bytes(pickled)
+    if not chosen.topics:
+        missed = [each for found in results.values() for each in found if isinstance(each, Target) and not each.is_met]
+        print(f"\n## Missed targets: {len(missed)}\n{report.in_full(missed)}")
+        page = (kept if chosen.small else ROOT / "docs") / "benchmarks.md"
+        page.write_text(report.page(results, failed, is_resumed=chosen.resume))
+        print(f"\nWrote {page.relative_to(ROOT)}.")
+    if failed:
+        again = "" if chosen.topics else " `make bench ARGS=--resume` measures only those, and completes the page."
+        sys.exit(f"Failed: {', '.join(failed)}.{again}")
 
 
-TABLES = {
-    Target: (["target", "aim", "measured", ""], target_row),
-    Figure: (["figure", "median", "lowest to highest", "samples"], figure_row),
-    Comparison: (["median", "release", "today", "relative cost"], comparison_row),
-}
-
-
-def section(topic):
-    module = importlib.import_module(f"benchmarks.{topic}")
-    with tempfile.TemporaryDirectory(prefix="surefoot-bench-") as folder:
-        results = list(module.measure(Path(folder)))
-    lines = [f"## {module.TITLE}", "", module.METHOD.strip()]
-    for kind, (header, row) in TABLES.items():
-        if rows := [row(each) for each in results if isinstance(each, kind)]:
-            lines += ["", *(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))]
-    return "\n".join(lines) + "\n"
-
-
-def heading():
-    info = Path("/proc/cpuinfo").read_text().splitlines() if os.path.exists("/proc/cpuinfo") else []
-    cpu = next((line.partition(":")[2].strip() for line in info if line.startswith("model name")), platform.machine())
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
-    return (
-        f"# Benchmarks\n\nOne run of `make bench` wrote this page on {datetime.date.today()}. "
-        "[Performance](performance.md) says where the time goes.\n\n"
-        f"- Machine: {os.cpu_count()} cores ({cpu}), {memory:.0f} GiB, {platform.system()}, "
-        f"Python {platform.python_version()}.\n- Packages: {versions}.\n"
-        "- Contenders take turns within one run, at equal durability. Compare the ratios: the absolute figures "
-        "follow the disk's sync time.\n"
-    )
-
-
-def main(topics):
-    if unknown := set(topics) - set(TOPICS):
-        sys.exit(f"There is no topic {min(unknown)!r}. Choose from: {', '.join(TOPICS)}.")
-    if topics:
-        print("\n".join(map(section, topics)))
-        return
-    sections = [heading()]
-    for topic in TOPICS:  # each in a process of its own, so that no peer's threads linger
-        command = [sys.executable, "-m", "benchmarks", topic]
-        sections.append(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip() + "\n")
-        print(sections[-1], flush=True)
-    PAGE.write_text("\n".join(sections))
-
-
-main(sys.argv[1:])
+if __name__ == "__main__":
+    if (chosen := options()).inside:
+        measure_here(*chosen.topics, chosen.inside)
+    else:
+        main(chosen)

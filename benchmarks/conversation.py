@@ -1,20 +1,18 @@
-"""Waking a conversation in a new process, early and late in its life."""
+"""Waking a conversation in a new process, early and late in its life.
+
+A turn is a signal with an id and a step. Halfway through a generation, a new process opens the SQLite store, signals
+the run, and takes it to its next step.
+"""
 
 import contextlib
 import shutil
 
 import surefoot
 from benchmarks.apart import apart
-from benchmarks.figures import Target, in_turns, timed
+from benchmarks.figures import Row, Target, in_turns, scaled, timed
 from benchmarks.workload import REPLY
 
-TURNS, LENGTH, ROUNDS = 20_000, 100, 7
-
-TITLE = "A long conversation"
-METHOD = f"""
-A turn is a signal with an id and a step, and the run continues as new every {LENGTH} turns. Halfway through a
-generation, a new process opens the SQLite store, signals the run, and takes it to its next step.
-"""
+TURNS, LENGTH, ROUNDS = scaled(20_000), 100, scaled(5)
 
 
 def talk_until(store, first, last):
@@ -60,5 +58,10 @@ def measure(folder, turns=TURNS, rounds=ROUNDS):
     yield from (
         early,
         late,
+        Row.of(
+            f"Waking in a new process at turn {places[0]} / {places[1]:,}, continuing as new every {LENGTH}",
+            early,
+            late,
+        ),
         Target("A cold wake-up at the end, against one at the start", late.median / early.median, at_most=2),
     )

@@ -1,4 +1,9 @@
-"""How long a whole crash test takes."""
+"""How long a whole crash test takes.
+
+`surefoot crashtest` with its defaults, on a workflow of ten calls: five steps, and five effects that post to the mock
+provider. Every point is tried, syncs included. The time is the whole command's, and each sweep must pass. The release
+sweeps the same program on its own code, in turns with today's.
+"""
 
 import json
 import os
@@ -7,17 +12,11 @@ import subprocess
 import sys
 import time
 
-from benchmarks.figures import Comparison, Figure, Target
+from benchmarks.figures import Comparison, Figure, Row, Target, scaled
 from tests.support import release
 
-TITLE = "Crash test"
-METHOD = """
-`surefoot crashtest` with its defaults, on a workflow of ten calls: five steps, and five effects that post to the mock
-provider. Every point is tried, syncs included. The time is the whole command's, and each sweep must pass. The release
-sweeps the same program on its own code, in turns with today's.
-"""
-ROUNDS = 3
-ROWS = {"A ten-call workflow, swept": "s", "CPU time of the sweep": "s", "Points in the sweep": "points"}
+ROUNDS = scaled(2)
+ROWS = {"A ten-call workflow, swept": "s", "CPU time of the sweep": "s"}
 
 PROGRAM = """
 import os, urllib.request
@@ -67,5 +66,14 @@ def measure(folder):
         for column, (name, unit) in enumerate(ROWS.items())
     ]
     yield from rows
-    yield Target("A ten-call workflow, swept", rows[0].today.median, unit="s", at_most=30)
+    then, now = (
+        Figure(f"Points in {whose} sweep", [each[side][2] for each in rounds], "points")
+        for side, whose in enumerate(("the release's", "today's"))
+    )
+    yield from (then, now)
+    yield Row.of(
+        f"`surefoot crashtest` on ten calls, at {now.median:g} points / the release's, at {then.median:g}",
+        rows[0].today,
+        rows[0].release,
+    )
     yield Target("The sweep's time, against the release's", rows[0].cost, at_most=0.5)

@@ -1,4 +1,13 @@
+"""How soon the desk's screens arrive. The release's desk, and an empty one, are visited in turns with today's.
+
+`surefoot desk` serves a large SQLite store that also has one long run. A first screen is timed by Chromium's own clock,
+up to the frame after its first row is drawn. A first visit loads the whole page with an empty cache, a return visit
+loads it again, and "within the desk" follows a link from another view. "API" is the JSON behind the screen alone. Every
+view of the long run reads and verifies all its events again. The empty desk is the overview of a store with no run.
+"""
+
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -7,22 +16,11 @@ from collections import defaultdict
 import httpx
 from playwright.sync_api import sync_playwright
 
-import surefoot
-from benchmarks import stores
-from benchmarks.figures import Figure, Target, timed
+from benchmarks import own_rows, stores
+from benchmarks.figures import Comparison, Figure, Row, Target, scaled, timed
+from benchmarks.release import Sides
 
-TITLE = "The desk"
-METHOD = """
-`surefoot desk` serves a SQLite store of 100,000 runs, and one more run of 10,000 events. A first screen is timed by
-Chromium's own clock, up to the frame after its first row is drawn. A first visit loads the whole page with an empty
-cache, a return visit loads it again, and "within the desk" follows a link from another view. "API" is the JSON behind
-the screen alone. Every view of the long run reads and verifies all its events again. The empty desk is the
-overview of a store with no run, visited in turn with the others.
-"""
-
-RUNS = 100_000
-EVENTS = 10_000
-ROUNDS = 7
+RUNS, EVENTS, ROUNDS = scaled(100_000), scaled(10_000), scaled(5)
 AIM_MS = 300
 AIM_TIMES_EMPTY = 2
 SETTLE_MS = 300
@@ -33,6 +31,7 @@ SCREENS = {
     f"a list of {RUNS:,} runs": ("#/runs", ".row", "api/runs?attention=1"),
     f"a run of {EVENTS:,} events": ("#/run?id=long", ".call .bar", "view/run?id=long"),
 }
+OVERVIEW, *IN_THE_RELEASE = SCREENS
 WHEN_DRAWN = """
 window.whenDrawn = () => new Promise((resolve) => new MutationObserver((_, observer) => {
   if (!document.querySelector(%r)) return;
@@ -48,16 +47,11 @@ FOLLOW_LINK = """async (view) => {
 }"""
 
 
-def add_long_run(store):
-    with contextlib.closing(surefoot.App(store)) as app:
-        step = app.step(name="step")(lambda number: number)
-        app.workflow(name="long")(lambda: sum(map(step, range(EVENTS)))).run("long")
-
-
 @contextlib.contextmanager
-def serving(store):
+def serving(side, store):
     command = [sys.executable, "-m", "surefoot", "desk", "--store", store, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    environment = os.environ | {"PYTHONPATH": str(side.tree / "src")}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[-1]
         finally:
@@ -79,39 +73,53 @@ def visit(context, url, view, selector):
         yield "within the desk", page.evaluate(FOLLOW_LINK, view or "#/")
 
 
-def measure(folder):
-    store, empty = str(folder / "desk.db"), str(folder / "empty.db")
-    stores.build(store, RUNS)
-    stores.build(empty, 0)
-    add_long_run(store)
+def first_screens(places):
+    """A figure for each place and each way of arriving. A place is a side and a screen's name."""
+    samples = defaultdict(list)
     with (
-        serving(store) as url,
-        serving(empty) as empty_url,
-        httpx.Client(base_url=url, timeout=60, trust_env=False) as client,
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET) as browser,
         browser.new_context() as context,
     ):
-
-        def api_ms(path):
-            return [1000 * timed(lambda: client.get(path).raise_for_status()) for _ in range(ROUNDS)]
-
-        places = {EMPTY: (empty_url, "", ".counts")} | {name: (url, *screen[:2]) for name, screen in SCREENS.items()}
-        samples = defaultdict(list)
         for _ in range(ROUNDS):
-            for name, place in places.items():
-                for way, time in visit(context, *place):
-                    samples[name, way].append(time)
-        screens = {key: Figure(f"First screen, {', '.join(key)}", times, "ms") for key, times in samples.items()}
-        for (name, way), screen in screens.items():
-            yield screen
-            if name != EMPTY:
-                yield Target(screen.name, screen.median, "ms", at_most=AIM_MS)
-            if name != EMPTY and way == "first visit":
-                times = screen.median / screens[EMPTY, way].median
-                yield Target(f"{screen.name}, against the empty desk's", times, "×", at_most=AIM_TIMES_EMPTY)
-        for name, (_, _, path) in SCREENS.items():
-            yield Figure(f"API, {name}", api_ms(path), "ms")
-        yield Figure(f"API, a search of {RUNS:,} runs that finds one", api_ms("api/runs?search=ticket-000001"), "ms")
-        key = client.get(f"api/run?id={stores.run_id(0)}").json()["calls"][-1]["key"]
-        yield Figure(f"API, a search of {RUNS:,} runs for an effect's key", api_ms(f"api/runs?search={key}"), "ms")
+            for (side, name), url in places.items():
+                for way, time in visit(context, url, *SCREENS.get(name, SCREENS[OVERVIEW])[:2]):
+                    samples[side, name, way].append(time)
+    return {key: Figure(f"First screen, {key[1]}, {key[2]}", times, "ms") for key, times in samples.items()}
+
+
+def api(name, url, path):
+    with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+        times = [1000 * timed(lambda: client.get(path).raise_for_status()) for _ in range(ROUNDS)]
+    return Figure(f"API, {name}", times, "ms")
+
+
+def requests(release_url, url):
+    yield api(OVERVIEW, url, SCREENS[OVERVIEW][2])
+    paths = {name: SCREENS[name][2] for name in IN_THE_RELEASE}
+    for name, path in (paths | {f"a search of {RUNS:,} runs that finds one": "api/runs?search=ticket-000001"}).items():
+        yield Comparison(api(name, release_url, path), api(name, url, path))
+    key = httpx.get(f"{url}api/run?id={stores.run_id(0)}", trust_env=False).json()["calls"][-1]["key"]
+    yield api(f"a search of {RUNS:,} runs for an effect's key", url, f"api/runs?search={key}")
+
+
+def measure(folder):
+    sides = Sides(folder)
+    sides.at_once(own_rows.desk_store, RUNS, EVENTS)
+    stores.build(folder / "empty.db", 0)
+    with (
+        serving(sides.then, sides.then.folder / "desk" / "store.db") as release_url,
+        serving(sides.now, sides.now.folder / "desk" / "store.db") as url,
+        serving(sides.now, folder / "empty.db") as empty_url,
+    ):
+        places = {("today", EMPTY): empty_url} | {("today", name): url for name in SCREENS}
+        screens = first_screens(places | {("release", name): release_url for name in IN_THE_RELEASE})
+        yield from requests(release_url, url)
+    for (side, name, way), screen in screens.items():
+        if side == "today":
+            yield Comparison(screens["release", name, way], screen) if name in IN_THE_RELEASE else screen
+    empty, *others = (screens["today", name, "first visit"] for name in (EMPTY, *SCREENS))
+    yield Row.of(f"The desk's first screen in Chromium, uncached: {' / '.join([EMPTY, *SCREENS])}", empty, *others)
+    for screen in others:
+        yield Target(screen.name, screen.median, "ms", at_most=AIM_MS)
+        yield Target(f"{screen.name}, against the empty desk's", screen.median / empty.median, at_most=AIM_TIMES_EMPTY)

@@ -1,4 +1,14 @@
-"""Time and memory at a usual size, and at ten times that."""
+"""Jobs whose time and memory `sizes` takes at a usual size, and at ten times that.
+
+Each sample is taken in a new process, on SQLite. Time leaves out starting Python and importing. Memory is the peak of
+the whole process; "added" memory is that less its peak before the job, and counts as at least 1 MB.
+
+- Resuming replays every call of a run that was interrupted after its last, and finishes it.
+- The stores hold runs of two steps and an effect, 96% of them finished. Listing, verifying and pruning are the
+  commands `runs`, `runs --json`, `verify` and `prune`. Claiming is a worker's time to take 100 queued runs.
+- A value is a list of small records. An effect takes it and returns it, and the run's result is then read again.
+- Concurrent runs are tasks of 10 steps each.
+"""
 
 import asyncio
 import contextlib
@@ -12,29 +22,12 @@ import surefoot
 from benchmarks import stores
 from benchmarks.apart import apart, peak_megabytes
 from benchmarks.contenders.with_surefoot import Contender
-from benchmarks.figures import Figure, Target, timed
+from benchmarks.figures import timed
 from benchmarks.workload import REPLY, together
 
 ROUNDS, CLAIMS, STEPS_EACH = 3, 100, 10
 CALLS, RUNS, MEGABYTES, CONCURRENT = (1_000, 10_000), (10_000, 100_000), (1, 10), (100, 1_000)
-LINEAR, FLAT_TIME, FLAT_MEMORY = 12, 3, 1.5
 LEAST_MEGABYTES = 1.0
-
-TITLE = "Growth"
-METHOD = f"""
-Each sample is taken in a new process, on SQLite. Time leaves out starting Python and importing. Memory is the peak of
-the whole process; "added" memory is that less its peak before the job, and counts as at least {LEAST_MEGABYTES:g} MB.
-
-A job that has ten times the work may take {LINEAR} times as long and add {LINEAR} times the memory: tenfold, and a
-margin for noise. One whose work does not depend on the size may take {FLAT_TIME} times as long. One that has no need
-to hold its data may peak at {FLAT_MEMORY} times the memory.
-
-- Resuming replays every call of a run that was interrupted after its last, and finishes it.
-- The stores hold runs of two steps and an effect, 96% of them finished. Listing, verifying and pruning are the
-  commands `runs`, `runs --json`, `verify` and `prune`. Claiming is a worker's time to take {CLAIMS} queued runs.
-- A value is a list of small records. An effect takes it and returns it, and the run's result is then read again.
-- Concurrent runs are tasks of {STEPS_EACH} steps each.
-"""
 
 
 # Each job prepares, and returns the work to be measured.
@@ -128,6 +121,7 @@ def concurrent(store, runs):
 
 class Job(NamedTuple):
     name: str
+    label: str  # on the page
     prepare: Callable
     sizes: tuple[int, int]
     unit: str
@@ -138,15 +132,24 @@ class Job(NamedTuple):
 
 
 JOBS = [
-    Job("Running", long_run, CALLS, "calls"),
-    Job("Resuming", long_run, CALLS, "calls", "interrupted"),
-    Job("Listing a page", list_page, RUNS, "runs", "filled", is_time_flat=True, is_memory_flat=True),
-    Job("Listing all", list_all, RUNS, "runs", "filled", rounds=1),
-    Job("Claiming", claim, RUNS, "runs", "filled", is_time_flat=True, is_memory_flat=True),
-    Job("Verifying", verify, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
-    Job("Pruning", prune, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
-    Job("A large value", large_value, MEGABYTES, "MB"),
-    Job("Concurrent runs", concurrent, CONCURRENT, "runs"),
+    Job("Running", "One run", long_run, CALLS, "calls"),
+    Job("Resuming", "Resuming it", long_run, CALLS, "calls", "interrupted"),
+    Job("Listing a page", "`surefoot runs`", list_page, RUNS, "runs", "filled", is_time_flat=True, is_memory_flat=True),
+    Job("Listing all", "`surefoot runs --json`", list_all, RUNS, "runs", "filled", rounds=1),
+    Job(
+        "Claiming",
+        "A worker taking 100 queued runs",
+        claim,
+        RUNS,
+        "runs",
+        "filled",
+        is_time_flat=True,
+        is_memory_flat=True,
+    ),
+    Job("Verifying", "`surefoot verify`", verify, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
+    Job("Pruning", "`surefoot prune`", prune, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
+    Job("A large value", "A value through an effect and back", large_value, MEGABYTES, "MB"),
+    Job("Concurrent runs", "Ten-step runs at once", concurrent, CONCURRENT, "runs"),
 ]
 BUILDERS = {"interrupted": interrupt_long_run, "filled": stores.build}
 
@@ -181,17 +184,3 @@ def sample(folder, job, size):
         return apart(take, job.prepare, scratch / "store.db", size)
     finally:
         shutil.rmtree(scratch)
-
-
-def measure(folder):
-    for job in JOBS:
-        rounds = [[sample(folder, job, size) for size in job.sizes] for _ in range(job.rounds)]
-        memory = ("peak", "peak memory", FLAT_MEMORY) if job.is_memory_flat else ("added", "added memory", LINEAR)
-        duration = ("milliseconds", "time", FLAT_TIME if job.is_time_flat else LINEAR)
-        for (field, label, bound), unit in ((duration, "ms"), (memory, "MB")):
-            usual, tenfold = (
-                Figure(f"{job.name}, {size:,} {job.unit}: {label}", [getattr(each, field) for each in samples], unit)
-                for size, samples in zip(job.sizes, zip(*rounds, strict=True), strict=True)
-            )
-            yield from (usual, tenfold)
-            yield Target(f"{job.name} at ten times the size: {label}", tenfold.median / usual.median, at_most=bound)

@@ -1,4 +1,4 @@
-"""A step with and without `isolate=True`. The subprocess imports this module."""
+"""A step with and without `isolate=True`, in turns in one run. The subprocess imports this module."""
 
 import contextlib
 import time

@@ -1,4 +1,9 @@
-"""What a long queue behind a limit costs the runs at its front, and the runs that have no limit."""
+"""What a long queue behind a limit costs the runs at its front, and the runs that have no limit.
+
+Each sample is an average, taken in a new process, on SQLite. Empty runs are queued behind `concurrency=1`. A claim is
+one of them being woken, admitted, run and ended by a worker. The step belongs to a run with no limit, in a store with
+no queue and in one with the longest.
+"""
 
 import contextlib
 import threading
@@ -6,20 +11,14 @@ import time
 
 import surefoot
 from benchmarks.apart import apart
+from benchmarks.figures import scaled
 from benchmarks.scaling import PATIENCE, compare
 from surefoot.api import entry
 from surefoot.engine import claims
 from surefoot.engine.flow import block
 
-HELD, CLAIMS, STEPS, ROUNDS = (1_000, 100_000), 100, 1_000, 3
+HELD, CLAIMS, STEPS, ROUNDS = (scaled(1_000), scaled(100_000)), 100, scaled(1_000), scaled(3)
 _RUNS_A_COMMIT = 1_000
-
-TITLE = "Limits"
-METHOD = f"""
-Each sample is taken in a new process, on SQLite. Empty runs are queued behind `concurrency=1`. A claim is one of them
-being woken, admitted, run and ended by a worker, averaged over {CLAIMS}. The step belongs to a run with no limit, in a
-store with no queue and in one with the longest, averaged over {STEPS:,}.
-"""
 
 
 def program(app, on_run=lambda: None):
@@ -72,7 +71,9 @@ def measure(folder, held=HELD):
         fill(store, runs + ROUNDS * (CLAIMS + 2) * bool(runs))
     names = [f"A claim with {runs:,} runs held back" for runs in held]
     rounds = [[apart(claim, stores[runs]) for runs in held] for _ in range(ROUNDS)]
-    yield from compare(f"{names[1]}, against {held[0]:,}", names, rounds, "ms", 3)
+    row = f"Admitting and running the next of {held[0]:,} / {held[1]:,} runs behind a limit"
+    yield from compare(f"{names[1]}, against {held[0]:,}", names, rounds, "ms", 3, row)
     names = [f"A step with no limit, beside {runs:,} runs held back" for runs in (0, held[1])]
     rounds = [[apart(step, stores[runs], f"free {number}") for runs in (0, held[1])] for number in range(ROUNDS)]
-    yield from compare(f"{names[1]}, against none", names, rounds, "ms", 1.1)
+    row = f"A step with no limit, beside 0 / {held[1]:,} such runs"
+    yield from compare(f"{names[1]}, against none", names, rounds, "ms", 1.1, row)

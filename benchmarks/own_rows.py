@@ -6,11 +6,13 @@ use its internals, so use only what both trees have.
 
 import contextlib
 import functools
-import importlib
 import os
+import shutil
 import signal
 import statistics
+import tempfile
 import uuid
+from pathlib import Path
 
 import surefoot
 from benchmarks import growth, race, restart, stores, supervision
@@ -109,8 +111,22 @@ def growth_job(folder, name, size):
     }
 
 
-def topic(folder, name):
-    return _medians(importlib.import_module(f"benchmarks.{name}").measure(folder))
+def build(folder, start, size):
+    """The store that `growth.sample` would build when it first needs it."""
+    if not (original := folder / f"{start}-{size}").exists():
+        unfinished = Path(tempfile.mkdtemp(dir=folder))
+        apart(growth.BUILDERS[start], unfinished / "store.db", size)
+        unfinished.rename(original)
+    return {}
+
+
+def desk_store(folder, runs, events):
+    build(folder, "filled", runs)
+    shutil.copytree(folder / f"filled-{runs}", folder / "desk")
+    with contextlib.closing(surefoot.App(folder / "desk" / "store.db")) as app:
+        step = app.step(name="step")(lambda number: number)
+        app.workflow(name="long")(lambda: sum(map(step, range(events)))).run("long")
+    return {}
 
 
 def _medians(results):

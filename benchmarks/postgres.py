@@ -1,60 +1,46 @@
-"""Steps a second on PostgreSQL against DBOS on the same server, and how long a failover takes."""
+"""Steps a second on PostgreSQL, against Absurd and DBOS on the same server."""
 
 import contextlib
-import signal
 
-import surefoot
-from benchmarks.figures import Figure, Target, in_turns
+from benchmarks import runs
+from benchmarks.figures import Target
 from benchmarks.race import Entrant
-from benchmarks.runs import ROUNDS_ALONE, ROUNDS_TOGETHER, RUNS, STEPS_ALONE, STEPS_EACH
-from surefoot.testing import MockProvider
-from tests.support import fleet
+from benchmarks.runs import DEF, RUNS, STEPS_ALONE, STEPS_EACH, Heat
 from tests.support.postgres import Cluster
-from tests.support.programs import Programs
 
-LEASE = 2.0
-FAILOVERS = 3
-CONTENDERS = {"Surefoot": "with_surefoot.Contender", "DBOS": "with_dbos.Contender"}
+LEASE = 2.0  # of a failover
+CONTENDERS = {"Surefoot": "with_surefoot.Contender", "Absurd": "with_absurd.Contender", "DBOS": "with_dbos.Contender"}
 
-TITLE = "Runs on PostgreSQL"
-METHOD = f"""
-The work is the same as on SQLite: one run of {STEPS_ALONE} steps, or {RUNS} runs of {STEPS_EACH} steps that start
-together. Both contenders have their default options and a process of their own. They share one PostgreSQL server on
-loopback and on the same cores, with `fsync` and synchronous commit on.
-
-A failover is from stopping a worker that holds ten runs, with SIGKILL or SIGSTOP, until another has begun the last of
-them. The lease is {LEASE:g} s. The workers act as if on different hosts, so neither can prove the other dead.
+METHOD = """
+The work is the same. All share one PostgreSQL {version} server, with `fsync` and synchronous commit on. Absurd has
+eight clients, and is spared its polling: whoever spawns a task works on one at once.
 """
 
-
-def failovers(cluster, folder, stop_signal):
-    for _ in range(FAILOVERS):
-        url = cluster.url(cluster.new_name())
-        with (
-            MockProvider() as provider,
-            Programs(folder, {"SUREFOOT_STORE": url, "SUREFOOT_PROVIDER_URL": provider.url}) as programs,
-            contextlib.closing(surefoot.App(url)) as app,
-        ):
-            yield fleet.fail_over(programs, provider, app, LEASE, stop_signal)
+TASKS, THREADS = f"{RUNS} runs as tasks", f"{RUNS} runs on threads"
+ALONE = [Heat(DEF, name, "blocking", 1, STEPS_ALONE) for name in CONTENDERS]
+TOGETHER = [
+    Heat(label, name, way, RUNS, STEPS_EACH)
+    for label, way in ((TASKS, "tasks"), (THREADS, "threads"))
+    for name in CONTENDERS
+]
 
 
-def race(entrants, label, rounds, *work):
-    turns = {f"{label}: {name}": lambda _, each=each: each.sample(*work).rate for name, each in entrants.items()}
-    ours, theirs = in_turns(rounds, "steps/s", turns).values()
-    yield from (ours, theirs)
-    return ours.median / theirs.median
+def targets(rates):
+    def rate(label, contender):
+        return rates[f"{label}: {contender}"].median
+
+    yield Target("One run, against DBOS", rate(DEF, "Surefoot") / rate(DEF, "DBOS"), at_least=2.5)
+    yield Target(f"{TASKS}, against DBOS", rate(TASKS, "Surefoot") / rate(TASKS, "DBOS"), at_least=15)
+    best = {name: max(rate(TASKS, name), rate(THREADS, name)) for name in CONTENDERS}
+    name = f"{RUNS} runs, against the faster of Absurd and DBOS, each in its faster way"
+    yield Target(name, best["Surefoot"] / max(best["Absurd"], best["DBOS"]), at_least=6)
 
 
 def measure(folder):
-    with Cluster() as cluster:
-        with contextlib.ExitStack() as stack:
-            entrants = {name: stack.enter_context(Entrant(path, cluster.url())) for name, path in CONTENDERS.items()}
-            alone = yield from race(entrants, "One run", ROUNDS_ALONE, "blocking", 1, STEPS_ALONE)
-            tasks = yield from race(entrants, f"{RUNS} runs as tasks", ROUNDS_TOGETHER, "tasks", RUNS, STEPS_EACH)
-            yield from race(entrants, f"{RUNS} runs on threads", ROUNDS_TOGETHER, "threads", RUNS, STEPS_EACH)
-        killed = Figure("Failover from a killed worker", list(failovers(cluster, folder, signal.SIGKILL)), "s")
-        frozen = Figure("Failover from a frozen worker", list(failovers(cluster, folder, signal.SIGSTOP)), "s")
-    yield from (killed, frozen)
-    yield Target("One run, against DBOS", alone, at_least=2.5)
-    yield Target(f"{RUNS} runs as tasks, against DBOS", tasks, at_least=15)
-    yield Target("Slowest failover, past the lease", max(killed.samples + frozen.samples) - LEASE, "s", at_most=1)
+    with Cluster() as cluster, contextlib.ExitStack() as stack:
+        entrants = {name: stack.enter_context(Entrant(path, cluster.url())) for name, path in CONTENDERS.items()}
+        samples = runs.race(entrants, ALONE, runs.SECONDS_ALONE) | runs.race(entrants, TOGETHER, runs.SECONDS_TOGETHER)
+        version = cluster.sql("SHOW server_version")[0][0].split()[0]
+    rates = runs.rates_of(samples)
+    yield runs.section("Runs on PostgreSQL", [*ALONE, *TOGETHER], rates, METHOD.format(version=version))
+    yield from (*rates.values(), *targets(rates))

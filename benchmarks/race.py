@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import importlib
 import itertools
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks import model
 from benchmarks.apart import process
 from benchmarks.workload import Sample, sample, together
 
@@ -29,9 +31,19 @@ class Entrant:
         with self._child:
             self._child.submit(_call, "close").result()
 
+    def warm_up(self, way):
+        self._child.submit(_call, "warm_up", way).result()
+
     def sample(self, way, runs, steps) -> Sample:
         """`way` is "blocking" (one `def` run after another), "threads" or "tasks"."""
         return self._child.submit(_call, "sample", way, runs, steps).result()
+
+    def converse(self, agents, turns) -> list[float]:
+        """The latency that each model call had added to it."""
+        return self._child.submit(_call, "converse", agents, turns).result()
+
+    def pid(self):
+        return self._child.submit(os.getpid).result()
 
 
 class _Lane:
@@ -55,17 +67,23 @@ class _Lane:
     def tasks(self, label, runs, steps):
         self.loop.run(together(self.contender, label, runs, steps))
 
+    def warm_up(self, way):
+        """The first way fills the WAL. Any other only has its own code to load."""
+        until = time.monotonic() + (0 if self.warm else _WARM_UP_SECONDS)
+        while way not in self.warm or time.monotonic() < until:
+            self.warm.add(way)
+            getattr(self, way)(next(self.labels), 1, _WARM_UP_STEPS)
+
     def sample(self, way, runs, steps):
         go = getattr(self, way)
-        if way not in self.warm:
-            self.warm.add(way)
-            until = time.monotonic() + _WARM_UP_SECONDS
-            while time.monotonic() < until:
-                go(next(self.labels), 1, _WARM_UP_STEPS)
+        self.warm_up(way)
         commits = getattr(self.contender, "commits", None)
         before = commits and commits()
         taken = sample(lambda: go(next(self.labels), runs, steps), runs, steps)
         return taken._replace(commits=commits and (commits() - before) / (runs * steps))
+
+    def converse(self, agents, turns):
+        return self.loop.run(model.added_latencies(self.contender, next(self.labels), agents, turns))
 
     def close(self):
         with self.loop:

@@ -1,4 +1,4 @@
-"""Today's code against the last release's, on the rows that take a few minutes in all. `release_slow` has the rest."""
+"""Today's code against the release's, in turns, on steps and streams. Other topics use `Sides` for their own rows."""
 
 import compileall
 import contextlib
@@ -7,22 +7,17 @@ import multiprocessing
 import subprocess
 import tarfile
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import growth, own_rows, runs
-from benchmarks.figures import Comparison, Figure
+from benchmarks import own_rows, runs
+from benchmarks.figures import Comparison, Figure, scaled
 from tests.support.postgres import Cluster
 
 COMMIT = "d189f57"
 TODAY = Path(__file__).parent.parent
-ROUNDS = 7
+ROUNDS = scaled(5)
 
-TITLE = "Against the release"
-METHOD = f"""
-Surefoot's rows of the other topics, measured again for today's code and for the release (commit {COMMIT}), in turns. A
-row is marked as worse when every sample of today's is worse than every sample of the release's.
-"""
 
 _ENTER = """
 import os, sys
@@ -36,47 +31,62 @@ class Side:
     """One tree of code, with a process that imports from it and a folder for its stores."""
 
     def __init__(self, tree, folder):
-        self._tree, self._folder = tree, folder
+        self.tree, self.folder = tree, folder
         self.samples = defaultdict(list)
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         compileall.compile_dir(tree / "src", quiet=1)  # so that neither side's imports include compiling
 
     @contextlib.contextmanager
     def process(self):
         """Gives a function that takes one sample. No module of either tree may be imported before the path is set."""
         context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(1, context, exec, (_ENTER, {"tree": str(self._tree)})) as child:
-            if not Path(found := child.submit(own_rows.location).result()).is_relative_to(self._tree / "src"):
-                raise RuntimeError(f"Expected the code in {self._tree}, but {found} was imported.")
+        with ProcessPoolExecutor(1, context, exec, (_ENTER, {"tree": str(self.tree)})) as child:
+            if not Path(found := child.submit(own_rows.location).result()).is_relative_to(self.tree / "src"):
+                raise RuntimeError(f"Expected the code in {self.tree}, but {found} was imported.")
 
             def take(rows, *arguments):
-                for name, (value, unit) in child.submit(rows, self._folder, *arguments).result().items():
+                for name, (value, unit) in child.submit(rows, self.folder, *arguments).result().items():
                     self.samples[name, unit].append(value)
 
             yield take
 
 
+def _unpack(tree):
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=TODAY, stdout=subprocess.PIPE, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(tree, filter="data")
+    # The workers of a failover are started with only the tree's root on their path.
+    (tree / "surefoot").symlink_to(Path("src", "surefoot"))
+
+
 class Sides:
+    """The trees and the stores are kept beside the topic's folder, so that later topics find them."""
+
     def __init__(self, folder):
-        archive = subprocess.run(["git", "archive", COMMIT], cwd=TODAY, stdout=subprocess.PIPE, check=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder / "release", filter="data")
-        # The workers of a failover are started with only the tree's root on their path.
-        (folder / "release" / "surefoot").symlink_to(Path("src", "surefoot"))
-        self._release, self._today = Side(folder / "release", folder / "then"), Side(TODAY, folder / "now")
+        if not (tree := folder.parent / "released").exists():
+            _unpack(tree)
+        self.then, self.now = Side(tree, folder.parent / "then"), Side(TODAY, folder.parent / "now")
+
+    def at_once(self, rows, *arguments):
+        """For work that is not timed."""
+        with self.then.process() as release, self.now.process() as today, ThreadPoolExecutor() as pool:
+            list(pool.map(lambda take: take(rows, *arguments), (release, today)))
 
     def race(self, rounds, rows, *arguments):
         """An argument that is a function is called for each side, so that each can have a database of its own."""
-        with self._release.process() as release, self._today.process() as today:
+        with self.then.process() as release, self.now.process() as today:
             turns = [(take, [each() if callable(each) else each for each in arguments]) for take in (release, today)]
             for _ in range(rounds):
                 for take, own_arguments in turns:
                     take(rows, *own_arguments)
                 turns.reverse()
 
+    def today(self, name):
+        return {row: Figure(row, samples, unit) for (row, unit), samples in self.now.samples.items()}[name]
+
     def comparisons(self):
-        for (name, unit), samples in self._today.samples.items():
-            if released := self._release.samples.get((name, unit)):
+        for (name, unit), samples in self.now.samples.items():
+            if released := self.then.samples.get((name, unit)):
                 yield Comparison(Figure(name, released, unit), Figure(name, samples, unit))
 
 
@@ -96,8 +106,5 @@ def measure(folder):
         for way in ("tasks", "threads"):
             label = f"PostgreSQL, {runs.RUNS} runs, {way}"
             sides.race(ROUNDS, own_rows.steps, label, "Contender", url, way, runs.RUNS, runs.STEPS_EACH)
-    for rows in (own_rows.restarting, own_rows.replay_and_append, own_rows.stall_and_cancel):
-        sides.race(ROUNDS, rows)
-    for job in growth.JOBS:
-        sides.race(growth.ROUNDS, own_rows.growth_job, job.name, job.sizes[0])
+    sides.race(ROUNDS, own_rows.replay_and_append)
     return sides.comparisons()

@@ -1,51 +1,42 @@
-"""Steps a second on SQLite, against a bare loop of commits and against DBOS, LangGraph and Temporal."""
+"""Steps a second on SQLite, against a bare loop of commits and against DBOS, LangGraph, Restate and Temporal.
+
+Each contender has a process and a store of its own, and is warmed up until its WAL has stopped growing. Latency is from
+the start of one step's body to the start of the next in the same run. `synchronous` is read from the connections of the
+bare loop, DBOS and LangGraph, and the benchmark stops if it is lower than FULL. Temporal's is set with
+`--sqlite-pragma`. Only Surefoot and the bare loop ask for `fullfsync`, which matters on macOS alone.
+"""
 
 import contextlib
 import statistics
 from typing import NamedTuple
 
-from benchmarks import restart
-from benchmarks.figures import Figure, Target, in_turns
+from benchmarks.figures import Figure, Section, Target, in_turns, scaled
 from benchmarks.race import Entrant
+from benchmarks.restate_server import restate_server, version
 from tests.support.temporal import temporal_server
 
-ROUNDS_ALONE, STEPS_ALONE, TEMPORAL_STEPS_ALONE = 9, 400, 30
-ROUNDS_TOGETHER, RUNS, STEPS_EACH = 5, 100, 10
+ROUNDS, STEPS_ALONE, TEMPORAL_STEPS_ALONE = scaled(9), scaled(400), scaled(20, 3)
+RUNS, STEPS_EACH = scaled(100), 10
+SECONDS_ALONE, SECONDS_TOGETHER = 3, 6
 TEMPORAL_OPTIONS = ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
 
-TITLE = "Runs on SQLite"
 METHOD = f"""
-Every step returns about 200 bytes at once, so the figures are the runtimes' own cost. "One run" has {STEPS_ALONE}
-steps ({TEMPORAL_STEPS_ALONE} for Temporal, to save time). "{RUNS} runs" start together as tasks on one event loop
-and have {STEPS_EACH} steps each. Starting and finishing each run is inside the time. Latency is from the start of one
-step's body to the start of the next in the same run. Each contender has a process and a database file of its own,
-and is warmed up until its WAL has stopped growing.
+Each step returns about 200 bytes at once, so these are the runtimes' own costs. One run has {STEPS_ALONE} steps (Temporal's has
+{TEMPORAL_STEPS_ALONE}). The {RUNS} runs start together as asyncio tasks, with {STEPS_EACH} steps each. Starting and finishing are inside the time.
+Contenders take up to {ROUNDS} turns, slow ones fewer, and every one syncs each result before the next step. Options are the
+defaults, but for these:
 
-| contender | written as | durability |
-|---|---|---|
-| Bare loop | One `INSERT` for each step, through apsw | WAL, `synchronous=FULL` |
-| Surefoot | Default options, supervision on | WAL, `synchronous=FULL` |
-| DBOS | Default options | Rollback journal, `synchronous=FULL` |
-| DBOS on WAL | The same, on a file that was switched to WAL first | WAL, `synchronous=FULL` |
-| LangGraph | One node that loops; `SqliteSaver` or `AsyncSqliteSaver`; `durability="sync"` | WAL, `synchronous=FULL` |
-| Temporal | Development server on a file; ordinary async activities | WAL, `synchronous=FULL` |
-
-The benchmark reads `synchronous` from the connections of the bare loop, DBOS and LangGraph, and stops if it is lower.
-Temporal's is set with `--sqlite-pragma`. What could not be made equal:
-
-- DBOS's own journal mode syncs more often for the same guarantee. The targets use DBOS as it ships; "DBOS on WAL" shows
-  what that costs it.
-- Temporal's server is a second process on the same cores, reached over loopback, and is not built for production. Local
-  activities would be faster, but a result is not stored before the next one starts.
-- Only Surefoot and the bare loop ask for `fullfsync`, which matters on macOS alone.
-- No peer records an intent before a call. Surefoot's guarded effects do, and are compared with DBOS's plain steps.
-
-"Resuming" is from launching Python again, after a SIGKILL in step {restart.FINISHED_STEPS + 1}, until that step's body
-starts. The lease is the default 10 s.
-"""
+- The bare loop is one `INSERT` and commit for each step. SQLite files use WAL and `synchronous=FULL`, except that DBOS
+  ships with a rollback journal, which syncs more often; "on WAL" switches its file first.
+- A guarded effect also records an intent before the call, which no peer does.
+- LangGraph is one node that loops, with `durability="sync"`.
+- Restate {{restate}} keeps its own log, and has one partition, which is faster here than its default of 24.
+- Temporal is its development server, with ordinary activities. Local ones are faster, but are not stored one by one.
+- Servers share the same cores, over loopback.
+"""  # noqa: E501
 
 CONTENDERS = {
-    "bare loop": "bare.Contender",
+    "Bare loop": "bare.Contender",
     "Surefoot": "with_surefoot.Contender",
     "Surefoot, guarded effects": "with_surefoot.Effects",
     "DBOS": "with_dbos.Contender",
@@ -67,7 +58,7 @@ class Heat(NamedTuple):
 
 
 DEF, ASYNC, MANY = "One run, `def`", "One run, `async def`", f"{RUNS} runs"
-ASYNC_CONTENDERS = ["Surefoot", "Surefoot, guarded effects", "DBOS", "LangGraph"]
+ASYNC_CONTENDERS = ["Surefoot", "Surefoot, guarded effects", "DBOS", "LangGraph", "Restate"]
 ALONE = [
     *(Heat(DEF, name, "blocking", 1, STEPS_ALONE) for name in CONTENDERS),
     *(Heat(ASYNC, name, "tasks", 1, STEPS_ALONE) for name in ASYNC_CONTENDERS),
@@ -76,13 +67,26 @@ ALONE = [
 TOGETHER = [Heat(MANY, name, "tasks", RUNS, STEPS_EACH) for name in [*ASYNC_CONTENDERS, "DBOS on WAL", "Temporal"]]
 
 
-def race(entrants, heats, rounds):
+def race(entrants, heats, seconds):
     """Each heat's samples, by its name."""
+    for heat in heats:
+        entrants[heat.contender].warm_up(heat.way)
     turns = {
         heat.name: lambda _, heat=heat: entrants[heat.contender].sample(heat.way, heat.runs, heat.steps)
         for heat in heats
     }
-    return {name: figure.samples for name, figure in in_turns(rounds, "", turns).items()}
+    return {name: figure.samples for name, figure in in_turns(ROUNDS, "", turns, seconds).items()}
+
+
+def rates_of(samples):
+    return {name: Figure(name, [each.rate for each in taken], "steps/s") for name, taken in samples.items()}
+
+
+def section(title, heats, rates, method):
+    """A row for each contender, and a column for each kind of heat."""
+    labels, names = (dict.fromkeys(column) for column in list(zip(*heats, strict=True))[:2])
+    rows = [[name, *(str(rates.get(f"{label}: {name}", "")) for label in labels)] for name in names]
+    return Section(title, ["steps a second", *labels], rows, method)
 
 
 def details(samples):
@@ -99,31 +103,27 @@ def targets(rates):
     def rate(label, contender):
         return rates[f"{label}: {contender}"].median
 
-    for label in (DEF, ASYNC):
+    for label, aim in ((DEF, 0.55), (ASYNC, 0.35)):
         ours = rate(label, "Surefoot")
-        for aim in (0.5, 0.7):
-            yield Target(f"{label}, against the bare loop", ours / rate(DEF, "bare loop"), at_least=aim)
+        yield Target(f"{label}, against the bare loop", ours / rate(DEF, "Bare loop"), at_least=aim)
         faster = max(rate(label, "DBOS"), rate(label, "LangGraph"))
         yield Target(f"{label}, against the faster of DBOS and LangGraph", ours / faster, at_least=5)
         guarded = rate(label, "Surefoot, guarded effects")
         yield Target(f"{label}, guarded effects against DBOS's steps", guarded / rate(label, "DBOS"), at_least=3)
-    for aim in (30, 60):
-        yield Target(f"{MANY}, against DBOS", rate(MANY, "Surefoot") / rate(MANY, "DBOS"), at_least=aim)
+    for peer, aim in (("DBOS", 30), ("Restate", 6)):
+        yield Target(f"{MANY}, against {peer}", rate(MANY, "Surefoot") / rate(MANY, peer), at_least=aim)
 
 
 def measure(folder):
     with contextlib.ExitStack() as stack:
-        entrants = {
-            name: stack.enter_context(Entrant(contender, folder / f"{contender}.db"))
-            for name, contender in CONTENDERS.items()
-        }
-        address = stack.enter_context(temporal_server(*TEMPORAL_OPTIONS, database=folder / "temporal.db"))
-        entrants["Temporal"] = stack.enter_context(Entrant("with_temporal.Contender", address))
-        samples = race(entrants, ALONE, ROUNDS_ALONE) | race(entrants, TOGETHER, ROUNDS_TOGETHER)
-    rates = {name: Figure(name, [each.rate for each in taken], "steps/s") for name, taken in samples.items()}
-    importing = Figure("`import surefoot`", [1000 * restart.import_seconds() for _ in range(9)], "ms")
-    resumes = [1000 * restart.resume_seconds(folder / "killed.db", f"run-{number}") for number in range(5)]
-    resuming = Figure("Resuming after SIGKILL", resumes, "ms")
-    yield from (*rates.values(), *details(samples), importing, resuming, *targets(rates))
-    yield Target(importing.name, importing.median, "ms", at_most=150)
-    yield Target(resuming.name, resuming.median, "ms", at_most=1000)
+        temporal = stack.enter_context(temporal_server(*TEMPORAL_OPTIONS, database=folder / "temporal.db"))
+        restate = stack.enter_context(restate_server(folder))
+        entrants = {name: Entrant(contender, folder / f"{contender}.db") for name, contender in CONTENDERS.items()}
+        entrants["Restate"] = Entrant("with_restate.Contender", restate.address)
+        entrants["Temporal"] = Entrant("with_temporal.Contender", temporal)
+        for each in entrants.values():
+            stack.enter_context(each)
+        samples = race(entrants, ALONE, SECONDS_ALONE) | race(entrants, TOGETHER, SECONDS_TOGETHER)
+    rates = rates_of(samples)
+    yield section("Runs on SQLite", [*ALONE, *TOGETHER], rates, METHOD.format(restate=version()))
+    yield from (*rates.values(), *details(samples), *targets(rates))

@@ -1,4 +1,9 @@
-"""What a wake-up costs as a run grows old, and what a child costs as its parent has more of them."""
+"""What a wake-up costs as a run grows old, and what a child costs as its parent has more of them.
+
+Each sample is taken in a new process, under a worker, on SQLite. A turn is a wait for a signal, and a step. A wake-up
+is the process's CPU time for `signal()`, the turn and `status()`, averaged over several. A parent gathers children that
+each wait for a signal; they are signalled one by one, once all are waiting. Time and events cover them all.
+"""
 
 import asyncio
 import contextlib
@@ -7,19 +12,12 @@ import time
 
 import surefoot
 from benchmarks.apart import apart
-from benchmarks.figures import Figure, Target
+from benchmarks.figures import Figure, Row, Target, scaled
 from benchmarks.workload import REPLY
 
-TURNS, WAKE_UPS, CHILDREN, ROUNDS = (20, 2_000), 20, (100, 1_000), 3
+TURNS, WAKE_UPS, CHILDREN, ROUNDS = (20, scaled(2_000)), 10, (scaled(100), scaled(1_000)), scaled(3)
 SETTLE_SECONDS = 0.1
 PATIENCE = 600
-
-TITLE = "Old runs and wide runs"
-METHOD = f"""
-Each sample is taken in a new process, under a worker, on SQLite. A turn is a wait for a signal, and a step. A wake-up
-is the process's CPU time for `signal()`, the turn and `status()`, averaged over {WAKE_UPS}. A parent gathers children
-that each wait for a signal; they are signalled one by one, once all are waiting. Time and events cover them all.
-"""
 
 
 def until(condition):
@@ -93,9 +91,9 @@ def fan_out(store, children):
         return 1000 * elapsed, sum(run.describe()["revision"] for run in app.runs())
 
 
-def compare(name, names, rounds, unit, bound):
+def compare(name, names, rounds, unit, bound, row):
     small, large = (Figure(*each, unit) for each in zip(names, map(list, zip(*rounds, strict=True)), strict=True))
-    yield from (small, large, Target(name, large.median / small.median, at_most=bound))
+    yield from (small, large, Target(name, large.median / small.median, at_most=bound), Row.of(row, small, large))
 
 
 def measure(folder):
@@ -103,9 +101,11 @@ def measure(folder):
     for form, is_async in (("`def`", False), ("`async def`", True)):
         rounds = [[apart(wake_up, next(stores), turns, is_async) for turns in TURNS] for _ in range(ROUNDS)]
         names = [f"A wake-up after {turns:,} turns, {form}" for turns in TURNS]
-        yield from compare(f"{names[1]}, against {TURNS[0]}", names, rounds, "ms", 2)
+        row = f"CPU to wake a worker's {form} run after {TURNS[0]} / {TURNS[1]:,} turns"
+        yield from compare(f"{names[1]}, against {TURNS[0]}", names, rounds, "ms", 2, row)
     rounds = [[apart(fan_out, next(stores), children) for children in CHILDREN] for _ in range(ROUNDS)]
     for index, (label, unit) in enumerate((("time", "ms"), ("events", "events"))):
         names = [f"{children:,} children: {label}" for children in CHILDREN]
         samples = [[each[index] for each in pair] for pair in rounds]
-        yield from compare(f"{names[1]}, against {CHILDREN[0]}", names, samples, unit, 12)
+        row = f"{CHILDREN[0]} / {CHILDREN[1]:,} children, signalled singly: {label}"
+        yield from compare(f"{names[1]}, against {CHILDREN[0]}", names, samples, unit, 12, row)

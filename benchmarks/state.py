@@ -1,4 +1,9 @@
-"""State and streams, against the `eventsourcing` package on SQLite."""
+"""State and streams, against the `eventsourcing` package on SQLite. `sizes` takes `latest` and `growth`.
+
+Both stores are SQLite files in WAL mode with every commit synced. Replay folds small events from the first, with no
+checkpoint or snapshot; Surefoot also verifies each event's hash. The latest value is read through a new handle, so
+nothing is cached, with 50 events after the last checkpoint. Sizes are of the closed file, checkpoints included.
+"""
 
 import os
 import sqlite3
@@ -8,18 +13,9 @@ from eventsourcing.application import Application
 from eventsourcing.domain import Aggregate, event
 
 import surefoot
-from benchmarks.figures import Figure, Target, in_turns, timed
+from benchmarks.figures import Figure, Row, Target, in_turns, scaled, timed
 
-TITLE = "State and streams"
-METHOD = """
-Both stores are SQLite files in WAL mode with every commit synced. Replay folds 20,000 small events from the first, with
-no checkpoint or snapshot; Surefoot also verifies each event's hash. The latest value is read through a new handle, so
-nothing is cached, with 50 events after the last checkpoint. Sizes are of the closed file, checkpoints included; each
-message is 1,000 bytes.
-"""
-
-SCALE = float(os.environ.get("SUREFOOT_BENCH_SCALE", 1))  # below 1 only to see that it runs
-REPLAYED, APPENDED, LONG, MESSAGES = (int(size * SCALE) for size in (20_000, 500, 1_000_000, 500))
+REPLAYED, APPENDED, LONG, MESSAGES = map(scaled, (20_000, 500, 1_000_000, 500))
 TAIL = 50
 
 
@@ -78,6 +74,7 @@ def replay(folder):
     )
     ours, peers = figures.values()
     yield from (ours, peers, Target("Verified replay against eventsourcing", ours.median / peers.median, at_least=5))
+    yield Row.of(f"Replaying {REPLAYED:,} events, with each hash verified / in `eventsourcing`", ours, peers)
 
 
 def appends(folder):
@@ -98,6 +95,7 @@ def appends(folder):
     )
     yield from figures.values()
     ours, peers, _ = figures.values()
+    yield Row.of("Single synced appends / in `eventsourcing`", ours, peers)
     yield Target("Single synced appends against eventsourcing", ours.median / peers.median, at_least=1)
 
 
@@ -114,17 +112,10 @@ def latest(folder):
 
         return lambda _: timed(lambda: [read() for _ in range(200)]) / 200 * 1e6
 
-    figures = in_turns(7, "µs", {f"Latest value of {n:,} events": microseconds(n) for n in (1000, LONG)})
-    short, long = figures.values()
-    yield from (
-        short,
-        long,
-        Target(f"Latest value, {LONG:,} events against 1,000", long.median / short.median, at_most=2),
-    )
+    return in_turns(7, "µs", {f"Latest value of {n:,} events": microseconds(n) for n in (1000, LONG)}).values()
 
 
 def growth(folder):
-    sizes = []
     for count in (MESSAGES, 10 * MESSAGES):
         path = folder / f"chat-{count}.db"
         app = surefoot.App(path)
@@ -133,12 +124,10 @@ def growth(folder):
             chat.push("messages", os.urandom(500).hex())
         check(len(app.state("chat").read().value["messages"]), count)
         app.close()
-        sizes.append(sum(each.stat().st_size for each in folder.glob(f"{path.name}*")) / 1e6)
-        yield Figure(f"Store of {count:,} pushed messages", sizes[-1:], "MB")
-    yield Target(f"Store of {MESSAGES:,} pushed messages", sizes[0], "MB", at_most=2)
-    yield Target("Size for ten times the messages", sizes[1] / sizes[0], at_most=10.5)
+        size = sum(each.stat().st_size for each in folder.glob(f"{path.name}*")) / 1e6
+        yield Figure(f"Store of {count:,} pushed messages", [size], "MB")
 
 
 def measure(folder):
-    for topic in (replay, appends, latest, growth):
-        yield from topic(folder)
+    yield from replay(folder)
+    yield from appends(folder)

@@ -1,4 +1,12 @@
-"""How soon a stall or a cancel crosses between processes, and what waiting runs cost an idle worker."""
+"""How soon a stall or a cancel crosses between processes, and what waiting runs cost an idle worker.
+
+One process runs a step that never reports progress. Another follows it with `watch()`. A stall is timed from the
+deadline until the watcher has the update. The watcher then cancels the run, which is timed from the call of `cancel()`
+until the step's body is interrupted.
+
+The idle worker has default options, and its runs wait for an approval. Its memory is the peak of the whole process,
+Python included. It then has to finish one of those runs.
+"""
 
 import asyncio
 import contextlib
@@ -6,26 +14,11 @@ import random
 import time
 
 import surefoot
-from benchmarks import isolated, stores
-from benchmarks.apart import apart, peak_megabytes, process
-from benchmarks.figures import Figure, Target
+from benchmarks import stores
+from benchmarks.apart import peak_megabytes
 
-ROUNDS, DEADLINE = 15, 0.5
+DEADLINE = 0.5
 WAITING_RUNS, IDLE_SPELLS, IDLE_SECONDS = 10_000, 3, 5
-
-TITLE = "Supervision"
-METHOD = f"""
-One process runs a step that never reports progress, with a deadline of {DEADLINE} s. Another follows it with `watch()`.
-A stall is timed from the deadline until the watcher has the update. The watcher then cancels the run, which is timed
-from the call of `cancel()` until the step's body is interrupted. The targets take the slowest of {ROUNDS} rounds.
-
-The idle worker has default options and a store of {WAITING_RUNS:,} runs that wait for an approval. Its CPU time is
-taken over spells of {IDLE_SECONDS} s. Its memory is the peak of the whole process, Python included. It then has to
-finish one of those runs.
-
-A step that does nothing is called {isolated.CALLS} times in one run with `isolate=True`, and as often without, in
-turns. The figure is the difference, once the subprocess is warm.
-"""
 
 
 def hang(store, id):
@@ -79,25 +72,3 @@ def idle_worker(store):
         handle.signal(handle.pending()[0].id, True)
         handle.result(timeout=30)
     return shares, peak
-
-
-def measure(folder):
-    store = folder / "stalls.db"
-    with contextlib.closing(surefoot.App(store)) as app, process() as owner:
-        delays = [stall_and_cancel(app, owner, store, f"run-{number:02}") for number in range(ROUNDS)]
-    names = ["A stall, seen from another process", "A cancel, sent from another process"]
-    for name, samples in zip(names, zip(*delays, strict=True), strict=True):
-        yield Figure(name, list(samples), "ms")
-        yield Target(name, max(samples), "ms", at_most=250)
-
-    added = Figure("What a warm isolated call adds", apart(isolated.added_milliseconds, folder / "isolated.db"), "ms")
-    yield added
-    yield Target(added.name, added.median, added.unit, at_most=10)
-
-    stores.build(folder / "waiting.db", WAITING_RUNS, {"waiting": 1})
-    shares, peak = apart(idle_worker, folder / "waiting.db")
-    cpu = Figure(f"An idle worker with {WAITING_RUNS:,} waiting runs: CPU", shares, "% of a core")
-    memory = Figure(f"An idle worker with {WAITING_RUNS:,} waiting runs: memory", [peak], "MB")
-    yield from (cpu, memory)
-    yield Target(cpu.name, cpu.median, cpu.unit, at_most=2)
-    yield Target(memory.name, memory.median, memory.unit, at_most=150)

@@ -5,6 +5,7 @@ import sqlite3
 
 from dbos import DBOS, SetWorkflowID
 
+from benchmarks import model
 from benchmarks.workload import require_full_sync, work
 
 
@@ -30,6 +31,19 @@ async def agent_async(run: str, steps: int) -> None:
         await call_async(run, number)
 
 
+@DBOS.step()
+async def ask(run: str, messages: list[dict]) -> dict:
+    return await model.complete(run, messages)
+
+
+@DBOS.workflow()
+async def chat(run: str, turns: int) -> None:
+    messages = []
+    for turn in range(turns):
+        messages.append(model.tool_result(turn))
+        messages.append(await ask(run, messages))
+
+
 class Contender:
     def __init__(self, address):
         is_file = "://" not in address
@@ -47,6 +61,10 @@ class Contender:
     async def run_async(self, id, steps):
         with SetWorkflowID(id):
             await agent_async(id, steps)
+
+    async def converse(self, id, turns):
+        with SetWorkflowID(id):
+            await chat(id, turns)
 
     def close(self):
         DBOS.destroy()

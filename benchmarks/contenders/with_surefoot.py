@@ -1,6 +1,7 @@
 """Surefoot with its default options, supervision among them."""
 
 import surefoot
+from benchmarks import model
 from benchmarks.workload import work
 
 
@@ -46,3 +47,38 @@ class Contender:
 
 class Effects(Contender):
     kind = "effect"
+
+
+class Agents:
+    """Each token is emitted, and so is stored for whoever watches the run from any process."""
+
+    def __init__(self, address):
+        app = self.app = surefoot.App(address)
+        ask = app.step(name="ask")(self.ask)
+
+        @app.workflow
+        async def chat(run: str, turns: int) -> None:
+            messages = []
+            for turn in range(turns):
+                messages.append(model.tool_result(turn))
+                messages.append(await ask(run, messages))
+
+        self.chat = chat
+
+    @staticmethod
+    async def ask(run: str, messages: list[dict]) -> dict:
+        tokens = []
+        async for token in model.stream(run, messages):
+            surefoot.emit(token)
+            tokens.append(token)
+        return model.reply(tokens)
+
+    async def converse(self, id, turns):
+        await self.chat.run(id, id, turns)
+
+    def close(self):
+        self.app.close()
+
+
+class SilentAgents(Agents):
+    ask = staticmethod(model.complete)

@@ -70,6 +70,10 @@ class _Server:
         self.stop()
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def url(self, schema=None, **login):
         return url_at(self.port, schema, **login)
 
