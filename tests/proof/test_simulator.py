@@ -2,18 +2,24 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
+import sqlalchemy
 from msgspec import structs
 
-from surefoot.core import admission, budgets, commands, events, generations, moves, repeats
+import surefoot
+from surefoot.core import admission, alerts, budgets, commands, events, generations, moves, repeats
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.messages import Append
 from surefoot.core.open_calls import OpenCalls
 from surefoot.core.run import wait_id
 from surefoot.engine import holds
-from surefoot.proof.simulator import Rule, agent, plans, simulate
+from surefoot.integrations.sqlalchemy import transaction
+from surefoot.proof.simulator import Rule, agent, healing, plans, simulate
+from surefoot.proof.simulator import alerts as simulator_alerts
+from surefoot.proof.simulator.provider import Provider
 from surefoot.store import committer
 from surefoot.store.limit_tables import LimitTables
 from surefoot.store.sql import SqlSession
@@ -27,7 +33,7 @@ def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
         counts += outcome.counts
     faults = {"crash", "pause", "clock jump", "outage", "rolled-back commit", "commit stored but reported as failed"}
     work = {"effect", "step", "lookup", "run.settled", "run.retried", "run.detached", "run.called", "run.woke"}
-    work |= {"run.continued", "timed out", "tick"}
+    work |= {"run.continued", "timed out", "tick", "row", "unknown alert", "waiting alert"}
     work |= {"run.queued", "run.invited", "run.admitted", "run.rechecked"}
     rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
     assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
@@ -49,6 +55,99 @@ def test_budgets_and_repeats_hold_through_every_kind_of_fault():
 def test_a_run_that_is_never_held_or_charged_is_found(monkeypatch, module, name, rule):
     monkeypatch.setattr(module, name, lambda *given: [])
     assert any(each.rule is rule for seed in range(700, 760) for each in simulate(seed).violations)
+
+
+def only(monkeypatch, *kinds):
+    """Plans made of few kinds find a fault in a few seeds, where the usual mix can take a hundred."""
+    for name in ("_SIMPLE", "_SIMPLE_IN_ASYNC"):
+        monkeypatch.setattr(plans, name, kinds)
+
+
+def alerts_lost_with_a_takeover(monkeypatch):
+    raised = alerts.raised
+    monkeypatch.setattr(alerts, "raised", lambda run, *rest: raised(run, *rest) if run.fence < 2 else [])
+
+
+def an_alert_for_every_recheck(monkeypatch):
+    monkeypatch.setattr(alerts.Alert, "run_id", lambda self, handler: f"{handler}@{self.run}/{self.kind}/{self.time}")
+    unknown = alerts._unknown
+    monkeypatch.setattr(alerts, "_unknown", lambda run, first, is_new: unknown(run, 0, True))
+
+
+def handlers_alert_too(monkeypatch):
+    raised = alerts.raised
+
+    def unmarked(run, *rest):
+        return raised(structs.replace(run, start=structs.replace(run.start, labels={})), *rest)
+
+    monkeypatch.setattr(alerts, "raised", unmarked)
+
+
+def never_checked_again(monkeypatch):
+    monkeypatch.setattr(moves, "next_check", lambda run, call, policy, now: None)
+
+
+def heal_ignored(monkeypatch):
+    monkeypatch.setattr(moves, "_may_heal", lambda run, call, policy: call.recheck == "person")
+
+
+def everything_heals(monkeypatch):
+    may_heal, next_check = moves._may_heal, moves.next_check
+    monkeypatch.setattr(moves, "_may_heal", lambda run, call, policy: may_heal(run, call, replace(policy, heal=True)))
+    monkeypatch.setattr(
+        moves, "next_check", lambda run, call, policy, now: next_check(run, call, replace(policy, heal=True), now)
+    )
+
+
+def the_key_committed_after_the_row(monkeypatch):
+    async def commit(self, name, key):
+        row = self._write_row(name)
+        self._world.running.point("between the row and the key of an effect")
+        await self._travel()
+        if self._model.is_heard:
+            self._rows[key] = row
+        else:
+            raise ConnectionError
+
+    monkeypatch.setattr(Provider, "_commit", commit)
+
+
+def a_transaction_taken_for_any_effect(monkeypatch):
+    monkeypatch.setattr(moves, "_settle", lambda run, call, policy, now: moves.Move.PARK)
+
+
+ALERTING = [seed for seed in range(300) if simulator_alerts.is_on(seed)]
+OUTAGES = [seed for seed in range(600) if healing.has_outage(seed)]
+
+
+@pytest.mark.parametrize(
+    ("plant", "rule", "seeds", "kinds"),
+    [
+        (alerts_lost_with_a_takeover, Rule.ALERTED, ALERTING, ("approval", "plain")),
+        (an_alert_for_every_recheck, Rule.ALERTED, ALERTING, ("plain",)),
+        (handlers_alert_too, Rule.ALERTED, ALERTING, ("plain",)),
+        (never_checked_again, Rule.HEALS, OUTAGES, ("keyed",)),
+        (heal_ignored, Rule.HEALS, OUTAGES, ("keyed",)),
+        (everything_heals, Rule.HEAL_ASKED, OUTAGES, ("keyed",)),
+        (the_key_committed_after_the_row, Rule.TRANSACTED, range(100), ("transacted",)),
+        (a_transaction_taken_for_any_effect, Rule.TRANSACTED, range(100), ("transacted",)),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_a_planted_fault_in_alerts_healing_or_transactions_is_caught(monkeypatch, plant, rule, seeds, kinds):
+    only(monkeypatch, *kinds)
+    with monkeypatch.context() as planted:
+        plant(planted)
+        caught = next(found for found in map(simulate, seeds) if any(each.rule is rule for each in found.violations))
+    assert not simulate(caught.seed).violations
+
+
+def test_the_simulated_transaction_has_the_options_of_the_real_one():
+    app = surefoot.App()
+    transaction(app, sqlalchemy.create_engine("sqlite://"), name="real")(lambda session: None)
+    simulated = app.effect(name="simulated", **healing.TRANSACTION)(lambda: None)
+    simulated.lookup(**healing.TRANSACTION_LOOKUP)(lambda: None)
+    assert app._registry["simulated"].policy == app._registry["real"].policy
 
 
 def test_a_seed_repeats_exactly_in_another_process():

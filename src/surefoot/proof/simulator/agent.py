@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import surefoot
 from surefoot.core import events
-from surefoot.proof.simulator import runaway
+from surefoot.proof.simulator import alerts, healing, runaway
 from surefoot.proof.simulator.model import Model, Rule
 from surefoot.proof.simulator.plans import EFFECTS, Instruction
 from surefoot.proof.simulator.provider import Declined, Provider, retry_if
@@ -38,8 +38,9 @@ _RETRIED = {"retries": 1, "backoff": 0.05, "retry_if": retry_if}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "step": _RETRIED | {"deadline": 0.5, "grace": 0.2, "on_stall": "retry"},
     "plain": _RETRIED | {"deadline": 0.5},
-    "keyed": _RETRIED | {"timeout": 1.5, "dedupe_window": WINDOW, "declined": (Declined,)},
+    "keyed": _RETRIED | {"timeout": 1.5, "declined": (Declined,)},
     "looked_up": _RETRIED | {"retries": 0, "deadline": 1, "grace": 0.2, "on_stall": "retry"},
+    "transacted": _RETRIED | healing.TRANSACTION,
     "by_name": _RETRIED | {"deadline": 0.5, "match": "name"},
     "follow": {"raises": (Declined,)},
     "hurried": {"raises": (Declined,), "timeout": 1.5},
@@ -96,6 +97,15 @@ class Agent:
             with contextlib.suppress(*FAILURES):
                 self.functions["keyed", True](f"tick {at.second}")
 
+    def handle_alerts(self) -> None:
+        """Its own effect can fail or be unknown, which must start no handler."""
+
+        async def page(update: surefoot.Update) -> None:
+            if update.kind in ("unknown", "failed"):
+                await self.functions["plain", False](surefoot.current().run_id)
+
+        self.app.on(*alerts.KINDS)(self.app.workflow(name=alerts.HANDLER)(page))
+
     def _register(self, provider: Provider, is_def: bool) -> None:
         async def think(name: str) -> str:
             return await provider.think(name)
@@ -107,22 +117,29 @@ class Agent:
             return await provider.send(name)
 
         async def send_with_key(name: str) -> str:
-            return await provider.send(name, WINDOW)
+            return await provider.send(name, window)
 
         async def find(name: str) -> str | None:
             return await provider.find(name)
+
+        async def transact(name: str) -> str:
+            return await provider.transact(name)
+
+        async def find_row(name: str) -> str:
+            return await provider.find_row(name)
 
         async def follow(plan: list[Instruction], path: str = "", digest: str = "0") -> str:
             interpreter = _Interpreter(self, Caller(is_blocking=is_def), digest)
             return await interpreter.follow(plan, path or surefoot.current().run_id)
 
-        app = self.app
+        app, window = self.app, healing.LONG_WINDOW if self.model.has_outage else WINDOW
         form: Callable[[Any], Any] = _as_def if is_def else lambda function: function
         bodies: dict[str, tuple[Any, Any]] = {
             "step": (app.step, think),
             "plain": (app.effect, send),
             "keyed": (app.effect, send_with_key),
             "looked_up": (app.effect, send),
+            "transacted": (app.effect, transact),
             "by_name": (app.step, think_by_name),
             "follow": (app.workflow, follow),
             "hurried": (app.workflow, follow),
@@ -132,9 +149,11 @@ class Agent:
             heals = {"heal": is_def} if kind in EFFECTS else {}
             guards = runaway.OPTIONS if body is follow and self.model.has_budgets else {}
             limit = self.model.bounds.options(app, body is follow) if self.model.bounds else {}
-            options = _OPTIONS[kind] | heals | guards | limit
+            keys = {"dedupe_window": window} if kind == "keyed" else {}
+            options = heals | _OPTIONS[kind] | keys | guards | limit
             self.functions[kind, is_def] = decorator(name=name, **options)(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
+        self.functions["transacted", is_def].lookup(**healing.TRANSACTION_LOOKUP)(form(find_row))
 
 
 class _Interpreter:
@@ -170,7 +189,7 @@ class _Interpreter:
                 model.was_given(name, result := await use(functions["by_name", is_def], "__call__", name, agent.prompt))
             case "step":
                 model.was_given(name, result := await use(functions[kind, is_def], "__call__", name))
-            case "plain" | "keyed" | "looked_up":
+            case "plain" | "keyed" | "looked_up" | "transacted":
                 model.was_given_receipt(name, result := await use(functions[kind, is_def], "__call__", name))
             case "once":
                 effect = functions[EFFECTS[zlib.crc32(name.encode()) % len(EFFECTS)], is_def]

@@ -16,6 +16,7 @@ from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 _TALLY = chain.Key("default", "stream", TALLY)
+_LAST_FAULT_ENDS = 3.0  # the longest that a pause or a slow request lasts into the calm
 _AFTER_A_RECHECK = 15.0  # the first comes sooner than this, and a lookup is asked for ever
 
 
@@ -27,6 +28,10 @@ def restless(reader: Reader, may_park: bool) -> list[Head]:
 
 def has_failed_run(reader: Reader) -> bool:
     return bool(reader.search(Query(space="run", statuses=[Status.FAILED], limit=1)))
+
+
+def has_alerts(reader: Reader) -> bool:
+    return any(row.alerts for row in reader.alerts().handlers())
 
 
 def _is_at_rest(head: Head, may_park: bool) -> bool:
@@ -57,12 +62,18 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
             model.counts["timed out"] += 1
             is_timely = run.cancelled_at is not None and run.cancelled_at >= run.times_out
             model.require(is_timely or model.counts["clock jump"], Rule.TIMES_OUT, f"{name} was cancelled early")
+        if rebuilt.status == Status.UNKNOWN and not run.blocked:
+            _audit_healing(name, rebuilt.due is not None, model)
         places = reader.limits().rows_of(run.ref)
         model.require(permits.are_stored(permits.all_rows(run), places), Rule.LISTED, f"{name} has the rows {places}")
         if name in model.handed:
             result = codec.decode(run.end.value) if run.end and not run.end.failure else None
             model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")
     _audit_schedule(reader, model)
+    if model.alerts:
+        model.counts.update(f"{kind} alert" for kind, _, _ in model.alerts.heard.elements())
+        for fault in model.alerts.faults():
+            model.require(False, Rule.ALERTED, fault)
     for name in runaway.miscounted(model.histories):
         model.require(False, Rule.BUDGET, f"{name} was not charged what its descendants spent")
     tally = reader.heads([_TALLY]).get(_TALLY)
@@ -73,6 +84,13 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
         # A retry of a parent goes to the child that blocks it.
         is_kept = stored[name, kind] or (kind is events.Retried and stored[name, events.Nudged])
         model.require(is_kept, Rule.NOTHING_LOST, f"{name} has no {kind.__name__}, though one was acknowledged")
+
+
+def _audit_healing(run: str, has_next_check: bool, model: Model) -> None:
+    doubts = model.doubts[run]
+    has_met_calm = (doubts.rechecked_at or 0) > model.calm_since + _LAST_FAULT_ENDS
+    for fault in doubts.unhealed(has_next_check, has_met_calm, model.has_outage and not model.counts["clock jump"]):
+        model.require(False, Rule.HEALS, f"in {run}, {fault}")
 
 
 def _audit_schedule(reader: Reader, model: Model) -> None:

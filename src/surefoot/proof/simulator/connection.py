@@ -1,9 +1,12 @@
 """A simulated process's way to the real store. It fails on demand, and shows the model every commit."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from surefoot.core.chain import Key
 from surefoot.core.errors import StoreError
+from surefoot.core.listing import Summary
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.world import Process
 from surefoot.store.contract import Append, Reader, Store, Writer
@@ -27,15 +30,18 @@ class Connection:
 
     def write(self, work: Callable[[Writer], T]) -> T:
         stored: list[Append] = []
+        listed: list[tuple[str, Summary]] = []
 
         def transact(writer: Writer) -> T:
-            result = work(cast(Writer, _Watched(writer, stored)))
+            result = work(cast(Writer, _Watched(writer, stored, listed)))
             self._pass("rolled-back commit")
             return result
 
         self._pass("refused write")
         result = self._store.write(transact)
-        self._model.committed(stored)
+        is_awaited = self._model.alerts is not None and self._model.alerts.registered_at == math.inf
+        has_handler = is_awaited and bool(self._store.read(lambda reader: reader.alerts().handlers()))
+        self._model.committed(stored, listed, has_handler)
         self._pass("commit stored but reported as failed")
         return result
 
@@ -57,9 +63,10 @@ class Connection:
 
 
 class _Watched:
-    def __init__(self, writer: Writer, stored: list[Append]) -> None:
+    def __init__(self, writer: Writer, stored: list[Append], listed: list[tuple[str, Summary]]) -> None:
         self._writer = writer
         self._stored = stored
+        self._listed = listed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._writer, name)
@@ -68,3 +75,7 @@ class _Watched:
         outcomes = self._writer.append(appends)
         self._stored += [append for append, is_stored in zip(appends, outcomes, strict=True) if is_stored]
         return outcomes
+
+    def summarize(self, key: Key, summary: Summary, lease: float | None = None) -> None:
+        self._writer.summarize(key, summary, lease)
+        self._listed.append((key.name, summary))

@@ -9,6 +9,7 @@ from surefoot.core import events
 from surefoot.core.events import Event
 
 _PER = 1.0
+_UNLIMITED = ("ticked", "page")
 _ATTEMPT_ENDS = (events.Returned, events.Raised, events.GaveUp)
 _OWNERSHIP_ENDS = (events.OwnerLost, events.Released, events.Finished, events.Continued)
 
@@ -42,7 +43,7 @@ class Usage:
     def excess(self, run: str, event: Event, has_clock_jumped: bool) -> str:
         """Which limit this event shows to be exceeded, if any."""
         bounds = self._bounds
-        if isinstance(event, events.Started) and not (event.once or event.parent or event.workflow == "ticked"):
+        if isinstance(event, events.Started) and not (event.once or event.parent or event.workflow in _UNLIMITED):
             self._roots.add(run)
         if isinstance(event, events.Claimed) and run in self._roots:
             self._runs.add(run)

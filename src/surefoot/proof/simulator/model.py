@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from surefoot.core import chain, events
 from surefoot.core.events import Event
-from surefoot.proof.simulator import runaway
+from surefoot.core.listing import Summary
+from surefoot.proof.simulator import healing, runaway
+from surefoot.proof.simulator.alerts import Alerts, Stored
 from surefoot.proof.simulator.limits import Bounds, Usage
 from surefoot.proof.simulator.world import World, process_of
 from surefoot.store.contract import Append
@@ -46,6 +48,10 @@ class Rule(enum.StrEnum):
     APPROVED = "an approval gets only an answer that was given to that request"
     BUDGET = "no call starts beyond a budget, and all that is spent is charged once"
     HELD = "a call that keeps giving the same result is not made again without an approval"
+    ALERTED = "each trouble since a handler was registered starts it once, and nothing else does"
+    HEALS = "a parked effect is checked again, and with `heal` is settled once its provider is back"
+    HEAL_ASKED = "without `heal`, a worker's recheck sends nothing"
+    TRANSACTED = "a transaction writes its row once, and is never parked"
     LIMITED = "no limit is exceeded"
     REPLAYS = "unchanged code fits its history"
     ENDS = "every run ends or parks once faults stop"
@@ -121,6 +127,10 @@ class Model:
         self.acknowledged: list[tuple[str, type[Event]]] = []  # what a caller was told had been stored, by run
         self.tallied: set[str] = set()  # the state writes that workflows were told of
         self.answers: defaultdict[str, set[bool]] = defaultdict(set)  # that were sent, by request
+        self.alerts: Alerts | None = None
+        self.doubts: defaultdict[str, healing.Doubts] = defaultdict(lambda: healing.Doubts(FINAL))
+        self.has_outage = False
+        self.calm_since = math.inf
         self.bounds: Bounds | None = None
         self._usage: Usage | None = None
         self._world = world
@@ -146,7 +156,8 @@ class Model:
             self.violations.append(Violation(rule, detail, self._world.time))
             self.note("VIOLATION", detail)
 
-    def committed(self, appends: Sequence[Append]) -> None:
+    def committed(self, appends: Sequence[Append], listed: Sequence[tuple[str, Summary]], has_handler: bool) -> None:
+        stored: list[Stored] = []
         for append in appends:
             for revision, body, _ in append.records if append.kind == "run" else ():
                 envelope = chain.decode_envelope(body)
@@ -157,6 +168,13 @@ class Model:
                 holds = is_early is None or (is_early < math.inf and self.counts["clock jump"])
                 self.require(holds, Rule.RETRY_OBEYED, f"{append.key.name} @{revision} is {is_early} s early")
                 self._stored(append.key.name, event)
+                stored.append((append.key.name, event, envelope.time))
+        for run, summary in listed:
+            is_parked = any(name == run and isinstance(event, events.Parked) for name, event, _ in stored)
+            if is_parked and summary.status == "unknown" and healing.is_transaction(summary.reason.partition(" ")[0]):
+                self.require(False, Rule.TRANSACTED, f"{run} was parked: {summary.reason}")
+        if self.alerts:
+            self.alerts.committed(stored, listed, self._world.wall() if has_handler else None)
 
     def _stored(self, run: str, event: Event) -> None:
         history, owner = self.histories[run], self._owners.get(run)
@@ -178,6 +196,10 @@ class Model:
         if isinstance(event, events.Continued):
             lost = _untaken_signals(history) - {each.revision for each in event.signals}
             self.require(not lost, Rule.SIGNAL_KEPT, f"{run} left the signals of revisions {sorted(lost)} behind")
+        if self.doubts[run].sends_unasked(event, self._world.time):
+            self.require(False, Rule.HEAL_ASKED, f"{run} sent an effect again that nobody had asked for")
+        elif isinstance(event, events.Intent) and event.attempt > 1 and self.doubts[run].rechecked_at is not None:
+            self.counts["healing"] += 1
         if self._usage and (excess := self._usage.excess(run, event, self.counts["clock jump"] > 0)):
             self.require(False, Rule.LIMITED, excess)
         history.append(event)

@@ -7,7 +7,7 @@ from typing import Any
 
 import surefoot
 from surefoot.core import events
-from surefoot.proof.simulator import runaway
+from surefoot.proof.simulator import healing, runaway
 from surefoot.proof.simulator.agent import APPROVAL, FAILURES, SIGNAL, Agent, Caller, finish
 from surefoot.proof.simulator.model import Model
 from surefoot.proof.simulator.plans import Instruction
@@ -55,7 +55,7 @@ class Operator:
         self._model = model
         self._numbers = itertools.count(1)
         self._repeats: list[tuple[str, str, object, str | None]] = []
-        self.resolves = world.chance(0.85)  # otherwise unknown effects stay parked
+        self.resolves = world.chance(0.9) and not model.has_outage  # otherwise unknown effects stay parked
         self.is_meddling = True  # also cancels runs, and retries those that failed
 
     async def make_rounds(self, agent: Agent) -> None:
@@ -98,9 +98,14 @@ class Operator:
                 await self._deliver(run, world.random.choice((pending.id, SIGNAL)), number, str(number))
                 if self._signals_early and self.is_meddling:  # for a later wait, perhaps in a later generation
                     await self._deliver(run, SIGNAL, early := next(self._numbers), str(early))
-            elif pending.run_id == run.id and pending.kind == "effect" and self.resolves:
+            elif pending.run_id == run.id and pending.kind == "effect" and self._settles(pending):
                 await self._resolve(run, pending)
                 model.was_told(run.id, events.Settled)
+
+    def _settles(self, pending: surefoot.Pending) -> bool:
+        """A transaction needs a person only if its run was blocked for crashing too often."""
+        was_blocked = any(isinstance(each, events.Blocked) for each in self._model.histories[pending.run_id])
+        return self.resolves and (was_blocked or not healing.is_transaction(pending.name))
 
     async def _deliver(self, run: surefoot.Handle[Any], name: str, value: object, id: str | None = None) -> None:
         """As a webhook would: some messages come again later."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-EFFECTS = ("plain", "keyed", "looked_up")
+EFFECTS = ("plain", "keyed", "looked_up", "transacted")
 _AWAITED = (*EFFECTS, "step", "once", "wait", "approval")
 _SIMPLE = (*_AWAITED, *EFFECTS, "step", "step", "sleep", "now", "add")
 _SIMPLE_IN_ASYNC = (*_SIMPLE, "nap", "random_nap", "thread", "thread")

@@ -1,9 +1,10 @@
 """The model and the payment service that the simulated program calls."""
 
+import math
 from collections.abc import Callable
 
 import surefoot
-from surefoot.proof.simulator.model import FINAL, PAUSE, SLOW_DOWN, Model
+from surefoot.proof.simulator.model import FINAL, PAUSE, SLOW_DOWN, Model, Rule
 from surefoot.proof.simulator.world import World
 
 _DECLINE = "declined"
@@ -26,6 +27,7 @@ class Provider:
         self._is_unreliable = is_unreliable
         self.busy_until = 0.0
         self._keys: dict[str, tuple[float, str]] = {}
+        self._rows: dict[str, str] = {}
 
     async def think(self, name: str) -> str:
         if self._model.is_heard:
@@ -52,7 +54,7 @@ class Provider:
             operation.refused.add(current.attempt)
             raise surefoot.NotApplied(f"The provider is busy. {self._advice()}")
         await self._travel()
-        if self._misbehaves(0.1):
+        if self._misbehaves(0.1) or (window and model.has_outage and self._world.time < model.calm_since):
             raise ConnectionError("The request was lost.")
         since, receipt = self._keys.get(current.key, (0.0, ""))
         if not (window and receipt and self._world.time - since < window):
@@ -80,6 +82,42 @@ class Provider:
             return operation.receipts[0]
         operation.cleared.append(surefoot.current().attempt)
         raise surefoot.NotApplied("There is no such request.")
+
+    async def transact(self, name: str) -> str:
+        """The user's own database, where a row commits together with its key and its result."""
+        model, current = self._model, surefoot.current()
+        if not model.is_heard:
+            return ""
+        model.effect_began(name, current.attempt, current.key, math.inf)
+        if current.attempt == 1:
+            model.call_began(current.run_id)
+        await self._travel()
+        if current.key not in self._rows:
+            if self._misbehaves(0.15) or not model.is_heard:  # a kill before the commit writes nothing
+                model.operations[name].refused.update([current.attempt] if model.is_heard else [])
+                raise surefoot.NotApplied("The transaction was rolled back.")
+            await self._commit(name, current.key)
+        await self._travel()
+        if self._misbehaves(0.1):
+            raise ConnectionError("The commit was not confirmed.")
+        return self._rows[current.key]
+
+    async def _commit(self, name: str, key: str) -> None:
+        self._rows[key] = self._write_row(name)
+
+    def _write_row(self, name: str) -> str:
+        rows = self._model.operations[name].receipts
+        self._model.require(not rows, Rule.TRANSACTED, f"{name} wrote a second row")
+        self._model.note("row", name)
+        rows.append(f"row for {name}")
+        return rows[0]
+
+    async def find_row(self, name: str) -> str:
+        await self._travel()
+        if (row := self._rows.get(surefoot.current().key)) is None:
+            self._model.operations[name].cleared.append(surefoot.current().attempt)
+            raise surefoot.NotApplied
+        return row
 
     async def _travel(self) -> None:
         if self._world.chance(0.7):

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot.engine.system import log
-from surefoot.proof.simulator import audit, limits, people, runaway
+from surefoot.proof.simulator import alerts, audit, healing, limits, people, runaway
 from surefoot.proof.simulator.agent import Agent
 from surefoot.proof.simulator.connection import Connection
 from surefoot.proof.simulator.faults import Faults
@@ -52,11 +52,14 @@ class _Simulation:
         world = self._world = World(seed)
         self._store = SqliteStore(path, clock=world.wall)
         self._model = Model(world, runaway.is_on(seed))
+        self._model.has_outage = healing.has_outage(seed)
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
         self._operator = people.Operator(world, self._model, seed)
         if self._operator.resolves:  # otherwise a parked run would rightly hold up the others for ever
             self._model.limit(limits.bounds_of(seed))
+        self._model.alerts = alerts.Alerts() if alerts.is_on(seed) else None
+        self._has_handler = False
         self._agents: dict[Process, Agent] = {}
         self._operators_process: Process | None = None
         self._calls: list[tuple[str, Instruction]] = []
@@ -73,6 +76,7 @@ class _Simulation:
                 world.run_until(min(world.time + 0.25, self._storm))
             self._faults.is_storming = self._operator.is_meddling = False
             model.note("calm")
+            model.calm_since = world.time
             world.run_until(world.time + 0.25)
             may_park = not self._operator.resolves
             while world.time < _TIME_TO_REST and not (model.violations or world.errors or self._is_quiet(may_park)):
@@ -104,7 +108,7 @@ class _Simulation:
         is_paused = any(each.is_alive and each.paused_until > world.time - 0.1 for each in world.processes.values())
         if is_paused or world.time < self._provider.busy_until + 0.1 or world.time < self._last_call + 0.2:
             return False
-        return not self._store.read(lambda reader: audit.restless(reader, may_park))
+        return not self._store.read(lambda reader: audit.restless(reader, may_park) or audit.has_alerts(reader))
 
     def _begin(self) -> None:
         chance, calls = self._world.random, []
@@ -119,11 +123,20 @@ class _Simulation:
         for at, id, job in sorted(calls, key=lambda call: call[0]):
             self._calls.append((id, job))
             self._world.schedule(at, self._call_next)
+        if self._model.alerts:
+            self._world.schedule(chance.choice((0, 0, chance.uniform(0, self._storm / 2))), self._add_handler)
+
+    def _add_handler(self) -> None:
+        self._has_handler = True
+        for agent in self._agents.values():
+            agent.handle_alerts()
 
     def _boot(self) -> None:
         world = self._world
         process = Process(world, lambda own: Connection(self._store, own, self._model, self._faults.store_fails))
         agent = self._agents[process] = Agent(self._provider, self._model, world, has_schedule=self._seed % 4 == 3)
+        if self._has_handler:
+            agent.handle_alerts()
         self._model.note("boot", process.name)
         shift = world.random.uniform(0, self._storm) if world.chance(0.3) else _TIME_TO_REST
         process.start(lambda: people.work(agent, world, shift))
