@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from surefoot.api import describe, handle, typed
+from surefoot.api import counts, describe, handle, typed
 from surefoot.api.functions import decorate, definition_of
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
@@ -336,6 +336,10 @@ class App:
         """The tenant's runs: first those that need a person, then the newest."""
         return block(_runs(self._place(), status, prefix, labels, workflow))
 
+    def counts(self, *, all_tenants: bool = False) -> dict[str, dict[str, Any]]:
+        """`"runs"` has their number by status. `"oldest"` has the age in seconds for "unknown" and "queued", or 0."""
+        return block(counts.read(self._place(), all_tenants))
+
     def worker(self, *, concurrency: int = 16, drain: Duration = 30) -> Worker:
         """A worker to use in `with` or `async with`. On leaving, effects in flight get `drain` seconds to finish."""
         return Worker(
@@ -415,6 +419,9 @@ class AsyncApp:
         self, *, status: Statuses = None, prefix: str | None = None, labels: Labels = None, workflow: str | None = None
     ) -> list[Handle[Any]]:
         return await drive(_runs(self._app._place(), status, prefix, labels, workflow))
+
+    async def counts(self, *, all_tenants: bool = False) -> dict[str, dict[str, Any]]:
+        return await drive(counts.read(self._app._place(), all_tenants))
 
     async def streams(self, *, prefix: str | None = None) -> list[str]:
         return await drive(named.names(self._app._place(), prefix))

@@ -1,10 +1,11 @@
-"""OpenTelemetry spans and counters, as an observer: `App(observers=[OpenTelemetry()])`.
+"""OpenTelemetry spans and counters, as an observer: `App(observers=[OpenTelemetry()])`. And `gauges(app)`.
 
 Observers hear only what this process has committed, so a replay, which commits nothing, adds no span. A run is
 started with the context of its caller's span, which is stored with it, so that every process adds to the same trace.
 """
 
 import contextlib
+import functools
 import re
 import threading
 from typing import Any
@@ -20,12 +21,16 @@ from opentelemetry import metrics, trace  # noqa: E402
 from opentelemetry.context import Context  # noqa: E402
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator  # noqa: E402
 
-__all__ = ["OpenTelemetry"]
+__all__ = ["OpenTelemetry", "gauges"]
 
 _COUNTED = {
     "stalled": ("{attempt}", "Attempts that passed their deadline without progress"),
     "unknown": ("{run}", "Runs parked because an effect may or may not have happened"),
     "blocked": ("{run}", "Runs stopped because their history does not fit the code"),
+}
+_GAUGED = {
+    "runs": ("{run}", "Runs in the store, by status"),
+    "oldest": ("s", "The age of the oldest unknown effect, and of the oldest run that waits for a worker"),
 }
 _ENDS_ATTEMPT = ("result", "error", "gave_up")
 _TROUBLE = {Status.UNKNOWN: "surefoot.OutcomeUnknown", Status.BLOCKED: "surefoot.Blocked"}
@@ -139,6 +144,22 @@ class OpenTelemetry:
         if update.kind != "result":
             _fail(span, _error_type(update) if update.kind == "error" else "surefoot.gave_up", update.message)
         span.end(_nanoseconds(update.time))
+
+
+def gauges(app: surefoot.App, *, meter_provider: metrics.MeterProvider | None = None) -> None:
+    """Report the whole store's runs at each collection. Call it in one process, since all would say the same."""
+    if not isinstance(app, surefoot.App):
+        raise surefoot.Invalid(f"gauges takes the app whose store it reads, but was given {app!r}.")
+    unreported: dict[str, dict[str, Any]] = {}
+
+    def observe(part: str, options: metrics.CallbackOptions) -> list[metrics.Observation]:
+        if part not in unreported:  # one read serves both gauges of a collection
+            unreported.update(app.counts(all_tenants=True))
+        return [metrics.Observation(value, {"surefoot.status": each}) for each, value in unreported.pop(part).items()]
+
+    meter = metrics.get_meter("surefoot", meter_provider=meter_provider)
+    for part, about in _GAUGED.items():
+        meter.create_observable_gauge(f"surefoot.{part}", [functools.partial(observe, part)], *about)
 
 
 def _finish(span: trace.Span, update: Update) -> None:
