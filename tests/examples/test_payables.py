@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import surefoot
 from tests.desk.conftest import QUIET
+from tests.support.answers import Answers
 from tests.support.programs import PATIENCE, eventually
 from tests.support.tools import HOST, find_program, free_port
 
@@ -248,3 +249,24 @@ def test_the_nightly_batch_starts_one_run_for_an_invoice_however_many_nights_it_
             assert (run.result(PATIENCE), amounts(mocks)) == (PAID, [125_000])
         [registered, *_] = batch.app.stream("surefoot.schedule/nightly").events()
     assert registered.data["schedule"]["cron"] == "0 2 * * *"
+
+
+def test_an_approval_is_posted_to_the_chat_as_text_with_a_link_to_the_desk(monkeypatch):
+    program, id = importlib.import_module("alerts"), "<!channel> a&b|#1"
+    with closing(program.app), Answers() as chat:
+        chat.script = [(503, {}, {}), (200, {}, {})]
+        monkeypatch.setenv("CHAT_WEBHOOK", f"{chat.url}/hooks/s3cret")
+        with program.app.worker():
+            run = sys.modules["agent"].payables.start(id, ASK)
+            [page] = eventually(lambda: program.app.runs(workflow="page", status="succeeded"))
+        asked, stored = run.pending()[0].id, repr(page.describe())
+    first, second = map(json.loads, chat.bodies)
+    text, link = (block["text"] for block in second["blocks"])
+    assert (first, "s3cret" in stored, "503" in stored) == (second, False, True)
+    assert (text["type"], text["text"]) == (
+        "plain_text",
+        f"Run {id} of payables is waiting: it waits for the approval {asked!r}",
+    )
+    assert second["text"].startswith("Run &lt;!channel&gt; a&amp;b|#1 of")
+    address = "http://127.0.0.1:7433/#/run?id=%3C%21channel%3E+a%26b%7C%231&amp;tenant=default"
+    assert link["text"] == f"<{address}|Open it in the desk>"
