@@ -21,7 +21,7 @@ METHOD = f"""
 packets of five. Every call is given the whole conversation, which grows by 1.4 KB a turn. CPU covers the contender's
 process and its server. Added latency is the time from one reply's end to the next, or from the start to the first,
 beyond the model's own. The agents ask for {AGENTS / model.SECONDS:,.0f} calls a second, so where a contender manages fewer, it is mostly
-queueing.
+queueing. Contenders go one after another, each with a new server.
 
 Surefoot stores the tokens that it emits, for watchers in any process. The peers discard theirs: DBOS's streams would
 commit each token, Restate's advice is a call for each, Absurd has no streams, and LangGraph's stay in the process.

@@ -10,6 +10,7 @@ import shutil
 import surefoot
 from benchmarks.apart import apart
 from benchmarks.figures import Row, Target, in_turns, scaled, timed
+from benchmarks.prepared import store_in
 from benchmarks.workload import REPLY
 
 TURNS, LENGTH, ROUNDS = scaled(20_000), 100, scaled(5)
@@ -43,18 +44,20 @@ def talk_until(store, first, last):
         return 1000 * timed(talk)
 
 
-def measure(folder, turns=TURNS, rounds=ROUNDS):
-    def prepare(turn):
-        original = folder / f"{turn}.db"
-        apart(talk_until, original, 0, turn)
+def prepare(shared):
+    places = (LENGTH // 2, TURNS + LENGTH // 2)
+    return {turn: store_in(shared / f"turn-{turn}", talk_until, 0, turn) for turn in places}
 
+
+def measure(folder):
+    def waking(turn):
         def wake(number):
-            return apart(talk_until, shutil.copy(original, folder / f"{turn}-{number}.db"), turn + 1, turn + 1)
+            return apart(talk_until, shutil.copy(stores[turn], folder / f"{turn}-{number}.db"), turn + 1, turn + 1)
 
         return wake
 
-    places = (LENGTH // 2, turns + LENGTH // 2)
-    early, late = in_turns(rounds, "ms", {f"Cold wake-up at turn {turn:,}": prepare(turn) for turn in places}).values()
+    places = list(stores := prepare(folder.parent))
+    early, late = in_turns(ROUNDS, "ms", {f"Cold wake-up at turn {turn:,}": waking(turn) for turn in places}).values()
     yield from (
         early,
         late,

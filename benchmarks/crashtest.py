@@ -12,10 +12,10 @@ import subprocess
 import sys
 import time
 
-from benchmarks.figures import Comparison, Figure, Row, Target, scaled
+from benchmarks.figures import Comparison, Figure, Row, Target
 from tests.support import release
 
-ROUNDS = scaled(2)
+ROUNDS = 1
 ROWS = {"A ten-call workflow, swept": "s", "CPU time of the sweep": "s"}
 
 PROGRAM = """

@@ -20,7 +20,7 @@ from benchmarks import own_rows, stores
 from benchmarks.figures import Comparison, Figure, Row, Target, scaled, timed
 from benchmarks.release import Sides
 
-RUNS, EVENTS, ROUNDS = scaled(100_000), scaled(10_000), scaled(5)
+RUNS, EVENTS, ROUNDS = scaled(100_000), scaled(10_000), scaled(4)
 AIM_MS = 300
 AIM_TIMES_EMPTY = 2
 SETTLE_MS = 300
@@ -104,7 +104,7 @@ def requests(release_url, url):
 
 
 def measure(folder):
-    sides = Sides(folder)
+    sides = Sides(folder.parent)
     sides.at_once(own_rows.desk_store, RUNS, EVENTS)
     stores.build(folder / "empty.db", 0)
     with (

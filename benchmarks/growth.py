@@ -25,7 +25,7 @@ from benchmarks.contenders.with_surefoot import Contender
 from benchmarks.figures import timed
 from benchmarks.workload import REPLY, together
 
-ROUNDS, CLAIMS, STEPS_EACH = 3, 100, 10
+CLAIMS, STEPS_EACH = 100, 10
 CALLS, RUNS, MEGABYTES, CONCURRENT = (1_000, 10_000), (10_000, 100_000), (1, 10), (100, 1_000)
 LEAST_MEGABYTES = 1.0
 
@@ -128,14 +128,14 @@ class Job(NamedTuple):
     start: str | None = None  # the kind of store that it starts from
     is_time_flat: bool = False
     is_memory_flat: bool = False
-    rounds: int = ROUNDS
+    is_slow: bool = False
 
 
 JOBS = [
     Job("Running", "One run", long_run, CALLS, "calls"),
     Job("Resuming", "Resuming it", long_run, CALLS, "calls", "interrupted"),
     Job("Listing a page", "`surefoot runs`", list_page, RUNS, "runs", "filled", is_time_flat=True, is_memory_flat=True),
-    Job("Listing all", "`surefoot runs --json`", list_all, RUNS, "runs", "filled", rounds=1),
+    Job("Listing all", "`surefoot runs --json`", list_all, RUNS, "runs", "filled", is_slow=True),
     Job(
         "Claiming",
         "A worker taking 100 queued runs",
@@ -146,8 +146,8 @@ JOBS = [
         is_time_flat=True,
         is_memory_flat=True,
     ),
-    Job("Verifying", "`surefoot verify`", verify, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
-    Job("Pruning", "`surefoot prune`", prune, RUNS, "runs", "filled", is_memory_flat=True, rounds=1),
+    Job("Verifying", "`surefoot verify`", verify, RUNS, "runs", "filled", is_memory_flat=True, is_slow=True),
+    Job("Pruning", "`surefoot prune`", prune, RUNS, "runs", "filled", is_memory_flat=True, is_slow=True),
     Job("A large value", "A value through an effect and back", large_value, MEGABYTES, "MB"),
     Job("Concurrent runs", "Ten-step runs at once", concurrent, CONCURRENT, "runs"),
 ]

@@ -12,6 +12,7 @@ import time
 import surefoot
 from benchmarks.apart import apart
 from benchmarks.figures import scaled
+from benchmarks.prepared import store_in
 from benchmarks.scaling import PATIENCE, compare
 from surefoot.api import entry
 from surefoot.engine import claims
@@ -65,15 +66,18 @@ def step(store, id):
         return 1000 * (time.perf_counter() - began) / STEPS
 
 
-def measure(folder, held=HELD):
-    stores = {runs: folder / f"{runs}.db" for runs in (0, *held)}
-    for runs, store in stores.items():
-        fill(store, runs + ROUNDS * (CLAIMS + 2) * bool(runs))
-    names = [f"A claim with {runs:,} runs held back" for runs in held]
-    rounds = [[apart(claim, stores[runs]) for runs in held] for _ in range(ROUNDS)]
-    row = f"Admitting and running the next of {held[0]:,} / {held[1]:,} runs behind a limit"
-    yield from compare(f"{names[1]}, against {held[0]:,}", names, rounds, "ms", 3, row)
-    names = [f"A step with no limit, beside {runs:,} runs held back" for runs in (0, held[1])]
-    rounds = [[apart(step, stores[runs], f"free {number}") for runs in (0, held[1])] for number in range(ROUNDS)]
-    row = f"A step with no limit, beside 0 / {held[1]:,} such runs"
+def prepare(shared):
+    taken = ROUNDS * (CLAIMS + 2)
+    return {runs: store_in(shared / f"held-{runs}", fill, runs + taken * bool(runs)) for runs in (0, *HELD)}
+
+
+def measure(folder):
+    stores = prepare(folder.parent)
+    names = [f"A claim with {runs:,} runs held back" for runs in HELD]
+    rounds = [[apart(claim, stores[runs]) for runs in HELD] for _ in range(ROUNDS)]
+    row = f"Admitting and running the next of {HELD[0]:,} / {HELD[1]:,} runs behind a limit"
+    yield from compare(f"{names[1]}, against {HELD[0]:,}", names, rounds, "ms", 3, row)
+    names = [f"A step with no limit, beside {runs:,} runs held back" for runs in (0, HELD[1])]
+    rounds = [[apart(step, stores[runs], f"free {number}") for runs in (0, HELD[1])] for number in range(ROUNDS)]
+    row = f"A step with no limit, beside 0 / {HELD[1]:,} such runs"
     yield from compare(f"{names[1]}, against none", names, rounds, "ms", 1.1, row)

@@ -10,9 +10,7 @@ import os
 import shutil
 import signal
 import statistics
-import tempfile
 import uuid
-from pathlib import Path
 
 import surefoot
 from benchmarks import growth, race, restart, stores, supervision
@@ -21,6 +19,7 @@ from benchmarks.apart import apart, process
 from benchmarks.contenders import with_surefoot
 from benchmarks.figures import Figure, timed
 from benchmarks.postgres import LEASE
+from benchmarks.prepared import store_in
 from surefoot.testing import MockProvider
 from tests.support import fleet
 from tests.support.programs import Programs
@@ -113,10 +112,7 @@ def growth_job(folder, name, size):
 
 def build(folder, start, size):
     """The store that `growth.sample` would build when it first needs it."""
-    if not (original := folder / f"{start}-{size}").exists():
-        unfinished = Path(tempfile.mkdtemp(dir=folder))
-        apart(growth.BUILDERS[start], unfinished / "store.db", size)
-        unfinished.rename(original)
+    store_in(folder / f"{start}-{size}", growth.BUILDERS[start], size)
     return {}
 
 

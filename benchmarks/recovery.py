@@ -31,7 +31,7 @@ def importing():
 
 
 def measure(folder):
-    sides = Sides(folder)
+    sides = Sides(folder.parent)
     yield from importing()
     sides.race(ROUNDS, own_rows.restarting)
     sides.race(ROUNDS, own_rows.stall_and_cancel)

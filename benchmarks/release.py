@@ -60,15 +60,14 @@ def _unpack(tree):
 
 
 class Sides:
-    """The trees and the stores are kept beside the topic's folder, so that later topics find them."""
+    """The trees and the stores are kept in the folder that topics share."""
 
-    def __init__(self, folder):
-        if not (tree := folder.parent / "released").exists():
+    def __init__(self, shared):
+        if not (tree := shared / "released").exists():
             _unpack(tree)
-        self.then, self.now = Side(tree, folder.parent / "then"), Side(TODAY, folder.parent / "now")
+        self.then, self.now = Side(tree, shared / "then"), Side(TODAY, shared / "now")
 
     def at_once(self, rows, *arguments):
-        """For work that is not timed."""
         with self.then.process() as release, self.now.process() as today, ThreadPoolExecutor() as pool:
             list(pool.map(lambda take: take(rows, *arguments), (release, today)))
 
@@ -91,7 +90,7 @@ class Sides:
 
 
 def measure(folder):
-    sides = Sides(folder)
+    sides = Sides(folder.parent)
     for heat in (*runs.ALONE, *runs.TOGETHER):
         if heat.contender.startswith("Surefoot"):
             label = heat.label + heat.contender.removeprefix("Surefoot")

@@ -15,7 +15,8 @@ PACKAGES = ["apsw", "psycopg", "absurd-sdk", "dbos", "eventsourcing", "langgraph
 MOST_COSTLY = 4
 
 ALONE = """
-Each is on SQLite unless it says otherwise. Sizes and figures that are parted by a slash correspond.
+Each is on SQLite unless it says otherwise. Sizes and figures parted by slashes go in the same order. Most
+have two to five samples; the largest jobs have one.
 """
 
 
@@ -77,7 +78,7 @@ def _heading(failed, is_resumed):
         f"One run of `make bench`{', resumed,' * is_resumed} wrote this page on {datetime.date.today()}, at commit "
         f"{commit.strip()}, on {os.cpu_count()} cores ({cpu}) with {memory:.0f} GiB, {platform.system()} and Python "
         f"{platform.python_version()}. Packages: {versions}."
-        + f" These topics failed, and are missing: {', '.join(failed)}."
+        + f" These topics were not measured: {', '.join(failed)}."
         * bool(failed),
         "Figures are medians, and ± is half the range of the samples; a figure without it in a table of contenders is "
         "one sample. Compare ratios, since the figures follow the disk's sync time. The command also prints every "
@@ -89,9 +90,9 @@ def _against_the_release(comparisons):
     costs = [each.cost for each in comparisons]
     dearest = sorted(comparisons, key=lambda each: -each.cost)[:MOST_COSTLY]
     text = _paragraphs(
-        f"{len(costs)} of Surefoot's figures were also taken for the release of store format 1, in turns. Today's time "
-        f"or memory is {min(costs):.2f} to {max(costs):.2f} times the release's, with a median of "
-        f"{statistics.median(costs):.2f}. These are the highest:"
+        f"{len(costs)} of Surefoot's figures were also taken for the release of store format 1, in this run. Today's "
+        f"time or memory is {min(costs):.2f} to {max(costs):.2f} times the release's, with a median of "
+        f"{statistics.median(costs):.2f}. Many have few samples, so the highest, below, include noise."
     )
     rows = [
         (each.today.name, number(each.release.median), f"{number(each.today.median)} {each.today.unit}")

@@ -17,7 +17,7 @@ from tests.support.temporal import temporal_server
 
 ROUNDS, STEPS_ALONE, TEMPORAL_STEPS_ALONE = scaled(9), scaled(400), scaled(20, 3)
 RUNS, STEPS_EACH = scaled(100), 10
-SECONDS_ALONE, SECONDS_TOGETHER = 3, 6
+SECONDS_ALONE, SECONDS_TOGETHER = 3, 4
 TEMPORAL_OPTIONS = ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
 
 METHOD = f"""

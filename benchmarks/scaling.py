@@ -15,7 +15,7 @@ from benchmarks.apart import apart
 from benchmarks.figures import Figure, Row, Target, scaled
 from benchmarks.workload import REPLY
 
-TURNS, WAKE_UPS, CHILDREN, ROUNDS = (20, scaled(2_000)), 10, (scaled(100), scaled(1_000)), scaled(3)
+TURNS, WAKE_UPS, CHILDREN, ROUNDS = (20, scaled(2_000)), 10, (scaled(100), scaled(1_000)), scaled(2)
 SETTLE_SECONDS = 0.1
 PATIENCE = 600
 

@@ -2,7 +2,7 @@
 
 A job that has ten times the work may take 12 times as long and add 12 times the memory: tenfold, and a margin for
 noise. One whose work does not depend on the size may take 3 times as long. One that has no need to hold its data may
-peak at 1.5 times the memory.
+peak at 1.5 times the memory. The slow jobs are sampled once, with the release on the other core, to save time.
 """
 
 from benchmarks import growth, own_rows, state
@@ -41,14 +41,21 @@ def long_streams(sides):
     yield Target("Size for ten times the messages", many.median / few.median, at_most=10.5)
 
 
-def measure(folder):
-    sides = Sides(folder)
+def prepare(shared):
+    sides = Sides(shared)
     for start, size in {(job.start, size) for job in growth.JOBS for size in sizes_of(job) if job.start}:
         sides.at_once(own_rows.build, start, size)
+    return sides
+
+
+def measure(folder):
+    sides = prepare(folder.parent)
     for job in growth.JOBS:
-        usual, large = sizes_of(job)
-        sides.race(min(ROUNDS, job.rounds), own_rows.growth_job, job.name, usual)
-        sides.race(1, own_rows.growth_job, job.name, large)
+        for size, rounds in zip(sizes_of(job), (ROUNDS, 1), strict=True):
+            if job.is_slow:
+                sides.at_once(own_rows.growth_job, job.name, size)
+            else:
+                sides.race(rounds, own_rows.growth_job, job.name, size)
         yield from results_of(sides, job)
     sides.race(1, own_rows.long_streams)
     yield from (*long_streams(sides), *sides.comparisons())
