@@ -80,8 +80,10 @@ class Alerts:
             if summary.status in ("blocked", "failed") and summary.status != before:
                 yield (summary.status, run, None), True
             elif summary.status == "unknown" and (own := _OWN_EFFECT.match(summary.reason)):
+                # An owner that has parked the run for one effect may yet settle another.
+                is_left = (summary.owner is None or before != "unknown") and run not in self._old
                 for call in self._effects[run]:  # a listing names only the first
-                    yield ("unknown", run, call), call == int(own[1]) and run not in self._old
+                    yield ("unknown", run, call), is_left and call == int(own[1])
 
     def faults(self) -> Iterator[str]:
         for trouble in sorted({*self._least, *self.heard}, key=str):
