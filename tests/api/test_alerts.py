@@ -298,6 +298,31 @@ def test_a_handler_whose_limit_has_no_key_is_blocked_and_holds_up_no_other_alert
     }
 
 
+def test_a_handler_that_cannot_be_started_keeps_its_alerts_and_holds_up_no_run(clock, apps, caplog):
+    def page(update) -> "Missing": ...  # noqa: F821
+
+    broken, mended = apps(), apps()
+    broken.on("failed")(broken.workflow(name="page")(page))
+    heard, job = pager(mended, "failed"), broken.workflow(name="job")(lambda: "done")
+    register(broken)
+    fail(failing(broken), "bill")
+    run = job.start("job")
+    hear(clock, broken)
+    assert (run.result(timeout=0), caplog.text.count("page cannot be started for run 'bill'")) == ("done", 1)
+    hear(clock, mended)
+    assert told(heard) == [("failed", "bill", "parse")]
+
+
+def test_one_early_signal_spares_one_of_two_waits_its_alert(clock, apps):
+    async def both():
+        await asyncio.gather(surefoot.aio.wait("go"), surefoot.aio.wait("go"))
+
+    heard = pager(app := apps())
+    asyncio.run(app.workflow(name="both")(both).start("one")).signal("go")
+    hear(clock, app)
+    assert [each.call for each in heard] == [each.call for each in app.get("one").pending()] == [2]
+
+
 def test_an_owner_that_is_silent_is_replaced_only_inside_an_effect_and_old_ones_alert_nobody(clock, apps, raw):
     caller, watcher = apps(), apps(lease=10)
     step = caller.step(name="think")(lambda: clock.sleep(4))

@@ -180,3 +180,11 @@ def test_schedules_and_generations_are_shown(app, page):
     page.goto("#/runs?show=all")
     rows(page).filter(has_text="count · generation 3").click()
     expect(page.get_by_text("Continued as new", exact=True)).to_be_visible()
+
+
+def test_handlers_of_alerts_are_shown(app, page):
+    app.on("failed")(app.workflow(name="<b>page</b>")(lambda update: None))
+    with app.worker():
+        pass
+    page.goto("")
+    expect(region(page, "Alerts")).to_contain_text("<b>page</b> is started on failed.")

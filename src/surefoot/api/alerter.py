@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Mapping
 
-from msgspec import structs
+from msgspec import DecodeError, structs
 
 from surefoot.api import describe
 from surefoot.core import alerts, labels
@@ -22,6 +22,7 @@ from surefoot.engine import claims
 from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
 from surefoot.engine.request import Binding
+from surefoot.engine.system import log
 from surefoot.engine.transaction import Transaction
 from surefoot.store.alert_tables import Handler
 from surefoot.store.contract import Reader, Writer
@@ -38,6 +39,7 @@ class Alerter:
         self._registry = registry
         self._registered: list[Handler] = []
         self._harmless: dict[Key, Link] = {}  # runs whose owner is gone, and was in no effect
+        self._warned: set[str] = set()
         self._next = 0.0
 
     def _handlers(self) -> list[Handler]:
@@ -64,13 +66,24 @@ class Alerter:
             return reader.alerts().oldest(handlers, _MOST_STARTED), self._orphans(reader) if wants_orphans else []
 
         due, orphans = await engine.read(look)
-        if due:
-            runs = {Key(alert.tenant, "run", alert.run_id(name)): self._binding(name, alert) for name, alert in due}
+        bindings = {each: binding for each in due if (binding := self._binding_or_warning(*each))}
+        if due := list(bindings):
+            runs = {Key(alert.tenant, "run", alert.run_id(name)): bindings[name, alert] for name, alert in due}
             await engine.transact(functools.partial(self._start, due, runs))
         if orphans:
             await engine.transact(functools.partial(_fence_off, orphans))
         if orphans or len(due) >= _MOST_STARTED:
             self._next = 0.0
+
+    def _binding_or_warning(self, handler: str, alert: Alert) -> Binding | None:
+        """An alert that cannot be started is kept for mended code, and holds up none of the worker's other work."""
+        try:
+            return self._binding(handler, alert)
+        except (Invalid, DecodeError) as error:
+            if handler not in self._warned:
+                self._warned.add(handler)
+                log.warning("The handler %s cannot be started for run %r: %s", handler, alert.run, error)
+            return None
 
     def _binding(self, handler: str, alert: Alert) -> Binding:
         definition, update = self._registry[handler], alert.update()
