@@ -17,13 +17,12 @@ from surefoot.core.messages import Append, AskIdle, Caller, CancelJob, Deliver, 
 from surefoot.core.outbox import Outbox
 from surefoot.core.ownership import Options, Ownership, blocking
 from surefoot.core.replay import Replay
+from surefoot.core.replay_timeout import ReplayTimeout
 from surefoot.core.run import Call, Outcome, Signal, Turn
 from surefoot.core.thread_jobs import ThreadJobs
 from surefoot.core.timers import Timer, Timers
 
 _RIDE_SECONDS = 1.0  # how long a firing waits for another write before it gets one of its own
-_LONGEST_UNSEEN_TIMER = 3600.0
-_MOST_HURRIED = 1000
 
 
 class Delivery:
@@ -39,8 +38,7 @@ class Delivery:
         self._jobs = ThreadJobs()
         self._is_asked = False  # an `AskIdle` awaits its answer
         self._flush_at = math.inf
-        self._hurried: int | None = None  # how many timers were fired early to get a stuck replay going
-        self._mismatch = ""  # as it stood before they were
+        self._timeout = ReplayTimeout(own, options.replay_timeout)
         self.unmatched = self._replay.unmatched  # recorded calls that the replay has yet to make; shared with it
         self.blocked_in: Ticket | None = None  # the call that the workflow's own thread is waiting in
         self.is_idle = False  # as of the input in hand
@@ -61,7 +59,7 @@ class Delivery:
         self._jobs.expect(event.timer for event in news if type(event) is events.Fired)
         self._epoch = own.now - own.monotonic
         self._was_replaying = bool(own.run.calls or own.run.turns)
-        self._advanced()
+        self._timeout.advanced()
 
     @property
     def is_replaying(self) -> bool:
@@ -122,7 +120,7 @@ class Delivery:
         if call is None:
             self._last_new = ticket.site
         else:
-            self._advanced()
+            self._timeout.advanced()
         detaches = call.detaches if call else 0
         attaches = ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited)
         if attaches:
@@ -153,7 +151,7 @@ class Delivery:
     def _note(self, ticket: Ticket, call: Call | None) -> None:
         spec, is_early = ticket.spec, call is None and not self._awaits_only_threads()
         if call is not None and call.outcome is not None:
-            self._advanced()
+            self._timeout.advanced()
             self._outbox.send(Deliver(ticket, call.outcome))
         elif is_early and len(spec.unnoted):
             self._outbox.send(Deliver(ticket, Outcome(spec.unnoted)))
@@ -204,7 +202,7 @@ class Delivery:
             self._held_back.append(events.Detached(ticket.number, ticket.site, turn))
         self._replay.cancel(ticket)
         self._write_held()
-        self._advanced()
+        self._timeout.advanced()
 
     def _detach_thread(self, ticket: Ticket) -> None:
         """The workflow will not see this effect's outcome, so its next identical call takes it up, as after a cancel.
@@ -241,13 +239,13 @@ class Delivery:
     def _block(self, found: Site | str) -> None:
         recorded = self._replay.expected(run := self._own.run)
         misfit = next((call.number for call in run.calls.values() if call.site == recorded), None)
-        self._own.begin_stop(blocking(self._mismatch or replay.mismatch(recorded, found), misfit=misfit))
+        self._own.begin_stop(blocking(self._timeout.mismatch or replay.mismatch(recorded, found), misfit=misfit))
 
     # Timers
 
     def use_loop(self, is_hooked: bool) -> None:
         self.has_loop, self.sees_timers, self._is_asked = True, is_hooked, False
-        self._advanced()
+        self._timeout.advanced()
 
     def set_timer(self, handle: object, label: str, length: float | None) -> None:
         id = self._timers.set(handle, label, length, self._steady())
@@ -299,11 +297,11 @@ class Delivery:
             return None
         if self._records_timers and turn is None and not self.unmatched:
             found = self._timers.earliest()
-        elif self._records_timers and self._is_busy_in_a_thread() and self._own.monotonic < self._gives_up_at(turn):
+        elif self._records_timers and self._is_busy_in_a_thread() and not self._timeout.is_over(turn):
             found = None
         else:
             found = self._timers.earliest_here()
-        return found and (0.0 if self._hurried is not None else found[0] - self._steady(), found[1])
+        return found and (0.0 if self._timeout.is_hurrying else found[0] - self._steady(), found[1])
 
     def _is_busy_in_a_thread(self) -> bool:
         return self._jobs.running > 0 and self._jobs.running > len(self._jobs.blocked()) + sum(
@@ -329,7 +327,7 @@ class Delivery:
             turn = self._replay.next_turn(self._own.run)
         delay, timer = (self._timers.pending and self._next_timer(turn)) or (math.inf, None)
         if timer is None:
-            if is_idle and self._hurried is not None:
+            if is_idle and self._timeout.is_hurrying:
                 self._block("")
         elif delay > 1e-6:
             self._outbox.wake_by(self._own.monotonic + delay)
@@ -377,15 +375,14 @@ class Delivery:
             else:
                 return False
             if is_old:
-                self._advanced()
+                self._timeout.advanced()
             return True
         return False
 
     def _fire_unrecorded(self, timer: Timer, is_live: bool) -> None:
         own = self._own
-        if self._hurried is not None:
-            self._hurried += 1
-            if self._hurried > _MOST_HURRIED:
+        if self._timeout.is_hurrying:
+            if not self._timeout.count_hurried():
                 self._block("")
         elif is_live and self._records_timers:
             self._record_firing(timer.id)
@@ -418,14 +415,7 @@ class Delivery:
         """Whether a replay would bring back all that the idle workflow is waiting for."""
         return self.sees_timers and not self._jobs.running and (self._records_timers or not self._timers.pending)
 
-    # A replay that is stuck. A `def` workflow is judged call by call, but tasks and threads can only be waited for.
-
-    def _advanced(self) -> None:
-        self._advanced_at, self._hurried, self._mismatch = self._own.monotonic, None, ""
-
-    def _gives_up_at(self, turn: Turn | None) -> float:
-        patience = self._options.replay_timeout * (1 if self._hurried is None else 2)
-        return self._advanced_at + patience + (turn.lasted if turn else 0.0)
+    # The regular tick
 
     def tick(self) -> None:
         own = self._own
@@ -434,17 +424,14 @@ class Delivery:
         self._was_replaying = self.is_replaying
         if own.stop is not None or not (self._options.is_async or self._replay.waiting) or not self._was_replaying:
             return
-        if own.monotonic < self._gives_up_at(self._replay.next_turn(own.run)) or self._is_busy_in_a_thread():
+        if not self._timeout.is_over(self._replay.next_turn(own.run)) or self._is_busy_in_a_thread():
             return
         is_on_a_timer = not self.sees_timers or bool(self._timers.pending)
-        is_recorded = self._records_timers and self.sees_timers
-        history_took = min(own.run.latest - own.run.created + 1, _LONGEST_UNSEEN_TIMER)
-        if is_on_a_timer and not is_recorded and own.monotonic - self._advanced_at < history_took:
-            return  # an unrecorded timer takes its full time again
+        verdict = self._timeout.verdict(is_on_a_timer, self._records_timers and self.sees_timers)
         found = self._last_new or "no further call"
-        if is_on_a_timer and is_recorded and self._hurried is None:  # a long sleep may have been added to the code
-            self._mismatch, self._hurried = replay.mismatch(self._replay.expected(own.run), found), 0
-        else:
+        if verdict == "hurry":
+            self._timeout.hurry(replay.mismatch(self._replay.expected(own.run), found))
+        elif verdict == "block":
             self._block(found)
 
     @property
