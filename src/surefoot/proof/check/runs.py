@@ -29,7 +29,7 @@ from surefoot.engine.context import RunContext
 from surefoot.engine.executors import Threads
 from surefoot.engine.flow import Promise, drive, first
 from surefoot.engine.history import History
-from surefoot.engine.mailbox import Mailbox
+from surefoot.engine.mailbox import Mailbox, next_on_this_thread
 from surefoot.engine.request import Request
 from surefoot.engine.workflow import Unwind, Workflow
 from surefoot.store import open_store, paging
@@ -172,6 +172,8 @@ class _DryRunner:
         if type(input) is m.WorkflowEnded:
             self._unwound.settle()
         for command in commands:
+            if type(command) is m.Append and command.reply is not None:  # a thread of the workflow's waits for it
+                next_on_this_thread(functools.partial(command.reply.settle, False))
             workflow.carry_out(command)
         if type(input) is m.Tick and workflow.host is not None:
             workflow.host.idle_soon()
