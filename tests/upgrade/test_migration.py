@@ -106,6 +106,10 @@ STILL_RUNNING = """
         if who == "in flight":
             print(flush=True)
             sys.stdin.readline()
+            while Complaints.seen.acquire(blocking=False):
+                pass
+            # The worker has found the new run due, and now pauses. Its refused write must not share a commit with this.
+            assert Complaints.seen.acquire(timeout=50)
         return receipt
 
     flow = app.workflow(name="flow")(lambda who: pay(who))
@@ -127,7 +131,6 @@ STILL_RUNNING = """
     with app.worker(drain=0):
         handle.result()
         attempt(flow.run, "in flight", "in flight")
-        assert Complaints.seen.acquire(timeout=50)  # the worker has found the new run due
         for id in ("new", "newer", "another"):
             attempt(flow.run, id, id)
             attempt(flow.start, id, id)

@@ -42,7 +42,7 @@ class Page(_Item):
 class End(_Item):
     checkpoints: list[Checkpoint]
     summary: Summary | None
-    permits: list[permits.Row]
+    permit_rows: list[permits.Row]
 
 
 class Foreign(_Item):
@@ -288,5 +288,5 @@ class _History:
 
 def _depends_on_tenant(run: Run) -> bool:
     """Its events name other runs together with their tenant."""
-    is_tied = run.start.parent or run.watchers or generations.children_of(run)
+    is_tied = run.start.parent or run.watchers or run.nested or run.unclaimed or generations.children_of(run)
     return bool(is_tied) and status_of(run) not in ENDED

@@ -72,10 +72,12 @@ def _examine(reader: Reader, head: Head) -> Verdict:
 
 
 def _awaited(run: Run | None) -> Iterator[Key]:
-    """The runs that it would start again, on resuming or a retry, in a store that lacks them."""
-    for call in run.calls.values() if run else ():
-        if call.child is not None and (call.outcome is None or call.outcome.failure is not None):
-            yield Key(call.child.tenant, "run", call.child.id)
+    """The runs that it would start again, on resuming, a retry, a rewind or an undo, in a store that lacks them."""
+    if run is None:
+        return
+    open = (call for call in run.calls.values() if call.outcome is None or call.outcome.failure or run.start.undoes)
+    for ref in filter(None, (*(call.child for call in open), *run.nested, run.undo)):
+        yield Key(ref.tenant, "run", ref.id)
 
 
 def _oldest_first(reader: Reader, query: Query) -> Iterator[Head]:

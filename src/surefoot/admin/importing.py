@@ -79,8 +79,8 @@ def _derive(writer: Writer, kept: KeptHead, end: End, before: Head | None) -> No
         writer.delete(kept.key, tombstone=True)
     if end.summary is not None:
         audit.store_listing(writer, kept.key, end.summary)
-    if end.permits or (before is not None and kept.key.space == "run"):
-        audit.store_permits(writer, kept.key, end.permits)
+    if end.permit_rows or (before is not None and kept.key.space == "run"):
+        audit.store_permits(writer, kept.key, end.permit_rows)
     for each in end.checkpoints:
         if before is None or each.link.revision > before.link.revision:
             writer.save_checkpoint(kept.key, each)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from surefoot.admin import audit
 from surefoot.admin.audit import Progress, Verdict
 from surefoot.api.streams import recovery
-from surefoot.core import generations, pruning
+from surefoot.core import generations, pruning, undo
 from surefoot.core.chain import Key, Link, decode_envelope
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Invalid, NewerRelease, NotFound
@@ -210,7 +210,7 @@ _TOO_RECENT = "it finished too recently"
 
 def _why_needed(reader: Reader, run: Run) -> str:
     """A run that has yet to record this one's result would meet a tombstone."""
-    others = [run_key(ref) for ref in (run.start.parent, *run.watchers) if ref is not None]
+    others = [run_key(ref) for ref in (undo.creator(run), run.undo, *run.watchers) if ref is not None]
     for head in reader.heads(others).values() if others else ():
         if not head.deleted and (head.summary is None or head.summary.status not in ENDED):
             if head.summary is not None and head.summary.base and _has_moved_on(reader, head, run):
@@ -225,7 +225,7 @@ def _has_moved_on(reader: Reader, parent: Head, child: Run) -> bool:
         run = History(parent.key).catch_up(reader, parent).run
     except (Blocked, NewerRelease):
         return False
-    return child.ref not in run.awaiting and child.ref not in generations.children_of(run)
+    return child.ref not in (*run.awaiting, *run.nested, *generations.children_of(run))
 
 
 def _why_budget_is_needed(reader: Reader, run: Run) -> str:

@@ -29,7 +29,7 @@ class Option(NamedTuple):
     """One thing to do. `verb` is a command, and `outcome` is for `resolve`."""
 
     label: str
-    verb: Literal["resolve", "recheck", "retry", "approve", "reject", "signal"]
+    verb: Literal["resolve", "recheck", "retry", "rewind", "approve", "reject", "signal"]
     outcome: Literal["applied", "not_applied", "fail"] | None = None
     takes_value: bool = False
 
@@ -69,16 +69,35 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
     found = [effect_need(run, call) for call in commands.calls_to_resolve(run)]
     found += [_wait(run, call, client.now()) for call in commands.unanswered_waits(run)]
     status = status_of(run)
-    if status is Status.FAILED:
-        retry = Option("To go on from the failed call:", "retry")
-        found.append(Need(kind="failed", title="", options=[retry]))
+    if status is Status.FAILED and run.undo is None:
+        label = "If the code has been mended:" if commands.is_retry_futile(run) else "To go on from the failed call:"
+        found.append(Need(kind="failed", title="", options=[Option(label, "retry"), *_rewind_option(run)]))
         with contextlib.suppress(Conflict):  # it cannot be retried just yet, and `retry` will say so
             found[-1].warnings.extend(
                 retry_warnings(client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id), run.ref)
             )
+    elif run.start.once and run.start.undoes and run.blocked and run.blocked.call in run.troubled:
+        found.append(_refused_undo(run, run.calls[1]))
     elif status is Status.BLOCKED and run.blocked:
         found.append(_blocked(run, run.calls.get(run.blocked.call or 0), timeline or Timeline()))
     return found
+
+
+def _rewind_option(run: Run) -> list[Option]:
+    can = run.calls and not (run.start.once or run.start.undoes or run.cancelled_at)
+    return [Option("To go back to before a call, keeping what was applied:", "rewind")] * bool(can)
+
+
+def _refused_undo(run: Run, call: Call) -> Need:
+    need = _about_effect(run, call, "blocked", f"{named(call)} was refused, so what it reverses is still applied.")
+    need.options.extend(
+        [
+            Option("To send it again:", "retry"),
+            Option("If it has been reversed by hand:", "resolve", "applied"),
+            Option("To leave it applied, and go on with the rest:", "resolve", "fail"),
+        ]
+    )
+    return need
 
 
 def awaited(
@@ -204,7 +223,7 @@ def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
         need = _about_effect(run, cause, "blocked", "")
         need.options.extend([retry, Option(f"Or replace the result of {named(cause)}:", "resolve", "applied", True)])
     else:
-        need = Need(kind="blocked", title="", options=[retry])
+        need = Need(kind="blocked", title="", options=[retry, *_rewind_option(run)])
     if retries := timeline.futile_retries():
         need.warnings.append(
             f"It was retried {words.counted(len(retries), 'time')}, last by {retries[-1].by}, and blocked again in the "
@@ -214,6 +233,8 @@ def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
 
 
 def retry_warnings(preview: RetryPreview, ref: RunRef) -> Iterator[str]:
+    if preview.is_futile:
+        yield commands.about_futile_retry(ref)
     for run, call in preview.left_applied:
         where = "" if run.ref == ref else f" of run {run.ref.id!r}"
         yield (
@@ -237,6 +258,6 @@ def after_cancel(seen: RunView) -> Need:
     return Need(
         kind="cancelled",
         title=title,
-        warnings=[f"Applied, and not undone: {words.listed(applied, 10)}."] if applied else [],
+        warnings=[f"Applied, and not undone: {words.listed(applied, 10)}."] if applied and not run.undo else [],
         notes=["Work that it had already sent elsewhere may still act."],
     )

@@ -167,6 +167,7 @@ class App:
         limit: LimitOption = None,
         budget: Mapping[str, float | Decimal] | None = None,
         max_repeats: int | None = None,
+        undo: bool = False,
     ) -> typed.WorkflowDecorator: ...
     def workflow(
         self,
@@ -180,10 +181,11 @@ class App:
         limit: LimitOption = None,
         budget: Mapping[str, float | Decimal] | None = None,
         max_repeats: int | None = None,
+        undo: bool = False,
     ) -> Any:
         """A function that is called again after a crash, with its finished calls answered from the log."""
         options = {"run_timeout": timeout, "limit": limit, "budget": budget, "max_repeats": max_repeats}
-        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises, **options)
+        return self._decorator("workflow", fn, name=name, ignore=ignore, raises=raises, undo=undo, **options)
 
     @overload
     def step(self, fn: Callable[P, T], /) -> typed.Step[P, T]: ...

@@ -14,7 +14,10 @@ from surefoot.api.handle import Handle
 from surefoot.api.place import Place
 from surefoot.api.retry_preview import RetryPreview, preview_retry
 from surefoot.api.watch import Follower, feed_items
+from surefoot.core import undo
 from surefoot.core.chain import Key
+from surefoot.core.errors import Conflict
+from surefoot.core.events import RunRef
 from surefoot.core.listing import Head
 from surefoot.core.status import WorkerReport
 from surefoot.core.updates import FeedItem
@@ -136,6 +139,24 @@ class Client:
             operator.resolve(transaction, draft, outcome, by, call=call, attempt=attempt, value=value, note=note)
 
         self._act_if(id, check, resolve)
+
+    def rewind_at(self, id: str, revision: int, call: int, by: str | None) -> None:
+        self._act_if(
+            id, self._is_at(id, revision), functools.partial(operator.rewind, call=call, by=operator.actor(by))
+        )
+
+    def undo_at(self, id: str, revision: int, by: str | None) -> RunRef:
+        """Returns the run that does it."""
+        self._act_if(id, self._is_at(id, revision), functools.partial(operator.undo, by=operator.actor(by)))
+        return undo.run_ref(RunRef(self.tenant, id))
+
+    def _is_at(self, id: str, revision: int) -> Check:
+        def check(reader: Reader) -> None:
+            if (found := self.head(reader, id).link.revision) != revision:
+                message = f"Run {id!r} has changed since you looked, so nothing was done. Look again."
+                raise Conflict(message, expected=revision, found=found)
+
+        return check
 
     def _act_if(self, id: str, check: Check, act: Callable[[Transaction, Draft], object]) -> None:
         engine, key = self.place.engine, self.key(id)

@@ -1,13 +1,16 @@
 """What a call to a decorated function does, depending on where it is made. Each is a flow."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
+from collections.abc import Callable
 from typing import Any
 
+from surefoot.api import undoing
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
-from surefoot.core import events, failures, labels, permits, verdicts
+from surefoot.core import events, failures, labels, permits, rewind, undo, verdicts
 from surefoot.core.chain import Key
 from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, NotApplied, OutcomeUnknown
 from surefoot.core.events import RunRef
@@ -19,9 +22,9 @@ from surefoot.engine.context import SCOPE, Recorder, RunContext, Scope, workflow
 from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import Either, Promise, block, drive, first, launch
-from surefoot.engine.history import History
+from surefoot.engine.history import History, run_key
 from surefoot.engine.lone_permit import LONE_HOLDERS, LonePermit
-from surefoot.engine.request import Binding, Request, Sentinel
+from surefoot.engine.request import Above, Binding, Request, Sentinel
 from surefoot.engine.store_call import StoreCall
 from surefoot.engine.system import log
 from surefoot.engine.transaction import Transaction
@@ -73,8 +76,35 @@ def _binding(
     outer = scope.run.run.start
     inherited = labels.check(dict(place.labels), outer.labels) if outer.labels else place.labels
     priority = outer.priority if place.priority is None else place.priority
-    declarers = (*outer.budgets, scope.run.run.ref) if outer.budget else outer.budgets
-    return Binding(definition, arguments, trace, inherited, priority, holders, uses, (scope.run.store_id, declarers))
+    return Binding(definition, arguments, trace, inherited, priority, holders, uses, _above(scope, scope.run))
+
+
+def _above(scope: Scope, context: RunContext) -> Above:
+    run = context.run
+    budgets = (*run.start.budgets, run.ref) if run.start.budget else run.start.budgets
+    rewound = (*run.start.rewound, run.ref) if rewind.is_watchful(run) else run.start.rewound
+    is_nested = workflow_calls() is None and not (context.is_over or scope.is_over)
+    return Above(context.store_id, budgets, rewound, run.ref if is_nested else None)
+
+
+async def _reach(engine: Engine, key: Key, binding: Binding) -> None:
+    """A body or a thread is about to call another run. Its own run records that, for a rewind or an undo to find."""
+    scope = SCOPE.get()
+    if scope is None or (run := scope.run) is None or binding.above.caller is None:
+        return
+    await engine.open(create=True)
+    call, ref = scope.attempt.call if scope.attempt else 0, RunRef(key.tenant, key.name)
+    is_new = engine.store.id == run.store_id and run.run.nested.get(ref, (None,))[0] != call
+    job = functools.partial(children.reach, key=key, binding=binding, call=call)
+
+    def write_as_an_outsider(transaction: Transaction) -> None:
+        own = transaction.existing(run.key)
+        own.record(*job(transaction, own))
+
+    if scope.attempt is not None:
+        await _write(run, job if is_new else None)  # it also catches up with a cancel, or with a new owner
+    elif is_new:  # a thread can outlive its run's owner
+        await engine.transact(write_as_an_outsider, run.key)
 
 
 def _holders(scope: Scope | None, is_awaited: bool = True) -> list[str]:
@@ -139,17 +169,23 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
     binding = _binding(place, definition, id, args, kwargs)
     scope = SCOPE.get()
     if scope is not None and scope.run is not None:
-        if scope.attempt is not None and not scope.is_over:
-            await _write(scope.run, None)  # catches up with a cancel, or with a new owner
+        await _reach(engine, key, binding)
         _refuse_if_stopped(scope, scope.run, key)
     if workflow := workflow_calls():
-        return await workflow.make(children.ChildRun(engine, key, workflow.run, binding))
-    ended = await Either(lambda: _wait_blocking(engine, key, binding), lambda: _wait_awaited(engine, key, binding))
-    if ended is None:
-        raise Error(f"Run {id!r} was interrupted. Call it again to resume it.")
+        return await _run_child(place, workflow, key, binding)
+    try:
+        ended = await _wait(engine, key, definition, binding)
+    except Conflict as conflict:
+        if getattr(conflict, "_has_own_undo", False):
+            await _finish_undo(place, key, definition)
+        raise
+    if (caller := binding.above.caller) and undo.is_new_user(ended.run, caller):
+        ended = await engine.transact(functools.partial(children.share, child=ended, user=caller), key)
     end = ended.run.end
     if end is not None and end.failure is None:
         return verdicts.result_of(ended.run, definition.returns, (), definition.values)
+    if ended.run.undo is not None and ended.run.start.undo:
+        await _finish_undo(place, key, definition)
     await _stop_caller(scope, engine, ended)
     listed = definition.run_listed()
     try:
@@ -158,6 +194,37 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
         if scope is not None and scope.attempt is not None:
             scope.passed_on(error)
         raise
+
+
+async def _run_child(place: Place, workflow: Recorder, key: Key, binding: Binding) -> Any:
+    """A child that undoes itself raises only once that is done, so that what its parent does next comes after."""
+    child = children.ChildRun(place.engine, key, workflow.run, binding)
+    try:
+        return await workflow.make(child)
+    except Exception:
+        if child.is_undone:
+            linked, definition = run_key(undo.run_ref(child.child)), undoing.workflow_for(place.app, binding.definition)
+            with contextlib.suppress(Exception):
+                await workflow.make(children.Finish(place.engine, linked, workflow.run, definition))
+        raise
+
+
+async def _finish_undo(place: Place, key: Key, definition: Definition) -> None:
+    """A caller sees its run's undo through, as it does the run itself. It hears if that gets stuck."""
+    linked = run_key(undo.run_ref(RunRef(key.tenant, key.name)))
+    with contextlib.suppress(Conflict):  # it has been pruned
+        ended = await _wait(place.engine, linked, undoing.workflow_for(place.app, definition), None)
+        if ended.exists and status_of(ended.run) in STUCK:
+            await _stop_caller(SCOPE.get(), place.engine, ended)
+            raise verdicts.why_no_result(ended.run, place.store_option)
+
+
+async def _wait(engine: Engine, key: Key, definition: Definition, binding: Binding | None) -> History:
+    request = functools.partial(_request, key, definition, binding)
+    ended = await Either(lambda: _wait_blocking(engine, request()), lambda: _wait_awaited(engine, definition, request))
+    if ended is None:
+        raise Error(f"Run {key.name!r} was interrupted. Call it again to resume it.")
+    return ended
 
 
 def _write(run: RunContext, job: object) -> Promise[bool]:
@@ -181,18 +248,19 @@ def _refuse_if_stopped(scope: Scope, run: RunContext, key: Key) -> None:
 
 
 def _request(
-    key: Key, binding: Binding, loop: asyncio.AbstractEventLoop | None = None, sentinel: Sentinel | None = None
+    key: Key,
+    definition: Definition,
+    binding: Binding | None,
+    loop: asyncio.AbstractEventLoop | None = None,
+    sentinel: Sentinel | None = None,
 ) -> Request:
     """A workflow's thread does not record this call, so it makes it again on every replay."""
     scope, context = SCOPE.get(), contextvars.copy_context()
     is_replayed = scope is not None and scope.workflow is not None and scope.workflow.run.has_calls_to_replay
-    return Request(
-        key, binding.definition, binding, context, loop, has_caller=True, is_replayed=is_replayed, sentinel=sentinel
-    )
+    return Request(key, definition, binding, context, loop, has_caller=True, is_replayed=is_replayed, sentinel=sentinel)
 
 
-def _wait_blocking(engine: Engine, key: Key, binding: Binding) -> History | None:
-    request = _request(key, binding)
+def _wait_blocking(engine: Engine, request: Request) -> History | None:
     ended: Promise[History | None] | None = None
     try:
         ended = launch(claims.advance(engine, request))
@@ -205,11 +273,10 @@ def _wait_blocking(engine: Engine, key: Key, binding: Binding) -> History | None
     return ended.result()
 
 
-async def _wait_awaited(engine: Engine, key: Key, binding: Binding) -> History | None:
-    definition, task = binding.definition, asyncio.current_task()
-    is_effect = definition.kind == "effect"
+async def _wait_awaited(engine: Engine, definition: Definition, make: Callable[..., Request]) -> History | None:
+    is_effect, task = definition.kind == "effect", asyncio.current_task()
     sentinel = None if is_effect or task is None else Sentinel(task)
-    request = _request(key, binding, asyncio.get_running_loop(), sentinel)
+    request = make(asyncio.get_running_loop(), sentinel)
     with ctrl_c.listening() as was_pressed:
         ended = launch(claims.advance(engine, request))
         try:
@@ -221,7 +288,7 @@ async def _wait_awaited(engine: Engine, key: Key, binding: Binding) -> History |
             elif scope is not None and scope.run is not None and not scope.run.is_over:
                 launch(_see_out(scope, scope.run, engine, ended))
             if is_effect and definition.limits and not is_ctrl_c:
-                launch(_withdraw(engine, key, ended))
+                launch(_withdraw(engine, request.key, ended))
             if is_ctrl_c:  # `asyncio.run` is about to cancel every task, effects among them
                 await drive(first(ended, timeout=_CTRL_C_PATIENCE, clock=engine.system))
             raise
@@ -273,6 +340,7 @@ async def start(place: Place, definition: Definition, id: str, args: Args, kwarg
         )
     workflow = workflow_calls()
     parent = workflow.run.run.ref if workflow else None
+    await _reach(engine, key, binding)
 
     def create(transaction: Transaction) -> None:
         claims.create(transaction, key, binding, engine.store.id, parent)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from surefoot.api import entry, handle
+from surefoot.api import entry, handle, undoing
 from surefoot.api.place import Home
 from surefoot.core import reloads
 from surefoot.core.errors import Invalid
@@ -21,6 +21,8 @@ from surefoot.engine.flow import awaitable, block, blocking, drive
 def decorate(app: Home, definition: Definition) -> Any:
     if definition.is_isolated:
         isolation.declare(definition)
+    if definition.kind == "workflow":
+        undoing.register_all(app)
     if definition.binding_kind is staticmethod:
         return staticmethod(_function(app, definition, ()))
     return _Method(app, definition) if definition.parameters.is_method else _function(app, definition, ())
@@ -64,6 +66,7 @@ def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
         setattr(function, name, awaitable(flow) if definition.is_async and name != "get" else blocking(flow))
     if definition.kind == "effect":
         function.lookup = functools.partial(_lookup, definition)
+        function.undo = functools.partial(_undo, app, definition)
     return types.MethodType(function, *owner) if owner else function
 
 
@@ -124,6 +127,21 @@ def _lookup(definition: Definition, fn: Callable[..., Any] | None = None, /, *, 
         return fn
 
     waited = seconds(settle, "settle", zero=True)
+    return register if fn is None else register(fn)
+
+
+def _undo(app: Home, definition: Definition, fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    def register(fn: Callable[..., Any]) -> Any:
+        definition.check_undo(fn)
+        reversal = app.effect(**options)(fn)
+        definition.set_undo(definition_of(reversal))
+        undoing.register_all(app)
+        return reversal
+
+    if refused := options.keys() & {"id", "ignore"}:
+        raise Invalid(
+            f"The undo of {definition.name} takes no {min(refused)}=: its id and arguments are the original's."
+        )
     return register if fn is None else register(fn)
 
 

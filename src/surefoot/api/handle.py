@@ -9,12 +9,12 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Raw
 
-from surefoot.api import describe, operator
+from surefoot.api import describe, operator, undoing
 from surefoot.api.place import Place
 from surefoot.api.watch import Follower
-from surefoot.core import report, verdicts
+from surefoot.core import commands, report, undo, verdicts
 from surefoot.core.errors import Conflict, Invalid, NotFound
-from surefoot.core.events import ABSENT
+from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.limits import Duration, check_id, optional_seconds, storable_text, whole_number
 from surefoot.core.report import Pending
 from surefoot.core.run import Run
@@ -27,6 +27,7 @@ from surefoot.engine.engine import Engine
 from surefoot.engine.flow import awaitable, block, blocking, drive
 from surefoot.engine.history import History, run_key
 from surefoot.engine.store_call import StoreCall
+from surefoot.engine.system import log
 from surefoot.engine.transaction import Draft, Transaction
 from surefoot.store.contract import Reader
 
@@ -151,10 +152,8 @@ def _may_settle_itself(run: Run) -> bool:
 
 
 def _actor(by: str | None) -> str:
-    if by is not None:
-        return check_id(by, "name in by=")
     workflow = workflow_calls()
-    return f"run {workflow.run.key.name!r}" if workflow else operator.whoami()
+    return f"run {workflow.run.key.name!r}" if workflow and by is None else operator.actor(by)
 
 
 async def _signal(self: _Run, name: str, value: object = None, *, by: str | None = None, id: str | None = None) -> None:
@@ -180,8 +179,30 @@ async def _cancel(self: _Run, *, by: str | None = None) -> None:
 
 async def _retry(self: _Run, *, by: str | None = None) -> None:
     """Queue a failed run to go on from its failed call, or a blocked one to be replayed again."""
-    who = _actor(by)
-    await self._act("retry", None, functools.partial(operator.retry, by=who))
+    who, is_futile = _actor(by), list[bool]()
+    await self._act("retry", None, lambda transaction, draft: is_futile.append(operator.retry(transaction, draft, who)))
+    if any(is_futile):
+        log.warning("%s", commands.about_futile_retry(RunRef(self.tenant, self.id)))
+
+
+async def _rewind(self: _Run, call: int, *, by: str | None = None) -> None:
+    """Take a failed, blocked or waiting run back to before this call, and queue it.
+
+    Steps run again and approvals are asked again. Effects and writes that were applied keep their receipts.
+    """
+    number = whole_number(call, "call", least=1)
+    await self._act("rewind", number, functools.partial(operator.rewind, call=number, by=_actor(by)))
+
+
+async def _undo(self: _Run, *, by: str | None = None) -> "Handle[dict[str, Any]]":
+    """Have an ended run's applied effects reversed, latest first, by a run of its own. Returns that run.
+
+    Its result lists what was `undone`, and what was `left` applied and why.
+    """
+    await self._act("undo", None, functools.partial(operator.undo, by=_actor(by)))
+    if (definition := self._place.app._registry.get(self._workflow or "")) is not None:
+        undoing.workflow_for(self._place.app, definition)
+    return Handle(self._place, undo.run_ref(RunRef(self.tenant, self.id)).id)
 
 
 async def _recheck(self: _Run, *, by: str | None = None) -> None:
@@ -230,6 +251,8 @@ class AsyncHandle(_Run, Generic[R]):
     signal = awaitable(_signal)
     cancel = awaitable(_cancel)
     retry = awaitable(_retry)
+    rewind = awaitable(_rewind)
+    undo = awaitable(_undo)
     recheck = awaitable(_recheck)
     resolve = awaitable(_resolve)
 
@@ -249,6 +272,8 @@ class Handle(_Run, Generic[R]):
     signal = blocking(_signal)
     cancel = blocking(_cancel)
     retry = blocking(_retry)
+    rewind = blocking(_rewind)
+    undo = blocking(_undo)
     recheck = blocking(_recheck)
     resolve = blocking(_resolve)
 

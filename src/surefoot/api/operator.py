@@ -9,8 +9,9 @@ from msgspec import Raw
 from surefoot.core import commands
 from surefoot.core.errors import Conflict
 from surefoot.core.events import ABSENT, Answered, RunRef
+from surefoot.core.limits import check_id
 from surefoot.core.status import Status
-from surefoot.engine import holds
+from surefoot.engine import holds, rewinding
 from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
@@ -21,6 +22,10 @@ def whoami() -> str:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (KeyError, OSError):
         return socket.gethostname()
+
+
+def actor(by: str | None) -> str:
+    return whoami() if by is None else check_id(by, "name in by=")
 
 
 def signal(transaction: Transaction, draft: Draft, name: str, value: Raw, by: str, id: str | None) -> None:
@@ -37,11 +42,21 @@ def cancel(transaction: Transaction, draft: Draft, by: str) -> None:
     transaction.cancel(transaction.fence_off(draft), by)
 
 
-def retry(transaction: Transaction, draft: Draft, by: str) -> None:
-    """A run that is blocked only by a child passes the retry down. The child then nudges it."""
+def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
+    """A run that is blocked only by a child passes the retry down. Returns whether only new code can help it."""
     while (children := transaction.fence_off(draft).run.awaited_children(Status.BLOCKED)) and not draft.run.blocked:
         draft = transaction.existing(run_key(children[0]))
+    is_futile = commands.is_retry_futile(draft.run)
     draft.record(*commands.retry(draft.run, by))
+    return is_futile
+
+
+def rewind(transaction: Transaction, draft: Draft, call: int, by: str) -> None:
+    rewinding.carry_out(transaction, draft, call, by)
+
+
+def undo(transaction: Transaction, draft: Draft, by: str) -> None:
+    transaction.undo(transaction.fence_off(draft), by)
 
 
 def recheck(transaction: Transaction, draft: Draft, by: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from surefoot.core.chain import Key, Space
 from surefoot.core.labels import Labels
@@ -24,6 +24,8 @@ class Home(Protocol):
     _schemas: Schemas
     _using: ContextVar["Place | None"]
 
+    @property
+    def effect(self) -> Any: ...
     def _place(self) -> "Place": ...
     def _engine(self, address: str) -> Engine: ...
 

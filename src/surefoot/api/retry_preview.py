@@ -17,12 +17,13 @@ from surefoot.store.contract import Reader
 class RetryPreview(NamedTuple):
     resent: list[tuple[Run, Call]]  # effects that could be sent again
     left_applied: list[tuple[Run, Call]]  # made on seeing the failure, such as an undo, and not taken back
+    is_futile: bool  # only new code could make it end differently
 
 
 def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     """Raises what the retry itself would, if it is refused."""
-    preview = RetryPreview([], [])
     first = describe.look(reader, engine, key).verified()
+    preview = RetryPreview([], [], commands.is_retry_futile(first))
     runs, visited = [first], {first.ref}
     for run in runs:
         children = [(call, call.child) for call in run.calls.values() if call.child]  # the fold forgets reopened ones

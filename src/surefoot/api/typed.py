@@ -1,7 +1,7 @@
 """How type checkers see decorated functions. `R` is the function's return type: a coroutine for an `async def`."""
 
 from collections.abc import Callable, Collection, Coroutine
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypedDict, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from surefoot.api.handle import Handle
 from surefoot.core.limits import Duration
@@ -18,7 +18,6 @@ Later = Coroutine[Any, Any, T]
 
 class _WorkOptions(TypedDict, total=False):
     name: str | None
-    ignore: Collection[str]
     raises: ExceptionOption
     retries: int
     retry_if: RetryIf | None
@@ -32,14 +31,19 @@ class _WorkOptions(TypedDict, total=False):
 
 
 class StepOptions(_WorkOptions, total=False):
+    ignore: Collection[str]
     match: Literal["arguments", "name"]
 
 
-class EffectOptions(_WorkOptions, total=False):
+class UndoOptions(_WorkOptions, total=False):
     dedupe_window: Duration | None
     heal: bool
     not_applied: ExceptionOption
     declined: ExceptionOption
+
+
+class EffectOptions(UndoOptions, total=False):
+    ignore: Collection[str]
     id: Callable[..., str] | None
 
 
@@ -89,6 +93,10 @@ class Effect(_Runnable[P, R], Protocol[P, R]):
     def lookup(self, fn: F, /) -> F: ...
     @overload
     def lookup(self, *, settle: Duration = 60) -> Callable[[F], F]: ...
+    @overload
+    def undo(self, fn: Callable[Q, T], /) -> "Effect[Q, T]": ...
+    @overload
+    def undo(self, /, **options: Unpack[UndoOptions]) -> "EffectDecorator": ...
     @property
     def aio(self) -> EffectAio[P, R]: ...
     @overload

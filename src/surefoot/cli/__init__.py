@@ -19,6 +19,7 @@ COMMANDS = {
     "status": ("status",),
     "runs": ("runs", "show", "watch"),
     "actions": ("resolve", "recheck", "cancel", "retry", "signal", "approve", "reject"),
+    "going_back": ("rewind", "undo"),
     "worker": ("worker",),
     "state": ("streams", "state"),
     "transfer": ("export", "import"),

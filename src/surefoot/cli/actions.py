@@ -14,6 +14,7 @@ from surefoot.admin.formats.notation import Notation
 from surefoot.api import bulk
 from surefoot.api.bulk import Outcome, Plan, Verb
 from surefoot.api.client import Client
+from surefoot.api.operator import actor
 from surefoot.api.selection import Selection
 from surefoot.cli import advice, words
 from surefoot.cli.bulk import Consent, ExpectOption, SomeRunArgument, YesOption, perform
@@ -116,7 +117,7 @@ def _resolve_one(
         "not_applied": "Resolved as not applied.",
         "fail": "Resolved as failed. It may still have been applied.",
     }
-    _report(target, json, [Text(said[outcome])])
+    report(target, json, [Text(said[outcome])])
 
 
 def _check_one_or_many(run: str | None, expect: str | None, *selectors: object) -> None:
@@ -158,7 +159,7 @@ def cancel(
     until = time.monotonic() + patience
     while not (cancelled := target.look()).has_stopped and time.monotonic() < until:
         time.sleep(_POLL_SECONDS)
-    _report(target, json, advice.after_cancel(cancelled))
+    report(target, json, advice.after_cancel(cancelled))
 
 
 def recheck(
@@ -181,7 +182,7 @@ def recheck(
         return
     target = open_target(run, store, tenant)
     target.handle.recheck(by=by)
-    _report(target, json, [Text("A worker, or the run's next caller, will check it again now.")])
+    report(target, json, [Text("A worker, or the run's next caller, will check it again now.")])
 
 
 def retry(
@@ -207,8 +208,8 @@ def retry(
         console(stderr=True).print(Text("\n").join(warnings))
         if not yes and sys.stdin.isatty() and not agrees("Retry?"):
             raise Invalid("Nothing was retried.")
-    target.handle.retry(by=by)
-    _report(target, json, [Text("Retried. Finished calls will not be made again.")])
+    target.client.retry_if(run, actor(by), lambda reader: None)
+    report(target, json, [Text("Retried. Finished calls will not be made again.")])
 
 
 def signal(
@@ -228,7 +229,7 @@ def signal(
     target = open_target(run, store, tenant)
     seen = target.run()
     if id in seen.signal_ids:
-        _report(target, json, [plain(f"It has had the signal with the id {id!r} already, so this one was dropped.")])
+        report(target, json, [plain(f"It has had the signal with the id {id!r} already, so this one was dropped.")])
         return
     if takes := _misfit(seen, name, parsed):  # a type's own validators may accept more than its schema
         warn(f"{takes} This answer will be set aside unless its type accepts it.")
@@ -302,9 +303,9 @@ def _send(
     new = [each.event for each in target.run().inbox.values() if each.revision > before.revision]
     if any((each.name, each.to) == (name, None) for each in new):
         warn(f"No wait named {name!r} is open. The signal is kept for the next wait of that name, but not an approval.")
-        _report(target, json, [])
+        report(target, json, [])
     else:
-        _report(target, json, [plain(f"{verb} {name!r}.")])
+        report(target, json, [plain(f"{verb} {name!r}.")])
 
 
 def _parse(text: str, what: str) -> Any:
@@ -316,7 +317,7 @@ def _parse(text: str, what: str) -> Any:
         raise Invalid(f"{what} is not JSON that can be stored: {shorten(text, 60)!r}. {remedy}") from None
 
 
-def _report(target: Target, json: bool, lines: Iterable[Text]) -> None:
+def report(target: Target, json: bool, lines: Iterable[Text]) -> None:
     seen = target.look()
     if json:
         print_json(seen.describe())

@@ -61,6 +61,8 @@ def _command(target: Target, need: Need, option: Option) -> str:
     if option.outcome:
         words = ["--call", str(need.call), "--attempt", str(need.attempt), "--" + option.outcome.replace("_", "-")]
         return target.command(option.verb, *words, *["--result", "JSON"] * option.takes_value)
+    if option.verb == "rewind":
+        return target.command("rewind", operands=["CALL"])
     return target.command(option.verb, operands=[need.wait, *["JSON"] * option.takes_value] if need.wait else [])
 
 

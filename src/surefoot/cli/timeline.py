@@ -11,10 +11,10 @@ from surefoot.api.run_tree import RunTree
 from surefoot.cli import advice, words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
-from surefoot.core import budgets, labels, permits, report, run_timeout, timeline
+from surefoot.core import budgets, labels, permits, report, rewind, run_timeout, timeline, undo
 from surefoot.core.limits import shorten
 from surefoot.core.run import Call, Run
-from surefoot.core.status import pulse_of
+from surefoot.core.status import findings, pulse_of
 
 _FIRST_SHOWN, _LAST_SHOWN = 10, 40
 _ATTEMPTS_SHOWN = 5
@@ -144,6 +144,8 @@ class Printer:
         return Text.assemble(plain(subject, "bold" if call.intent else ""), (" -> ", "dim"), outcome)
 
     def _details(self, seen: RunView, run: Run, call: Call) -> Iterator[str]:
+        if call.is_rewound:
+            yield "rewound, and not called again"
         if call.child:
             yield f"as run {call.child.id!r}"
         if permits.wait_of(run, call.number):
@@ -159,7 +161,9 @@ class Printer:
             yield in_flight(seen, call)
 
     def _ending(self, seen: RunView, run: Run) -> Iterator[Text]:
-        lines = [plain(f"Found: {finding}", "bold red") for finding in run.findings]
+        lines = [plain(f"Found: {finding}", "bold red") for finding in findings(run)]
+        lines += [plain(f"Unclaimed: {rewind.in_words(each, run.ref)}", "yellow") for each in rewind.unclaimed(run)]
+        lines += [plain(f"Still applied: {each}", "yellow") for each in undo.still_applied(run)]
         if run.end and run.end.failure:
             lines.append(plain(f"It failed with {run.end.failure}", "red"))
             trace = run.end.failure.traceback

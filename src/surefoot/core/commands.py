@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from surefoot.core import events, generations, holds, shapes
+from surefoot.core import events, generations, holds, shapes, undo
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, Event, RunRef
 from surefoot.core.run import Call, Run, is_approval, wait_id
-from surefoot.core.status import ENDED, STUCK, Status, status_of
+from surefoot.core.status import ENDED, STUCK, Status, named, status_of
 
 OUTCOMES = ("applied", "not_applied", "fail")
 
@@ -26,7 +26,19 @@ def check_same_call(run: Run, workflow: str, fingerprint: str, arguments: str) -
         )
 
 
+def refuse_if_undone(run: Run, verb: str = "used again") -> None:
+    """A reversed receipt is never handed out as paid."""
+    if run.undo is not None:
+        failure = f" with {run.end.failure}" if run.end and run.end.failure else ""
+        raise Conflict(
+            f"Run {run.ref.id!r} was undone, by run {run.undo.id!r}, so it cannot be {verb}. "
+            f"It had ended as {status_of(run)}{failure.rstrip('.')}. Use a new id for new work.",
+            _has_own_undo=undo.run_ref(run.ref) == run.undo,
+        )
+
+
 def retry(run: Run, by: str) -> list[Event]:
+    refuse_if_undone(run, "retried")
     status = status_of(run)
     if status is Status.FAILED or (status is Status.BLOCKED and not _lacking_result(run)):
         if run.owner is not None:
@@ -36,6 +48,68 @@ def retry(run: Run, by: str) -> list[Event]:
     if status in STUCK:
         remedy = f"Retrying could repeat an effect. Settle it instead: {command('show', run.ref)}"
     raise Conflict(f"Run {run.ref.id!r} is {status}. {remedy}", expected="failed or blocked", found=status.value)
+
+
+def is_retry_futile(run: Run) -> bool:
+    """Its own code raised, on results that a retry would give it again."""
+    return run.end is not None and run.end.failure is not None and not run.causes and bool(run.calls)
+
+
+def about_futile_retry(ref: RunRef) -> str:
+    return (
+        f"No call of run {ref.id!r} failed, so a retry gets the same results, and fails in the same way unless the "
+        f"code has changed. To have a call made again: {command('rewind', ref, operands=['CALL'])}"
+    )
+
+
+def call_to_rewind(run: Run, number: int) -> Call:
+    refuse_if_undone(run, "rewound")
+    name, status = repr(run.ref.id), status_of(run)
+    if run.start.once or run.start.undoes:
+        raise Conflict(
+            f"Run {name} is {'one effect' if run.start.once else 'an undo'}. It can be retried, not rewound."
+        )
+    for call in run.calls.values():
+        refuse_if_in_doubt(run, call)
+    if run.owner is not None:
+        raise Conflict(
+            f"Run {name} has a live owner, and is {status}. Rewind it once that process has let go or ended."
+        )
+    if status not in (Status.FAILED, Status.BLOCKED, Status.WAITING) or run.cancelled_at is not None:
+        remedy = "Only a failed, blocked or waiting run can be rewound."
+        if status is Status.UNKNOWN:
+            remedy = f"Rewinding could repeat an effect. Settle it first: {command('show', run.ref)}"
+        raise Conflict(f"Run {name} is {status}. {remedy}", expected="failed, blocked or waiting", found=status.value)
+    for call in _lacking_result(run):
+        raise Conflict(
+            f"{named(call)} of run {name} was applied, and lacks its result. See: {command('show', run.ref)}"
+        )
+    if number not in run.calls or run.calls[number].is_rewound:
+        raise NotFound(f"Run {name} has no call {number} to go back to. See its calls with: {command('show', run.ref)}")
+    return run.calls[number]
+
+
+def refuse_if_in_doubt(run: Run, call: Call) -> None:
+    if call.is_in_doubt:
+        remedy = f"Settle it first: {command('show', run.ref)}"
+        if call.outcome is not None:
+            remedy = f"It was resolved as failed. To settle it, first: {command('retry', run.ref)}"
+        raise Conflict(
+            f"{named(call)} of run {run.ref.id!r} may or may not have happened, so a rewind could repeat it. {remedy}"
+        )
+
+
+def check_undo(run: Run) -> None:
+    name, status = repr(run.ref.id), status_of(run)
+    if undo.is_ours(run.ref):
+        raise Conflict(f"Run {name} is part of an undo, and cannot be undone itself.")
+    if status not in ENDED:
+        remedy = f"Cancel it first: {command('cancel', run.ref)}"
+        if run.cancelled_at is not None:
+            remedy = f"An effect has yet to be settled: {command('show', run.ref)}"
+        raise Conflict(
+            f"Run {name} is {status}, and only one that has ended can be undone. {remedy}", found=status.value
+        )
 
 
 def recheck(run: Run, by: str) -> list[Event]:
@@ -49,7 +123,7 @@ def recheck(run: Run, by: str) -> list[Event]:
 def is_retried_by_calling_again(run: Run) -> bool:
     """A single effect that certainly did nothing may be tried afresh."""
     call = run.calls.get(1)
-    has_failed = run.start.once and run.end is not None and run.end.failure is not None
+    has_failed = run.start.once and run.end is not None and run.end.failure is not None and run.undo is None
     return has_failed and call is not None and all(each.state != "unknown" for each in call.attempts)
 
 
@@ -123,6 +197,8 @@ def resolve(
     if attempt not in (None, found):
         message = f"{subject} was sent again since you looked: expected attempt {attempt}, found {found}. Look again."
         raise Conflict(message, expected=attempt, found=found)
+    if outcome == "not_applied" and target in _refused_undos(run):
+        raise Conflict(f"{subject} was refused, so that is known. To send it again: {command('retry', run.ref)}")
     if outcome == "not_applied" and not target.is_unknown:
         raise Conflict(f"{subject} has a receipt, so it was applied. Supply its result with --applied --result JSON.")
     if len(value) and target.intent and bytes(value) != b"null":
@@ -138,10 +214,15 @@ def _lacking_result(run: Run) -> list[Call]:
     return [call for call in run.troubled.values() if call.problem and run.cancelled_at is None]
 
 
+def _refused_undos(run: Run) -> list[Call]:
+    """A person may do the reversal by hand, or give it up."""
+    return [call for call in run.troubled.values() if run.start.undoes and run.blocked and not call.is_unknown]
+
+
 def _call_to_resolve(run: Run, number: int | None, *, replaces: bool) -> Call:
     if number is not None and number not in run.calls:
         raise NotFound(f"Run {run.ref.id!r} has no call {number}. See its calls with: {command('show', run.ref)}")
-    candidates = [call for call in calls_to_resolve(run) if number in (None, call.number)]
+    candidates = [call for call in calls_to_resolve(run) or _refused_undos(run) if number in (None, call.number)]
     if replaces and not candidates:
         candidates = _replaceable(run, number)
     if len(candidates) == 1:

@@ -84,6 +84,10 @@ class Started(Event, kw_only=True):
     priority: int = 0
     timeout: float | None = None
     holders: list[str] = []  # the runs and calls around it that may lend it a seat, the nearest last
+    caller: RunRef | None = None  # whose body or thread created it; unlike a parent, that has no call for it
+    rewound: tuple[RunRef, ...] = ()  # the runs above it that had unclaimed receipts
+    undo: bool = False  # it is undone if it fails or is cancelled
+    undoes: str = ""  # the id of a run, or the key of an effect
     trace: dict[str, str] | None = None  # its caller's tracing context, so that its spans are one trace in any process
 
 
@@ -172,6 +176,7 @@ class Intent(CallEvent, kw_only=True):
     window: float | None = None
     has_lookup: bool = False
     heals: bool = False
+    has_undo: bool = False
     expects: list[str] = []
     schema: Raw = ABSENT  # of the result, where `expects` does not say it all; on the first attempt
 
@@ -230,6 +235,7 @@ class Settled(CallEvent, kw_only=True):
 
 class Failed(CallEvent, kw_only=True):
     failure: Failure
+    is_undone: bool = False  # the call is a child, which undoes itself
 
 
 class Noted(CallEvent, kw_only=True):
@@ -295,6 +301,7 @@ class Held(Event, kw_only=True):
 
     name: str
     details: Raw
+    asker: tuple[RunRef, int] | None = None  # the run and the call that the answer is about, if it is about one
 
 
 class Holding(Event, kw_only=True):
@@ -304,7 +311,7 @@ class Holding(Event, kw_only=True):
 
 
 class HeldBy(Event, kw_only=True):
-    run: RunRef | None = None  # whose budget it waits for; None once that is granted
+    run: RunRef | None = None  # where the approval that it waits for was asked; None once that is answered
 
 
 class Answered(Event, kw_only=True):
@@ -370,6 +377,57 @@ class Nudged(Event, kw_only=True):
     child: RunRef
 
 
+class Reached(Event, kw_only=True):
+    """It calls a run in some other way than by a new call: from a body, from a thread, or again after a rewind."""
+
+    child: RunRef
+    call: int = 0  # 0 for a thread
+
+
+class Shared(Event, kw_only=True):
+    """A run other than its creator has its outcome."""
+
+    run: RunRef
+
+
+# Going back
+
+
+class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something applied in the part of a history that a rewind dropped."""
+
+    name: str
+    run: RunRef
+    call: int
+    via: int | RunRef  # the rewound run's own call, or the child, that claims it
+    arguments: str = ""  # a preview
+    result: str = ""
+    is_write: bool = False
+
+
+class Rewound(Event, kw_only=True):
+    call: int
+    name: str
+    by: str
+    receipts: list[Receipt] = []
+    undone: list[RunRef] = []  # dropped children whose results no longer stand
+
+
+class Dropped(Event, kw_only=True):
+    """A run above it was rewound. Should it go on, it has to look at that run's receipts."""
+
+    run: RunRef
+
+
+class Allowed(CallEvent):
+    """A person lets the effect be sent, though one of its name has an unclaimed receipt."""
+
+
+class Undone(Event, kw_only=True):
+    run: RunRef  # that reverses its effects
+    by: str
+
+
 # Generations
 
 
@@ -410,13 +468,14 @@ class Continued(Event, kw_only=True):
     uses: tuple[Use, ...] = ()  # the limits that have admitted the run
     seats: tuple[Seat, ...] = ()
     usage: Usage = NO_USAGE
+    unclaimed: list[Receipt] = []
 
 
 # Limits. `call` is 0 where it is the run itself that asks.
 
 
 class Postponed(CallEvent):
-    """Puts a call on record that waits for a limit before its first attempt."""
+    """Puts a call on record that waits for a limit or an approval before its first attempt."""
 
 
 class Queued(Event, kw_only=True):
@@ -488,6 +547,12 @@ TYPE_NAMES: dict[type[Event], str] = {
     Watched: "run.watched",
     Told: "run.told",
     Nudged: "run.nudged",
+    Reached: "run.reached",
+    Shared: "run.shared",
+    Rewound: "run.rewound",
+    Dropped: "run.dropped",
+    Allowed: "run.allowed",
+    Undone: "run.undone",
     Postponed: "run.postponed",
     Queued: "run.queued",
     Invited: "run.invited",

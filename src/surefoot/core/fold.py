@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Raw, structs
 
-from surefoot.core import budgets, codec, errors, events, failures, generations, holds, permits, repeats
+from surefoot.core import budgets, codec, errors, events, failures, generations, holds, permits, repeats, rewind
 from surefoot.core.chain import Inconsistent
 from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
 from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn, is_approval
@@ -230,6 +230,7 @@ def _settled(run: Run, call: Call, event: events.Settled, time: float) -> None:
 
 def _failed(run: Run, call: Call, event: events.Failed, time: float) -> None:
     if call.outcome is None:
+        call.is_undone = event.is_undone
         _conclude(run, call, Outcome(failure=event.failure), time)
 
 
@@ -253,9 +254,11 @@ def _detached(run: Run, call: Call, event: events.Detached, time: float) -> None
 
 
 def _attached(run: Run, call: Call, event: events.Attached, time: float) -> None:
-    call.awaited = True
-    if not call.detaches:  # after a retry, this is where the workflow makes the call
-        call.revision = run.revision
+    call.awaited, call.is_rewound = True, False
+    if not call.detaches:  # after a retry or a rewind, this is where the workflow makes the call
+        call.revision, call.made_after = run.revision, max(next(reversed(run.calls)), run.first_call - 1)
+    if run.unclaimed:
+        rewind.claim(run, call)
     if call.outcome is not None:
         run.turns.append(Turn(call.number, call.detaches, False, run.revision, time))
 
@@ -372,6 +375,8 @@ def _finished(run: Run, event: events.Finished, time: float) -> None:
 
 def _retried(run: Run, event: events.Retried, time: float) -> None:
     """Go on from the failed call. Calls made since keep their outcomes, but need not be made again."""
+    if run.start.undoes and run.blocked and (refused := run.edit(run.blocked.call or 0)):
+        refused.round_start = len(refused.attempts)
     causes = [run.calls[number] for number in run.causes if run.end and number in run.calls]
     if run.end is not None:  # or a late retry would only get the run cancelled, for good
         run.times_out = None
@@ -407,6 +412,22 @@ def _reopen(run: Run, call: Call, time: float) -> None:
     receipts = [each.value for each in call.attempts if each.state == "returned"]
     if receipts and call.site.kind == "effect":  # it came late, after the call had failed
         _conclude(run, call, Outcome(receipts[0] if receipts[0] != ABSENT else _NULL), time)
+
+
+def _rewound(run: Run, event: events.Rewound, time: float) -> None:
+    if event.call not in run.calls:
+        raise Inconsistent(f"call {event.call} was never made")
+    for call in rewind.on_rewound(run, event):
+        _reindex(run, call)
+
+
+def _reached(run: Run, event: events.Reached, time: float) -> None:
+    run.nested[event.child] = (event.call, run.revision)
+    run.unclaimed.pop(event.child, None)
+
+
+def _dropped(run: Run, event: events.Dropped, time: float) -> None:
+    run.start = structs.replace(run.start, rewound=tuple(dict.fromkeys((*run.start.rewound, event.run))))
 
 
 def _signalled(run: Run, event: events.Signalled, time: float) -> None:
@@ -470,6 +491,7 @@ _CALL_RULES: dict[type[Event], Callable[[Run, Call, Any, float], None]] = {
     events.Woke: _woke,
     events.Spent: budgets.on_spent,
     events.Called: _called,
+    events.Allowed: lambda run, call, event, time: setattr(call, "is_allowed", True),
     events.Postponed: lambda run, call, event, time: setattr(call, "is_postponed", True),
 }
 _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
@@ -497,6 +519,11 @@ _RUN_RULES: dict[type[Event], Callable[[Run, Any, float], object]] = {
     events.Watched: lambda run, event, time: run.watchers.update({event.by: event}),
     events.Told: _told,
     events.Nudged: _nudged,
+    events.Reached: _reached,
+    events.Shared: lambda run, event, time: setattr(run, "users", (*run.users, event.run)),
+    events.Rewound: _rewound,
+    events.Dropped: _dropped,
+    events.Undone: lambda run, event, time: setattr(run, "undo", event.run),
     events.Queued: _asking,
     events.Invited: _asking,
     events.Admitted: _asking,

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 from msgspec import structs
 
-from surefoot.core import checkpoint, codec, events
+from surefoot.core import checkpoint, codec, events, rewind
 from surefoot.core.chain import Inconsistent, Key, Link, checksum
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.events import Continued, Event, KeptReceipt, KeptSignal, RunRef, Started
@@ -56,6 +56,7 @@ def complete(run: Run, requested: Continued, children: Sequence[RunRef]) -> Cont
         uses=run.uses,
         seats=run.permits[WHOLE_RUN].seats if WHOLE_RUN in run.permits else (),
         usage=run.usage,
+        unclaimed=list(rewind.unclaimed(run)),
     )
 
 
@@ -83,6 +84,7 @@ def begin(ref: RunRef, event: Continued, time: float) -> Run:
         uses=event.uses,
         permits={WHOLE_RUN: Permit(event.uses, 0, event.seats, None, False)} if event.uses else {},
         usage=event.usage,
+        unclaimed=rewind.by_claim(event.unclaimed),
     )
 
 
@@ -100,7 +102,7 @@ def first_arguments(run: Run) -> str:
 
 
 def children_of(run: Run) -> list[RunRef]:
-    """The runs that this generation called, and those of earlier ones that were unfinished when it began."""
+    """The runs that this generation called, also before a rewind, and those that were unfinished when it began."""
     return list(dict.fromkeys([*run.earlier_children, *(call.child for call in run.calls.values() if call.child)]))
 
 

@@ -118,7 +118,7 @@ def _settle(run: Run, call: Call, policy: Policy, now: float) -> Move | float:
         return Move.PARK
     if call.asked is None:
         return Move.ASK
-    if not (call.asked.not_applied and may_send):
+    if not (call.asked.not_applied and (may_send or run.cancelled_at is not None)):  # after a cancel, nothing follows
         return Move.PARK
     unknown = [each for each in call.attempts if each.state == "unknown"]
     quiet_from = max(each.ended or now for each in unknown) + policy.settle

@@ -18,7 +18,7 @@ from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
 from surefoot.core.messages import Append, Perform, Performed, StopRun, Ticket
 from surefoot.core.moves import Move, Policy
 from surefoot.core.outbox import Outbox
-from surefoot.core.ownership import Ownership
+from surefoot.core.ownership import Ownership, blocking
 from surefoot.core.phases import STOPS, Stop
 from surefoot.core.run import Call, outlives_await
 
@@ -156,7 +156,7 @@ class OpenCalls:
             self._own.begin_stop(StopRun(Stop.PARKED if self._own.run.cancelled_at is None else Stop.CANCELLED))
 
     def _is_admitted(self, open: _Open, call: Call | None) -> bool:
-        """Whether budgets and `max_repeats` let the next attempt start. If not, the call is now busy or resting."""
+        """Whether the rules in `holds` let the next attempt start. If not, the call is now busy or resting."""
         run, ticket, number = self._own.run, open.ticket, len(call.attempts) + 1 if call else 1
         if not holds.needs_admission(run):
             return True
@@ -168,7 +168,7 @@ class OpenCalls:
         elif holds.is_held(run):
             self._rest(ticket, math.inf)
         else:
-            self._outbox.write(Append(call=ticket.number, admits=number, is_counted=ticket.spec.policy is not None))
+            self._outbox.write(Append(call=ticket.number, admits=number, admitting=ticket))
         return False
 
     def _rest(self, ticket: Ticket, until: float) -> None:
@@ -208,7 +208,11 @@ class OpenCalls:
         elif move is Move.FAIL:
             assert call is not None
             failure = next(each.failure for each in reversed(call.attempts) if each.failure)
-            self._write(events.Failed(call.number, failure=failure))
+            if own.run.start.undoes:  # the original is still applied, so a person has to know
+                own.begin_stop(blocking(f"the undo {call.site.name} failed: {failure}", call.number))
+                self._close(ticket)
+            else:
+                self._write(events.Failed(call.number, failure=failure))
         else:
             own.begin_stop(StopRun(Stop.PARKED if move is Move.PARK else Stop.BLOCKED))
             self._leave_unknown(ticket, call, policy)
@@ -262,7 +266,7 @@ class OpenCalls:
             is_resend = (call := own.run.calls.get(ticket.number)) is not None and call.is_unknown
             admits = start.attempt if holds.needs_admission(own.run) and not is_resend else 0
             job = ticket.spec.admission(start)
-            self._outbox.write(Append(call=ticket.number, job=job, admits=admits, is_counted=True))
+            self._outbox.write(Append(call=ticket.number, job=job, admits=admits, admitting=ticket))
 
     def _send(self, open: _Open, call: Call, policy: Policy) -> None:
         """The intent is synced, but its commit may have been held up. So every condition is checked again."""

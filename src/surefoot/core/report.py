@@ -6,11 +6,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from surefoot.core import budgets, codec, commands, labels, permits, run_timeout
-from surefoot.core.events import RunRef
+from surefoot.core import budgets, codec, commands, labels, permits, rewind, run_timeout, undo
+from surefoot.core.events import Receipt, RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
-from surefoot.core.status import Pulse, Status, has_stopped, pulses
+from surefoot.core.status import Pulse, Status, findings, has_stopped, pulses
 from surefoot.core.updates import Update
 
 _WHOLE_VALUE_BYTES = 2000
@@ -95,7 +95,10 @@ def describe(run: Run, head: Head, summary: Summary, now: float, store_now: floa
         "fence": run.fence,
         "spent": run.usage.spent or {},
         "budget": {"used": budgets.used(run), "allowed": budgets.allowed(run)} if run.start.budget else None,
-        "findings": run.findings,
+        "findings": findings(run),
+        "unclaimed": [_receipt(each) for each in rewind.unclaimed(run)],
+        "undo": _ref(run.undo),
+        "still_applied": undo.still_applied(run),
         "limits": [{"name": use.name, "key": use.key, "held": permits.is_admitted(run)} for use in run.uses],
         "next_try": next_try(run),
         "stuck_on": [_ref(child) for child, saw in run.awaiting.items() if saw != Status.WAITING],
@@ -168,6 +171,8 @@ def _call(run: Run, call: Call, pulse: Pulse | None, now: float) -> dict[str, An
         ]
     if permits.wait_of(run, call.number):
         described["waits"] = permits.reason(run, run.permits[call.number])
+    if call.is_rewound:
+        described["rewound"] = True
     if call.asked:
         described["lookup"] = lookup_answer(call)
     if call.waiting:
@@ -191,6 +196,12 @@ def _pending(item: Pending) -> dict[str, Any]:
 
 def _signal(signal: Signal) -> dict[str, Any]:
     return {"name": signal.event.name, "value": shown(signal.event.value), "by": signal.event.by, "at": signal.time}
+
+
+def _receipt(receipt: Receipt) -> dict[str, Any]:
+    return {name: getattr(receipt, name) for name in ("name", "call", "arguments", "result")} | {
+        "run": _ref(receipt.run)
+    }
 
 
 def _ref(ref: RunRef | None) -> dict[str, str] | None:

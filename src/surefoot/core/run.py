@@ -14,6 +14,7 @@ from surefoot.core.events import (
     Asked,
     Blocked,
     Intent,
+    Receipt,
     RunRef,
     Seat,
     Settled,
@@ -26,6 +27,8 @@ from surefoot.core.events import (
     Watched,
 )
 from surefoot.core.failures import Failure
+
+JOIN = "surefoot.result"  # the call that waits for a run which it does not start
 
 AttemptState = Literal[
     "running",
@@ -85,7 +88,9 @@ class Call(Struct, eq=False, gc=False):
     awaited: bool = True
     detaches: int = 0
     round_start: int = 0  # attempts before this index came before the last retry by a person, and no longer count
-    is_postponed: bool = False  # it was first made to wait for a limit
+    is_postponed: bool = False  # it was first made to wait for a limit or an approval
+    is_rewound: bool = False  # a rewind dropped it, and it has not been made again
+    made_after: int = 0  # the call that it followed when it was made again
     # An effect
     intent: Intent | None = None  # the first under the current key
     key_start: int = 0  # attempts before this index were sent under earlier keys
@@ -96,12 +101,14 @@ class Call(Struct, eq=False, gc=False):
     recheck: Literal["", "worker", "person"] = ""  # on whose word it is being checked again since
     settlements: tuple[Settled, ...] = ()
     problem: str = ""  # applied, but its result could not be stored
+    is_allowed: bool = False  # by a person, after a rewind
     # A wait or a sleep
     waiting: Waiting | None = None
     answer: "Signal | None" = None
     # A child run
     child: RunRef | None = None
     child_workflow: str = ""
+    is_undone: bool = False  # it has ended without a result, and undoes itself
 
     @property
     def is_unknown(self) -> bool:
@@ -109,9 +116,21 @@ class Call(Struct, eq=False, gc=False):
         return self.outcome is None and not self.problem and any(each.state == "unknown" for each in self.attempts)
 
     @property
+    def receipt(self) -> Raw | None:
+        """What an effect that was applied returned, even if that came too late for its workflow."""
+        if self.outcome is not None and self.outcome.failure is None:
+            return self.outcome.value
+        return next((each.value for each in self.attempts if each.state == "returned"), None)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Unknown, or resolved as failed, which says nothing of what happened."""
+        return self.receipt is None and any(each.state == "unknown" for each in self.attempts)
+
+    @property
     def outlives_await(self) -> bool:
         """Whether the call runs on when its await is cancelled. One that a limit has held back all along does not."""
-        return outlives_await(self.site.kind) and not (self.is_postponed and not self.attempts)
+        return outlives_await(self.site.kind) and not ((self.is_postponed and not self.attempts) or self.is_rewound)
 
 
 def outlives_await(kind: str) -> bool:
@@ -185,6 +204,11 @@ class Run(Struct, eq=False):
     awaiting: dict[RunRef, str] = {}
     stuck_on: dict[RunRef, str] = {}  # those of `awaiting` that are unknown or blocked
     watchers: dict[RunRef, Watched] = {}
+    nested: dict[RunRef, tuple[int, int]] = {}  # runs that its bodies and threads called: the call, and the revision
+    users: tuple[RunRef, ...] = ()  # other runs that have its outcome
+    rewinds: int = 0
+    unclaimed: dict[int | RunRef, tuple[Receipt, ...]] = {}  # by the call or the child that would claim them
+    undo: RunRef | None = None  # the run that reverses its effects
     signal_ids: set[str] = set()
     approvals: set[str] = set()  # the names of those asked for
     findings: list[str] = []  # duplicates and contradictions shown by late results

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from surefoot.core import budgets, holds, labels, permits, run_timeout
+from surefoot.core import budgets, holds, labels, permits, rewind, run_timeout, undo
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Call, Run
 
@@ -87,8 +87,12 @@ def summarize(run: Run) -> Summary:
     status, reason, attention = _judge(run)
     if run.end is not None and holds.requests(run):
         reason, attention = "; ".join(filter(None, (reason, f"its children wait {holds.reason(run)}"))), True
-    if run.findings:
-        reason, attention = "; ".join(filter(None, (reason, run.findings[-1]))), True
+    if run.undo is not None:
+        reason = "; ".join(filter(None, (reason, f"undone by run {run.undo.id!r}")))
+    elif run.start.undoes and (status in STUCK or status in ENDED):
+        reason = "; ".join(filter(None, (reason, undo.remark(run))))
+    if found := (run.findings or run.unclaimed) and findings(run):
+        reason, attention = "; ".join(filter(None, (reason, found[-1]))), True
     due = _due(run, status) if run.start.portable and run.owner is None else None
     if run.times_out is not None and run.start.portable and run.owner is None:
         due = min((at for at in (due, run_timeout.due(run)) if at is not None), default=None)
@@ -96,6 +100,11 @@ def summarize(run: Run) -> Summary:
     lasting = (run.created, run.changed, start.priority, labels.as_text(start.labels), run.base)
     totals = (budgets.as_text(run), run.generation)
     return Summary(start.workflow, status.value, reason, attention, due, run.owner, run.fence, *lasting, *totals)
+
+
+def findings(run: Run) -> list[str]:
+    is_over = run.unclaimed and run.undo is None and status_of(run) in ENDED
+    return [*run.findings, rewind.finding(run)] if is_over else run.findings
 
 
 def nudged(summary: Summary, is_portable: bool, now: float) -> Summary | None:

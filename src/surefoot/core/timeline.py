@@ -29,6 +29,12 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Blocked: ("Blocked", "{reason}", "bad"),
     events.Rechecked: ("Recheck asked for by {by}", "", "plain"),
     events.Retried: ("Retried by {by}", "", "plain"),
+    events.Rewound: ("Rewound by {by} to before {name} (call {call})", "", "warn"),
+    events.Dropped: ("Run {run.id!r}, which called it, was rewound", "", "plain"),
+    events.Allowed: ("{it} may be sent", "", "plain"),
+    events.Undone: ("Undo asked for by {by}", "Run {run.id!r} reverses its effects.", "warn"),
+    events.Reached: ("It calls run {child.id!r}", "", "plain"),
+    events.Shared: ("Run {run.id!r} used its outcome", "", "plain"),
     events.CancelRequested: ("Cancel requested by {by}", "", "warn"),
     events.Flagged: ("Flagged", "{reason}", "warn"),
     events.Fired: ("A timer fired, or a thread job ended", "", "plain"),
@@ -54,8 +60,8 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Spent: ("{it} spent {amounts}", "", "plain"),
     events.Charged: ("Charged to the budget: {amounts}", "", "plain"),
     events.Held: ("Held for the approval {name!r}", "{details}", "warn"),
-    events.Holding: ("Its budget holds run {run.id!r}", "", "plain"),
-    events.HeldBy: ("Held by the budget of run {run.id!r}", "", "warn"),
+    events.Holding: ("It holds run {run.id!r}", "", "plain"),
+    events.HeldBy: ("Held for an approval in run {run.id!r}", "", "warn"),
     events.Answered: ("The approval {name!r} was {answer} by {by}", "", "good"),
     events.Called: ("Child run called: {it}", "", "plain"),
     events.Postponed: ("{it} has to wait", "", "plain"),
@@ -65,7 +71,7 @@ _WORDING: dict[type[Event], tuple[str, str, str]] = {
     events.Awaiting: ("Waiting for another run", "which is {saw}", "plain"),
 }
 _ALWAYS_NOTABLE = {
-    *(events.Held, events.HeldBy, events.Answered),
+    *(events.Held, events.HeldBy, events.Answered, events.Rewound, events.Undone),
     *(events.Claimed, events.OwnerLost, events.Parked, events.Blocked, events.Retried, events.CancelRequested),
     *(events.Signalled, events.SetAside, events.Continued, events.Settled, events.Flagged, events.Rechecked),
 }
@@ -143,7 +149,7 @@ def entry(run: Run, event: Event, time: float) -> Entry:
         case events.Spent() | events.Charged():
             fields["amounts"] = budgets.in_words(event.amounts)
         case events.HeldBy(run=None):
-            title, tone = "The budget that held it was granted again", "good"
+            title, tone = "The approval that held it was answered", "good"
         case events.Answered():
             fields["answer"] = "granted" if event.is_yes else "refused"
         case events.SetAside():

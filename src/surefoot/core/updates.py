@@ -113,6 +113,8 @@ _RUN_KINDS: dict[type[Event], str] = {
     events.Released: "released",
     events.OwnerLost: "owner_lost",
     events.Retried: "retried",
+    events.Rewound: "rewound",
+    events.Undone: "undone",
     events.Rechecked: "rechecked",
     events.CancelRequested: "cancel_requested",
     events.Signalled: "signal",

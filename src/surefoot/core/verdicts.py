@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from surefoot.core import failures
-from surefoot.core.commands import command
+from surefoot.core import failures, undo, words
+from surefoot.core.commands import command, refuse_if_undone
 from surefoot.core.errors import Blocked, Cancelled, Error, Invalid, OutcomeUnknown
 from surefoot.core.failures import ExceptionTypes
 from surefoot.core.run import Call, Run
@@ -17,6 +17,8 @@ def result_of(run: Run, annotation: Any, listed: ExceptionTypes, values: Values,
         raise why_no_result(run, store)
     if run.end.failure is not None:
         raise failures.revive(run.end.failure, listed, values)
+    if run.undo is not None:
+        refuse_if_undone(run)
     try:
         return values.decode_result(run.end.value, annotation)
     except Invalid as error:
@@ -33,15 +35,23 @@ def why_no_result(run: Run, store: str | None = None) -> Error:
     if status is Status.CANCELLED:
         sent = sorted({call.site.name for call in run.calls.values() if call.intent})
         caution = f" Its effects were not undone: {', '.join(sent)}." if sent else ""
+        caution = f" Its effects are undone by run {run.undo.id!r}." if run.undo else caution
         return Cancelled(f"Run {name} was cancelled by {run.cancelled_by}. Work already sent may still act.{caution}")
     if lacking := [call for call in run.troubled.values() if call.problem]:
         remedy = "Supply it with: " + command(
             "resolve", run.ref, "--call", str(lacking[0].number), "--applied", "--result", "JSON", store=store
         )
+    elif run.start.undoes:
+        remedy = f"{_still_applied(run)}See what can be done: {command('show', run.ref, store=store)}"
     else:
         remedy = "Restore or mend the code (`surefoot.patched` guards a change), then: "
         remedy += command("retry", run.ref, store=store)
     return Blocked(f"Run {name} is blocked: {why_blocked(run).rstrip('.')}. {remedy}")
+
+
+def _still_applied(run: Run) -> str:
+    left = undo.still_applied(run)
+    return f"Still applied: {words.listed(left, 10)}. " if left else ""
 
 
 def about_healing(run: Run, call: Call) -> str:
@@ -70,7 +80,7 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
         holder = run.awaited_children(Status.UNKNOWN)[0]
         subject, facts, cause = f"An effect in run {holder.id!r}, called by run {run.ref.id!r},", {}, ""
     return OutcomeUnknown(
-        f"Do not retry. {subject} may or may not have happened.{cause} "
+        f"Do not retry. {subject} may or may not have happened.{cause} {_still_applied(run)}"
         "A person must check with the provider, and then run: "
         f"{command('resolve', holder, '--applied', store=store)} (or --not-applied).",
         run_id=holder.id,

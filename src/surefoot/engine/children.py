@@ -4,7 +4,6 @@ The two exchange messages through their histories. The parent records that it is
 that it is `watched`. Whoever then ends the child, or finds it stuck, appends a nudge to the parent in the same commit.
 """
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import commands, events, verdicts
+from surefoot.core import commands, events, failures, undo, verdicts
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Conflict, NotFound
 from surefoot.core.events import Event, RunRef
@@ -20,7 +19,7 @@ from surefoot.core.failures import Failure
 from surefoot.core.messages import Append, Perform, Performed, StopRun, Ticket
 from surefoot.core.ownership import blocking
 from surefoot.core.phases import Stop
-from surefoot.core.run import Call
+from surefoot.core.run import JOIN, Call
 from surefoot.core.status import STUCK, Status, status_of
 from surefoot.engine import claims
 from surefoot.engine.context import RunContext
@@ -53,8 +52,9 @@ class Join(Invocation):
     """Waits for another run, and records its outcome as this call's."""
 
     kind = "child"
-    name = "surefoot.result"
+    name = JOIN
     child: RunRef
+    is_undone = False  # it has raised the failure of a run that undoes itself
 
     def __init__(
         self, engine: Engine, key: Key, run: RunContext, registry: Mapping[str, Definition], workflow: str | None
@@ -79,7 +79,7 @@ class Join(Invocation):
         return definition.decode_result(value) if definition else super().decode(value, call)
 
     def revive(self, failure: Failure, call: Call) -> Exception:
-        definition = self._definition(call)
+        definition, self.is_undone = self._definition(call), call.is_undone
         return definition.revive_failure(failure, of_run=True) if definition else super().revive(failure, call)
 
     async def perform(self, task: Perform, run: RunContext, threads: Threads) -> Performed:
@@ -97,7 +97,9 @@ class Join(Invocation):
         if not isinstance(child, History):
             return Performed(ticket, stop=child)
         if outcome := _outcome(ticket, child):
-            return Performed(ticket, Append([outcome]))
+            is_shared = is_local and undo.is_new_user(child.run, run.run.ref)
+            take = functools.partial(_take_shared, ticket=ticket, child=child)
+            return Performed(ticket, Append(job=take) if is_shared else Append([outcome]))
         if not is_local and status_of(child.run) not in STUCK:  # nothing there can nudge this run
             await self._engine.watcher.changed(self._key, child.link.revision, _OTHER_STORE_POLL)
             return Performed(ticket)
@@ -113,12 +115,64 @@ class Join(Invocation):
 
 
 def _outcome(ticket: Ticket, child: History) -> Event | None:
-    end = child.run.end
-    if end is not None and end.failure is not None:
-        return events.Failed(ticket.number, failure=end.failure)
-    if end is not None:
+    run, end = child.run, child.run.end
+    if end is not None and end.failure is None:
+        try:
+            commands.refuse_if_undone(run)
+        except Conflict as conflict:
+            return failed(ticket, conflict)
         return events.Returned(ticket.number, value=end.value)
-    return failed(ticket, verdicts.why_no_result(child.run)) if status_of(child.run) is Status.CANCELLED else None
+    if end is None and status_of(run) is not Status.CANCELLED:
+        return None
+    failure = (end and end.failure) or failures.capture(verdicts.why_no_result(run))
+    return events.Failed(ticket.number, failure=failure, is_undone=run.undo == undo.run_ref(run.ref))
+
+
+def share(transaction: Transaction, child: History, user: RunRef) -> History:
+    """Record that a run other than its creator has the child's outcome. Returns the child as it then is."""
+    draft = transaction.existing(child.key, child)
+    if undo.is_new_user(draft.run, user):
+        draft.record(events.Shared(run=user))
+    return draft.history
+
+
+def _take_shared(transaction: Transaction, parent: Draft, ticket: Ticket, child: History) -> Sequence[Event]:
+    outcome = _outcome(ticket, share(transaction, child, parent.run.ref))
+    return [outcome] if outcome else []
+
+
+def reach(transaction: Transaction, own: Draft, key: Key, binding: Binding, call: int) -> Sequence[Event]:
+    """A run is about to be called. Only the same call claims the receipts that a rewind left in it."""
+    ref = RunRef(key.tenant, key.name)
+    try:
+        if ref in own.run.unclaimed:
+            binding.check(child := transaction.existing(key).run)
+            commands.refuse_if_undone(child)
+    except (Blocked, Conflict, NotFound):
+        return []
+    return [events.Reached(child=ref, call=call)]
+
+
+class Finish(Join):
+    """Waits for a run of an undo, or for one that it has cancelled, and runs it here if nobody else does."""
+
+    def __init__(self, engine: Engine, key: Key, run: RunContext, definition: Definition | None) -> None:
+        self._runs = definition
+        self._context = contextvars.copy_context()
+        self._request: Request | None = None
+        super().__init__(engine, key, run, {}, None)
+
+    async def _look(self, task: Perform, run: RunContext, is_local: bool) -> History | StopRun | None:
+        parent, definition = run.request, self._runs
+        if definition is None or not parent.is_resident or (definition.is_async and self.loop is None):
+            return await super()._look(task, run, is_local)
+        request = Request(self._key, definition, None, self._context, self.loop, sentinel=parent.sentinel)
+        self._request = request
+        return await claims.advance(self._engine, request) or StopRun(Stop.DRAINED)
+
+    def follow(self, reason: Stop, gives_up: bool) -> None:
+        if self._request is not None:
+            self._request.follow(reason, gives_up)
 
 
 class ChildRun(Join):
@@ -134,7 +188,7 @@ class ChildRun(Join):
 
     def _identify(self, run: RunContext) -> None:
         arguments = self._binding.arguments
-        self.identify([self._key.name, arguments.fingerprint(run.rules)], run)
+        self.identify([self._key.name, self._binding.fingerprint(run.rules)], run)
         self.preview = f"{self._key.name!r}, {arguments.preview}"
         if run.start.max_repeats:  # under a new id it is still the same call
             self.repeats_as = arguments.fingerprint(run.rules)
@@ -145,19 +199,20 @@ class ChildRun(Join):
     async def _open(self, task: Perform, is_local: bool) -> Append:
         """The child is created with the parent's record of it, so that a cancel cannot miss it."""
         called = events.Called(task.ticket.number, task.ticket.site, child=self.child)
-        return Append(
-            [called], job=functools.partial(self._create, is_retried=task.call is not None) if is_local else None
-        )
+        return Append([called], job=functools.partial(self._create, task=task) if is_local else None)
 
-    def _create(self, transaction: Transaction, parent: Draft, is_retried: bool) -> Sequence[Event]:
-        with contextlib.suppress(Conflict, Blocked):  # running the child meets it again, and reports it
+    def _create(self, transaction: Transaction, parent: Draft, task: Perform) -> Sequence[Event]:
+        try:
             child = claims.create(transaction, self._key, self._binding, self._engine.store.id, parent.run.ref)
-            if commands.is_retried_by_calling_again(child.run) or (
-                is_retried and status_of(child.run) is Status.FAILED
-            ):
-                child.record(events.Retried(by=f"run {parent.run.ref.id!r}"))
-            transaction.leave_to_caller(self._key)
-        return []
+        except Blocked:  # running the child meets it again, and reports it
+            return []
+        except Conflict as conflict:
+            return [failed(task.ticket, conflict)]
+        is_retried = task.call is not None and status_of(child.run) is Status.FAILED
+        if is_retried or commands.is_retried_by_calling_again(child.run):
+            child.record(events.Retried(by=f"run {parent.run.ref.id!r}"))
+        transaction.leave_to_caller(self._key)
+        return [events.Reached(child=self.child, call=task.ticket.number)] * (self.child in parent.run.unclaimed)
 
     async def _look(self, task: Perform, run: RunContext, is_local: bool) -> History | StopRun | None:
         parent, definition = run.request, self._binding.definition

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from surefoot.core import alerts, events, permits, run_timeout, scheduling
+from surefoot.core import alerts, commands, events, permits, run_timeout, scheduling
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Conflict, StoreError
 from surefoot.core.events import Event, RunRef, Use
@@ -28,8 +28,11 @@ def create(transaction: Transaction, key: Key, binding: Binding, store_id: str, 
     draft.history.refuse_if_pruned()
     if draft.history.exists:
         binding.check(draft.run)
+        commands.refuse_if_undone(draft.run)
     else:
         draft.record(binding.started(store_id, key, parent))
+        if draft.run.start.caller:
+            transaction.refuse_if_undone(draft.run.start.caller)
         if binding.uses:
             transaction.limiter.declare(binding.uses)
             transaction.limiter.admit_run(draft, binding.uses, may_start=False)
@@ -118,6 +121,8 @@ class _Claims:
             return Next.CREATE if request.binding else Next.LEAVE
         if request.binding is not None:
             request.binding.check(history.run)
+        if self._is_first_look and request.has_caller:
+            commands.refuse_if_undone(history.run)
         is_owner_lost = self._engine.db.owner_lost(history, reader) is not None
         return scheduling.next_step(history.run, self._claimant(history.run), is_owner_lost, self._engine.system.now())
 
@@ -186,6 +191,8 @@ class _Claims:
         draft = transaction.lock_own(self._history)
         started, claimed = self._opening()
         draft.record(started)
+        if draft.run.start.caller:
+            transaction.refuse_if_undone(draft.run.start.caller)
         if not self._is_admitted(transaction, draft):
             return draft, None
         draft.record(claimed)
@@ -252,7 +259,7 @@ class _Claims:
 
 
 def _epoch(run: Run) -> object:
-    return run.generation, run.timers_from
+    return run.generation, run.rewinds, run.timers_from
 
 
 def _list_as_damaged(writer: Writer, key: Key, damage: Blocked) -> None:

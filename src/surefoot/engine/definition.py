@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from surefoot.core import budgets, codec, failures, hints, json_schema, previews, reloads, shapes
+from surefoot.core import budgets, codec, failures, hints, json_schema, models, previews, reloads, shapes
 from surefoot.core.arguments import ArgumentCodec, Arguments, Kind, fingerprint
 from surefoot.core.errors import Invalid, NotApplied
 from surefoot.core.failures import ExceptionTypes, Failure
@@ -83,6 +83,7 @@ class Definition:
         run_timeout: Duration | None = None,
         match: str = "arguments",
         limit: LimitOption = None,
+        undo: bool = False,
     ) -> None:
         self.binding_kind: object = type(fn) if isinstance(fn, staticmethod | classmethod) else None
         fn = getattr(fn, "__func__") if self.binding_kind else fn  # noqa: B009
@@ -93,6 +94,10 @@ class Definition:
         if not isinstance(isolate, bool):
             raise Invalid(f"isolate= takes True or False, but it is {isolate!r}.")
         self._isolates = isolate
+        if not isinstance(undo, bool):
+            raise Invalid(f"undo= takes True or False, but it is {undo!r}. Declare each reversal with @effect.undo.")
+        self.is_undone_on_failure = undo
+        self.undo: Definition | None = None  # the effect that reverses this one
         self.budget = budgets.checked_budget(budget)
         self.max_repeats = None if max_repeats is None else whole_number(max_repeats, "max_repeats", least=2)
         self._decorated = fn
@@ -131,7 +136,7 @@ class Definition:
         self.schedules: list[Declared] = []
         self.alerts: tuple[str, ...] = ()  # the kinds that it handles
         self._mutation_checks = 0
-        self._is_ours = str(getattr(fn, "__module__", "")).startswith("surefoot.")
+        self.is_built_in = str(getattr(fn, "__module__", "")).startswith("surefoot.")
         self._result = f"the result of {self.name}"
         self._hints: dict[str, Any] = {}
         self._locals = _defining_locals(fn)
@@ -196,6 +201,34 @@ class Definition:
             kind = "surefoot.Update" if isinstance(sample, Update) else type(sample).__name__
             raise Invalid(f"{purpose}, {self.name} must take one argument, {what}, as a {kind}. {error}") from None
 
+    def check_undo(self, fn: Callable[..., Any]) -> None:
+        """Raises `Invalid` unless `fn` could be given this effect's receipt and its stored arguments."""
+        _check_function("effect", fn)
+        own, named = self.parameters, self.parameters.signature.parameters
+        secrets = [name for name in named if "Secret" in str(named[name].annotation) and self._is_secret(name)]
+        if unstored := [*own.ignored, *secrets]:
+            raise Invalid(
+                f"{self.name} can have no undo, since its argument {min(unstored)!r} is stored nowhere. "
+                "Have the function find that value itself."
+            )
+        if self.undo is not None and not reloads.origin(fn).replaces(self.undo.origin):
+            raise Invalid(f"{self.name} has an undo already: {self.undo.name}.")
+        fixed = [name for name, each in named.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        args, kwargs = own.spread(dict.fromkeys(fixed))
+        try:
+            hints.signature(fn).bind(None, *args, **kwargs)
+        except TypeError as error:
+            raise Invalid(
+                f"The undo of {self.name} must take its receipt, and then its arguments ({', '.join(named)}): {error}."
+            ) from None
+
+    def _is_secret(self, name: str) -> bool:
+        kinds = (self.hint(name), *typing.get_args(self.hint(name)))
+        return any(isinstance(kind, type) and models.is_secret_type(kind) for kind in kinds)
+
+    def set_undo(self, undo: "Definition | None") -> None:
+        self.undo = undo
+
     def run_listed(self) -> ExceptionTypes:
         """The exception types that a run keeps. Those of any step may pass through a workflow."""
         return [kind for definition in list(self.registry.values()) for kind in definition.listed]
@@ -242,7 +275,7 @@ class Definition:
 
         An integration's steps are identified by their place. One that calls a tool says what the model `asked` of it.
         """
-        if self.kind == "step" and self._is_ours:
+        if self.kind == "step" and self.is_built_in:
             return fingerprint(asked.encode()) if (asked := arguments.unstored.get("asked")) else MODEL_REQUEST
         return MODEL_REQUEST if self.policy.by_name else None
 
@@ -253,7 +286,7 @@ class Definition:
     def encode_result(self, value: object, limit: int) -> bytes:
         if value is None:
             return codec.NULL
-        if self.returns is Any and self._is_ours:  # a user could do nothing about a warning
+        if self.returns is Any and self.is_built_in:  # a user could do nothing about a warning
             return self.values.write(value, self._result, limit, codec.Form.PLAIN)
         return self.values.encode_as(value, self.returns, self._result, limit)
 

@@ -19,6 +19,15 @@ from surefoot.engine.definition import Definition
 from surefoot.engine.promise import Promise
 
 
+class Above(NamedTuple):
+    """The runs that a new one is started under. They count only in their own store."""
+
+    store_id: str = ""
+    budgets: tuple[RunRef, ...] = ()
+    rewound: tuple[RunRef, ...] = ()
+    caller: RunRef | None = None
+
+
 class Binding(NamedTuple):
     """A function with its arguments. This is what an id is bound to."""
 
@@ -29,16 +38,21 @@ class Binding(NamedTuple):
     priority: int = 0
     holders: Sequence[str] = ()
     uses: tuple[events.Use, ...] = ()  # a workflow's limits
-    budgets: tuple[str, tuple[RunRef, ...]] = ("", ())  # the caller's store, and the runs there whose budgets cover it
+    above: Above = Above()
+    undoes: str = ""  # the key of the effect that it reverses, which is then all of its identity
+
+    def fingerprint(self, rules: int) -> str:
+        return self.undoes or self.arguments.fingerprint(rules)
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
+        above = self.above if self.above.store_id == store_id else Above()
         return events.Started(
             workflow=self.definition.name,
-            fingerprint=self.arguments.fingerprint(events.RULES),
+            fingerprint=self.fingerprint(events.RULES),
             arguments=Raw(self.arguments.stored),
-            seed=moves.run_seed(store_id, key.tenant, key.name),
+            seed=self.undoes or moves.run_seed(store_id, key.tenant, key.name),
             budget=self.definition.budget,
-            budgets=self.budgets[1] if self.budgets[0] == store_id else (),
+            budgets=above.budgets,
             max_repeats=self.definition.max_repeats,
             once=self.definition.kind == "effect",
             portable=not self.arguments.unstored,
@@ -48,12 +62,15 @@ class Binding(NamedTuple):
             priority=self.priority,
             timeout=self.definition.run_timeout,
             holders=list(self.holders),
+            caller=above.caller,
+            rewound=above.rewound,
+            undo=self.definition.is_undone_on_failure,
+            undoes=self.undoes,
             trace=self.trace,
         )
 
     def check(self, run: Run) -> None:
-        fingerprint = self.arguments.fingerprint(run.start.rules)
-        commands.check_same_call(run, self.definition.name, fingerprint, self.arguments.preview)
+        commands.check_same_call(run, self.definition.name, self.fingerprint(run.start.rules), self.arguments.preview)
 
 
 class Pool(Protocol):

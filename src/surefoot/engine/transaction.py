@@ -4,12 +4,12 @@ import contextlib
 import random
 from collections.abc import Callable, Mapping, Sequence
 
-from surefoot.core import alerts, chain, commands, events, generations, status, updates
+from surefoot.core import alerts, chain, commands, events, generations, status, undo, updates
 from surefoot.core.chain import Envelope, Key
 from surefoot.core.errors import Blocked, NewerRelease, NotFound
 from surefoot.core.events import Event, RunRef, Use
 from surefoot.core.run import Permit, Run
-from surefoot.core.status import ENDED, status_of, summarize
+from surefoot.core.status import ENDED, Status, status_of, summarize
 from surefoot.core.updates import Update
 from surefoot.engine.history import History, run_key
 from surefoot.engine.limiter import Limiter
@@ -189,8 +189,29 @@ class Transaction:
                         if status_of(self.fence_off(child).run) not in ENDED:
                             child.record(*commands.cancel(child.run, by))
 
+    def undo(self, draft: Draft, by: str) -> None:
+        """Queue the run that undoes this one, unless that has been done."""
+        commands.check_undo(draft.run)
+        linked = self.lock(run_key(undo.run_ref(draft.run.ref)))
+        if draft.run.undo == linked.history.ref:
+            return
+        draft.record(*[events.Undone(run=linked.history.ref, by=by)] * (draft.run.undo is None))
+        if linked.history.head is None and not linked.history.exists:
+            linked.record(undo.started(draft.run))
+            if draft.run.uses:
+                self.limiter.admit_run(linked, draft.run.uses, may_start=False)
+
+    def refuse_if_undone(self, caller: RunRef) -> None:
+        """Before a body's run is created: a process may have been paused since it asked its own run."""
+        head = self.writer.heads([run_key(caller)]).get(run_key(caller))
+        if head is not None and head.summary is not None and head.summary.status in ENDED and not head.deleted:
+            commands.refuse_if_undone(self._peek(head.key), "added to")
+
     def save(self) -> None:
         """Store what was recorded, and tell the runs that wait on those that changed, and so on up."""
+        for draft in [each for each in self.drafts.values() if each.is_dirty and each.run.start.undo]:
+            if draft.run.undo is None and status_of(draft.run) in (Status.FAILED, Status.CANCELLED):
+                self.undo(draft, "its workflow")
         limited = [draft for draft in self.drafts.values() if draft.is_dirty and draft.is_limited]
         if limited or self._limiter:
             self.limiter.settle(limited)

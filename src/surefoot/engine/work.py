@@ -65,6 +65,7 @@ class Work(Invocation):
             window=policy.dedupe_window,
             has_lookup=policy.settle is not None,
             heals=policy.heal,
+            has_undo=definition.undo is not None,
             expects=definition.result_kinds,
             schema=definition.result_schema,
         )
@@ -79,7 +80,7 @@ class Work(Invocation):
         def admit(transaction: Transaction, draft: Draft) -> list[events.Event]:
             run, is_step = draft.run, self.kind == "step"
             if not run.blocked and (moves.may_start(run) if is_step else moves.permits(run, run.fence, start)):
-                transaction.limiter.admit_attempt(draft, start, self.uses, is_exempt=False)
+                transaction.limiter.admit_attempt(draft, start, self.uses, is_exempt=bool(run.start.undoes))
             return []
 
         return admit

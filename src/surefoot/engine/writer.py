@@ -150,6 +150,8 @@ class RunWriter:
         draft = transaction.lock_own(self.history)
         if self._opening:
             draft.record(*self._opening)
+            if draft.run.start.caller:
+                transaction.refuse_if_undone(draft.run.start.caller)
             draft.hold(self._db.settings.lease)
         draft.history.required()
         permitted = [self._write_one(transaction, draft, write) for write in writes]

@@ -1,0 +1,89 @@
+"""Rewinds a run: checks that it and the children it would drop may be, and gathers their receipts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from surefoot.core import commands, events, rewind, undo
+from surefoot.core.errors import Conflict
+from surefoot.core.events import Receipt, RunRef
+from surefoot.core.run import Call, Run
+from surefoot.core.status import ENDED, Status, status_of
+from surefoot.engine import family, holds
+from surefoot.engine.family import Act, Link, Member
+from surefoot.engine.history import run_key
+from surefoot.engine.transaction import Draft, Transaction
+from surefoot.store.contract import Reader
+
+
+class Rewinding(NamedTuple):
+    event: events.Rewound
+    dropped: list[Call]
+    failed: list[RunRef]  # descendants that the same call would retry
+
+
+def plan(reader: Reader, run: Run, number: int, by: str) -> Rewinding:
+    """Raises if the rewind is refused."""
+    target = commands.call_to_rewind(run, number)
+    _, dropped, nested = rewind.cut(run, target)
+    receipts = [rewind.receipt(run, c, c.number, run.arguments_of(c)) for c in dropped if _has_receipt(c)]
+    links = [Link(call.child, False) for call in dropped if call.child and rewind.acts(call)]
+    failed, undone = [], []
+    for link in [*links, *(Link(ref, True) for ref in nested)]:
+        for found in family.walk(reader, [link]):
+            if isinstance(found, Act):
+                receipts += _receipts(reader, found, link.child)
+                continue
+            _check_ended(reader, run, found)
+            if found.gap:
+                receipts.append(Receipt(rewind.ANY_EFFECT, found.ref, 0, link.child))
+            if found.run is not None and found.run.undo is not None:
+                undone += [found.ref] * (found.ref == link.child)
+            elif found.run is not None and status_of(found.run) is Status.FAILED:
+                failed.append(found.ref)
+    event = events.Rewound(call=number, name=target.site.name, by=by, receipts=receipts, undone=undone)
+    return Rewinding(event, dropped, failed)
+
+
+def _has_receipt(call: Call) -> bool:
+    return call.receipt is not None if call.intent else rewind.is_write(call)
+
+
+def _receipts(reader: Reader, act: Act, via: RunRef) -> Iterator[Receipt]:
+    run, call, arguments = act
+    commands.refuse_if_in_doubt(run, call)
+    if _has_receipt(call) and not (call.intent and run.undo and _is_reversed(reader, run, call.intent.key)):
+        yield rewind.receipt(run, call, via, arguments)
+
+
+def _is_reversed(reader: Reader, run: Run, key: str) -> bool:
+    return _status(reader, undo.reversal_ref(run.ref, key)) == Status.SUCCEEDED
+
+
+def _status(reader: Reader, ref: RunRef) -> str | None:
+    head = reader.heads([run_key(ref)]).get(run_key(ref))
+    return head.summary.status if head and head.summary and not head.deleted else None
+
+
+def _check_ended(reader: Reader, run: Run, member: Member) -> None:
+    ref = member.ref
+    if member.run is None:
+        status: str | None = "unfinished" if any(each.child == ref for each in run.children.values()) else None
+    elif member.run.undo is not None and status_of(member.run) in ENDED:
+        ref, status = member.run.undo, _status(reader, member.run.undo)
+    else:
+        status = status_of(member.run)
+    if status is not None and status not in ENDED:
+        raise Conflict(
+            f"Rewinding run {run.ref.id!r} would drop its child run {ref.id!r}, which is {status}. "
+            f"Let that end, rewind it instead, or cancel it: {commands.command('cancel', ref)}"
+        )
+
+
+def carry_out(transaction: Transaction, draft: Draft, call: int, by: str) -> None:
+    run = transaction.fence_off(draft).run
+    event, _, failed = plan(transaction.writer, run, call, by)
+    held = run.usage.holding
+    draft.record(event)
+    holds.release(transaction, run.ref, held)  # each asks again, if it still has to
+    for ref in dict.fromkeys(failed) if rewind.is_watchful(run) else ():
+        transaction.existing(run_key(ref)).record(events.Dropped(run=run.ref))

@@ -1,0 +1,326 @@
+"""Reversing a run's effects: each once, latest first, and never by guessing."""
+
+import asyncio
+import threading
+
+import pydantic
+import pytest
+
+import surefoot
+from surefoot import Blocked, Cancelled, Conflict, Invalid, NotApplied, OutcomeUnknown, StepFailed
+from tests.support.programs import eventually, is_suspended
+
+
+class Travel:
+    """`trouble` holds what a booking or a cancellation raises, once, by the line that it would have logged."""
+
+    def __init__(self, app, is_async=False, **undo_options):
+        self.log, self.trouble, self.keys = [], {}, []
+
+        def act(line):
+            self.keys.append(surefoot.current().key)
+            if error := self.trouble.pop(line, None):
+                raise error
+            self.log.append(line)
+
+        def book(what: str) -> dict[str, str]:
+            act(f"book {what}")
+            return {"id": what.upper()}
+
+        def cancel(receipt: dict[str, str], what: str) -> None:
+            act(f"cancel {receipt['id']}")
+
+        async def cancel_later(receipt: dict[str, str], what: str) -> None:
+            cancel(receipt, what)
+
+        self.book = app.effect(name="book")(book)
+        self.cancel = self.book.undo(name="cancel", **undo_options)(cancel_later if is_async else cancel)
+        self.mail = app.effect(name="mail")(lambda to: act(f"mail {to}"))
+
+
+BOOKED = ["book flight", "book hotel"]
+REVERSED = [*BOOKED, "cancel HOTEL", "cancel FLIGHT"]
+
+
+def trip(app, travel, **options):
+    return app.workflow(name="trip", **options)(lambda: [travel.book(what) for what in ("flight", "hotel", "car")])
+
+
+@pytest.mark.parametrize("undo_is_async", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_failed_run_is_undone_before_its_caller_hears(app, is_async, undo_is_async):
+    travel = Travel(app, undo_is_async)
+    travel.trouble["book car"] = NotApplied("no cars")
+
+    async def awaited():
+        return [await travel.book.aio(what) for what in ("flight", "hotel", "car")]
+
+    flow = app.workflow(name="trip", undo=True)(awaited) if is_async else trip(app, travel, undo=True)
+    run = (lambda: asyncio.run(flow.run("id"))) if is_async else lambda: flow.run("id")
+    with pytest.raises(NotApplied, match="no cars"):
+        run()
+    assert (travel.log, len(set(travel.keys))) == (REVERSED, 5)
+    handle = app.get("id")
+    for again in (run, handle.retry, lambda: handle.rewind(1)):
+        with pytest.raises(Conflict, match="was undone"):
+            again()
+    assert [each["name"] for each in handle.undo().result(0)["undone"]] == ["book", "book"]
+    assert travel.log == REVERSED
+
+
+def test_a_cancelled_run_is_undone_by_a_worker_once_its_effect_in_flight_has_ended(app):
+    travel, entered, go = Travel(app), threading.Event(), threading.Event()
+
+    @app.effect
+    def slow():
+        entered.set()
+        assert go.wait(60)
+        return "car"
+
+    slow.undo(name="return car")(lambda receipt: travel.log.append(f"return {receipt}"))
+    flow = app.workflow(name="trip", undo=True)(lambda: [travel.book("flight"), slow(), travel.book("never")])
+    with app.worker():
+        handle = flow.start("id")
+        assert entered.wait(60)
+        handle.cancel()
+        go.set()
+        eventually(lambda: handle.describe()["undo"])
+        assert handle.undo().result(30)["left"] == []
+    assert travel.log == ["book flight", "return car", "cancel FLIGHT"]
+    with pytest.raises(Cancelled, match="undone by run"):
+        handle.result()
+
+
+def test_a_reversed_receipt_is_never_handed_out_and_what_is_left_is_named(app):
+    travel = Travel(app)
+    inner = app.step(name="inner")(lambda: travel.book.once("nested", "taxi"))
+    flow = app.workflow(name="trip")(lambda: [travel.book.once("lone", "flight"), travel.mail("ann"), inner()])
+    user = app.workflow(name="user")(lambda: travel.book.once("lone", "flight"))
+    flow.run("id")
+    with app.worker():
+        undoing = app.get("id").undo(by="ann")
+        report = undoing.result(30)
+    assert travel.log[3:] == ["cancel TAXI", "cancel FLIGHT"]
+    assert [(each["name"], each["why"]) for each in report["left"]] == [("mail", "it has no undo")]
+    assert undoing.describe()["reason"] == 'still applied: mail({"to":"ann"})'
+    uses = (app.get("id").result, lambda: flow.start("id"), lambda: travel.book.once("nested", "taxi"))
+    for use in (*uses, lambda: user.run("user")):
+        with pytest.raises(Conflict, match="was undone"):
+            use()
+    with pytest.raises(Conflict, match="part of an undo"):
+        undoing.undo()
+
+
+@pytest.mark.parametrize("how", ["call", "result", "step", "created"])
+def test_a_child_that_another_run_has_is_left_alone(sqlite_app, how):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    flow = app.workflow(name="trip")(lambda: [travel.book.once("shared", "flight"), travel.book("hotel")])
+    step = app.step(name="step")(lambda: travel.book.once("shared", "flight"))
+    ways = {"result": lambda: app.get("shared").result(), "step": step}
+    other = app.workflow(name="other")(ways.get(how, lambda: travel.book.once("shared", "flight")))
+    for each in [other, flow] if how == "created" else [flow, other]:
+        each.run("id" if each is flow else "other")
+    with app.worker():
+        [left] = app.get("id").undo().result(30)["left"]
+    assert (left["run"], left["why"]) == ("shared", "another run created or used its run")
+    assert (travel.log[2:], travel.book.once("shared", "flight")) == (["cancel HOTEL"], {"id": "FLIGHT"})
+
+
+def test_a_child_and_its_parent_both_undo(app):
+    travel = Travel(app)
+    travel.trouble["book car"] = NotApplied()
+    child = app.workflow(name="child", undo=True)(lambda: [travel.book("hotel"), travel.book("car")])
+
+    @app.workflow(undo=True)
+    def parent():
+        travel.book("flight")
+        try:
+            child.run("child")
+        finally:
+            travel.mail("ann")
+
+    with pytest.raises(NotApplied):
+        parent.run("id")
+    assert travel.log == [*BOOKED, "cancel HOTEL", "mail ann", "cancel FLIGHT"]
+
+
+def test_an_unfinished_child_is_cancelled_first_and_earlier_generations_count(app):
+    travel = Travel(app)
+    child = app.workflow(name="child")(lambda: [travel.book("hotel"), surefoot.wait("never")])
+
+    @app.workflow
+    def parent(is_first):
+        if is_first:
+            travel.book("flight")
+            surefoot.continue_as_new(False)
+        child.start("child")
+
+    with app.worker():
+        parent.start("id", True).result(30)
+        eventually(lambda: is_suspended(app.get("child")))
+        with pytest.raises(Conflict, match="Cancel it first"):
+            app.get("child").undo()
+        app.get("id").undo().result(30)
+    assert (travel.log, app.get("child").status()) == (REVERSED, "cancelled")
+
+
+@pytest.mark.parametrize("remedy", ["retry", "applied", "fail"])
+def test_a_refused_undo_stops_the_rest_and_names_what_is_still_applied(app, remedy):
+    travel = Travel(app)
+    travel.trouble |= {"book car": NotApplied(), "cancel HOTEL": NotApplied("too late")}
+    flow = trip(app, travel, undo=True)
+    with pytest.raises(Blocked, match=r'Still applied: book\({"what":"hotel"}\), book\({"what":"flight"}\)'):
+        flow.run("id")
+    undoing = app.get("id").undo()
+    assert (travel.log, undoing.status(), len(undoing.describe()["still_applied"])) == (BOOKED, "blocked", 2)
+    undoing.retry() if remedy == "retry" else undoing.resolve(remedy)
+    with app.worker():
+        eventually(lambda: undoing.status() == "succeeded")
+    assert travel.log == (REVERSED if remedy == "retry" else [*BOOKED, "cancel FLIGHT"])
+    assert len(undoing.result()["left"]) == (remedy == "fail")
+
+
+def test_an_unknown_undo_parks_and_is_not_sent_again(app):
+    travel = Travel(app)
+    travel.trouble |= {"book car": NotApplied(), "cancel HOTEL": TimeoutError()}
+    flow = trip(app, travel, undo=True)
+    for _ in range(2):
+        with pytest.raises(OutcomeUnknown, match="Still applied"):
+            flow.run("id")
+    assert (travel.log, len(travel.keys)) == (BOOKED, 4)
+    app.get("id").undo().resolve("not_applied")
+    with pytest.raises(Conflict, match="was undone"):
+        flow.run("id")
+    assert travel.log == REVERSED
+
+
+@pytest.mark.parametrize("word", ["applied", "not_applied", "lookup"])
+def test_an_effect_that_was_resolved_as_failed_is_settled_first_and_never_sent(app, word):
+    travel, answers = Travel(app), []
+    travel.book.lookup(lambda what: (answers and answers[0]) or None)
+    travel.trouble["book car"] = TimeoutError()
+    flow = trip(app, travel, undo=True)
+    with pytest.raises(OutcomeUnknown):
+        flow.run("id")
+    app.get("id").resolve("fail")
+    if word == "lookup":
+        answers.append({"id": "CAR"})
+        with pytest.raises(StepFailed):
+            flow.run("id")
+    else:
+        with pytest.raises(OutcomeUnknown):
+            flow.run("id")
+        assert travel.log == BOOKED
+        app.get("id").undo().resolve(word, **{"result": {"id": "CAR"}} if word == "applied" else {})
+        with pytest.raises(Conflict, match="was undone"):
+            flow.run("id")
+    assert travel.log == [*BOOKED, *["cancel CAR"] * (word != "not_applied"), *REVERSED[2:]]
+
+
+def test_a_lookups_not_applied_ends_a_cancelled_run_with_nothing_to_undo(clock, app):
+    travel = Travel(app)
+
+    @travel.book.lookup(settle=30)
+    def find(what):
+        raise NotApplied
+
+    travel.trouble["book car"] = TimeoutError()
+    handle = trip(app, travel, undo=True).start("id")
+    with app.worker():
+        clock.advance(1)
+        handle.cancel()
+        clock.advance(120)
+    assert (handle.status(), travel.log) == ("cancelled", REVERSED)
+
+
+def test_an_undo_queues_at_the_runs_limit_and_is_exempt_from_budgets_and_unknown_effects(app):
+    bank, one = app.limit("bank", max_unknown=1), app.limit("one", concurrency=1)
+    travel = Travel(app, limit=bank)
+    travel.trouble["mail lost"] = TimeoutError()
+    lost = app.effect(name="lost", limit=bank)(travel.mail.fn)
+    flow = app.workflow(name="trip", limit=one, budget={"calls": 1})(
+        lambda waits: surefoot.wait("go") if waits else travel.book("flight")
+    )
+    flow.run("id", False)
+    with pytest.raises(OutcomeUnknown):
+        lost.once("lost", "lost")
+    with app.worker():
+        holder = flow.start("holder", True)
+        eventually(holder.pending)
+        undoing = app.get("id").undo()
+        assert undoing.describe()["reason"] == "for the limit 'one'"
+        holder.signal("go")
+        undoing.result(30)
+    assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+def test_a_rewound_run_undoes_its_unclaimed_receipts_and_gets_no_reversed_one(sqlite_app):
+    app, travel, plans = sqlite_app, Travel(sqlite_app), [["flight"], ["flight"], []]
+    think = app.step(name="think")(lambda: plans.pop(0))
+    flow = app.workflow(name="trip")(lambda: [[travel.book.once(w, w), travel.book("hotel")] for w in think()][1])
+    with app.worker():
+        handle = flow.start("id")
+        with pytest.raises(IndexError):
+            handle.result(30)
+        app.get("flight").undo().result(30)
+        handle.rewind(1)
+        with pytest.raises(Conflict, match="was undone"):
+            handle.result(30)
+        handle.undo().result(30)
+    assert travel.log == [*BOOKED, "cancel FLIGHT", "cancel HOTEL"]
+
+
+def test_an_undo_that_could_not_work_is_refused_at_the_decorator(sqlite_app):
+    app = sqlite_app
+
+    @app.effect
+    def pay(cents: int, token: pydantic.SecretStr | None = None): ...
+
+    ignoring = app.effect(name="ignoring", ignore="client")(lambda client: None)
+    plain = app.effect(name="plain")(lambda cents: None)
+    for declare, message in [
+        (lambda: pay.undo(lambda receipt, cents, token: None), "'token' is stored nowhere"),
+        (lambda: ignoring.undo(lambda receipt, client: None), "'client' is stored nowhere"),
+        (lambda: plain.undo(lambda receipt: None), r"its receipt, and then its arguments \(cents\)"),
+        (lambda: plain.undo(id=str), "takes no id="),
+        (lambda: app.workflow(undo="yes")(lambda: None), "True or False"),
+        (lambda: [plain.undo(name=name)(lambda receipt, cents: None) for name in "ab"], "has an undo already"),
+    ]:
+        with pytest.raises(Invalid, match=message):
+            declare()
+
+
+TRIP = """
+    app = surefoot.App()
+    book = app.effect(name="book")(lambda what: post("/book", what)["id"])
+    book.undo(name="cancel")(lambda receipt, what: post("/cancel", what)["id"])
+    mail = app.effect(name="mail")(lambda: None)
+    trip = app.workflow(name="trip")(lambda: [book("flight"), book.once("hotel", "hotel"), mail()])
+    try:
+        trip.run("id")
+    except surefoot.Conflict as error:
+        print(error)
+"""
+
+
+def test_the_command_says_what_it_sends_and_a_moved_or_pruned_undo_sends_nothing_more(programs, provider, tmp_path):
+    agent, moved = programs.write(TRIP), str(tmp_path / "moved.db")
+    programs.run(agent)
+    told = programs.surefoot("undo", "id")
+    assert told.stderr.splitlines() == [
+        "Reversed once, in this order:",
+        """  book({"what":"hotel"}) in run 'hotel'""",
+        '  book({"what":"flight"})',
+        "Left applied:",
+        "  mail({}): it has no undo",
+    ]
+    assert "may still need" in programs.surefoot("prune", "id").stdout
+    assert "was undone" in programs.run(agent).stdout
+    assert "Still applied: mail" in programs.surefoot("show", "surefoot.undo/id").stdout
+    (tmp_path / "id.jsonl").write_text(programs.surefoot("export", "id").stdout)
+    assert programs.surefoot("import", "id.jsonl", "--store", moved).returncode == 0
+    programs.surefoot("prune", "surefoot.undo/id")
+    for store in ({}, {"SUREFOOT_STORE": moved}):
+        programs.surefoot("undo", "id", **store)
+        assert "was undone" in programs.run(agent, **store).stdout
+    assert ([each.path for each in provider.calls[2:]], programs.surefoot("verify").returncode) == (["/cancel"] * 2, 0)
