@@ -13,7 +13,7 @@ def test_a_budget_is_shown_and_survives_prune_export_and_import(clock, cli, app,
     shown, [request] = cli("show", "id").out, app.get("id").pending()
     assert "1,200 of 1,000 tokens used" in shown
     assert "Yes grants another 1,000 tokens" in shown
-    for text in ("Spent 1,200 tokens.", "Held by the budget of run 'id'", request.id):
+    for text in ("Spent 1,200 tokens.", "Held for an approval in run 'id'", request.id):
         assert text in cli("show", "child").out
     assert "  child: 1,200 tokens" in cli("status").out
     assert cli("prune", "id").code == 1

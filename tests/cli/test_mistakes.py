@@ -96,7 +96,10 @@ def test_a_store_that_cannot_be_read_gives_one_error_and_is_left_as_it_was(cli, 
         path.write_bytes(contents)
     for command in [*ON_A_STORE, ("desk",), *((verb, "ticket", *rest) for verb, *rest in ON_A_RUN)]:
         said = cli(*command, "--store", path)
-        assert (said.code, said.out, said.err.count("\n")) == (2, "", 1) and str(path) in said.err, (command, said)
+        if (kind, command) == ("cut short", ("verify",)):  # damage is what it is there to find
+            assert said.code == 1 and str(path) in said.out, said
+        else:
+            assert (said.code, said.out, said.err.count("\n")) == (2, "", 1) and str(path) in said.err, (command, said)
     assert (path.read_bytes() if path.is_file() else None) == contents
 
 

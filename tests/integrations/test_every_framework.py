@@ -315,3 +315,27 @@ def test_a_result_that_looks_like_the_stored_form_stays_as_it_is(kind, app):
 def test_a_wrong_option_is_refused_when_the_agent_is_built(kind, app, options, message):
     with pytest.raises(surefoot.Invalid, match=message):
         kind(app, [], **options)
+
+
+@pytest.mark.parametrize("again", [JOB, REWORDED])
+@pytest.mark.parametrize("kind", [chats.PydanticChat, chats.OpenAIChat])
+def test_after_a_rewind_the_same_call_gets_its_result_and_a_reworded_one_waits(kind, app, jobs, again):
+    chat, verdicts = kind(app, [jobs.tool]), ["bad", "good"]
+    judge = app.step(name="judge")(lambda: verdicts.pop(0))
+
+    @app.workflow
+    async def turn():
+        chat.forget()
+        return {"good": await chat.send("chat")}[await judge.aio()]
+
+    chat.script = [[JOB], [], [again]]
+    with app.worker():
+        run = asyncio.run(turn.start("id"))
+        eventually(lambda: run.status() == "failed")
+        run.rewind(1)
+        if again is REWORDED:
+            [asked] = eventually(run.pending)
+            assert (asked.details["new"]["arguments"]["name"], jobs.made) == ("every night", ["nightly"])
+            run.signal(asked.id, False)
+        assert (run.result(PATIENCE), jobs.made) == ("done", ["nightly"])
+    assert ("job-1" if again is JOB else "refused it after a rewind") in chat.told[-1]

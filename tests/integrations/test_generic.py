@@ -177,3 +177,19 @@ def test_a_call_that_waited_for_its_limit_is_held_by_one_that_became_unknown_mea
         is_lost.set()
     assert len(sent) == 1
     assert all(each.result().startswith("Do not retry") for each in answers)
+
+
+@pytest.mark.parametrize("wording", ["nightly", "every night"])
+def test_after_a_rewind_the_same_call_gets_its_result_and_a_reworded_one_waits(start, app, jobs, wording):
+    tool, names = start(), ["nightly", wording]
+    agent = app.step(name="agent")(lambda: [tool(names.pop(0)), len(names)])
+    flow = app.workflow(name="flow")(lambda: {0: "done"}[agent()[1]])
+    with app.worker():
+        run = flow.start("id")
+        eventually(lambda: run.status() == "failed")
+        run.rewind(1)
+        if wording != "nightly":
+            [asked] = eventually(run.pending)
+            assert (asked.details["new"]["arguments"]["name"], jobs.made) == (wording, ["nightly"])
+            run.signal(asked.id, True)
+        assert (run.result(PATIENCE), jobs.made) == ("done", list(dict.fromkeys(["nightly", wording])))

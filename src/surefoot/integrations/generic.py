@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, Unpack, overload
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -122,7 +123,8 @@ class _Tool:
         self._conversation = conversation if callable(conversation) else _checked(conversation)
         self._raises = on_hold == "raise"
         self._tools = Tools(app, (), {self._name: {"hold_tool": True, **options}})
-        self._memories: OrderedDict[tuple[object, ...], _Memory] = OrderedDict()
+        self._memories: OrderedDict[str, _Memory] = OrderedDict()
+        self._in_steps: WeakKeyDictionary[object, OrderedDict[str, _Memory]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ToolCall:
@@ -177,13 +179,13 @@ class _Tool:
         return returned[-1] if returned else _tools.unpack(answer)[1]
 
     def _begin(self, call: ToolCall) -> tuple[_Memory, int]:
-        # A step that is tried again starts its agent afresh, as a restart does.
-        attempt = (surefoot.current().key, surefoot.current().attempt) if in_a_body() else ()
         with self._lock:
-            memory = self._memories.setdefault((call.conversation, *attempt), _Memory())
-            self._memories.move_to_end((call.conversation, *attempt))
-            if len(self._memories) > _REMEMBERED_CONVERSATIONS:
-                self._memories.popitem(last=False)
+            # A step that is tried again, or rewound, starts its agent afresh, as a restart does.
+            memories = self._in_steps.setdefault(surefoot.current(), OrderedDict()) if in_a_body() else self._memories
+            memory = memories.setdefault(call.conversation, _Memory())
+            memories.move_to_end(call.conversation)
+            if len(memories) > _REMEMBERED_CONVERSATIONS:
+                memories.popitem(last=False)
             taken = memory.taken.setdefault(call.series, set())
             taken.add(repeat := next(number for number in itertools.count(1) if number not in taken))
         return memory, repeat

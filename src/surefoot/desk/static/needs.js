@@ -13,6 +13,7 @@ function buttons(need, run, act) {
     return [act("Resolve…", Resolve, { run, need }, "primary"), recheck && act("Recheck…", Recheck, { run, says: recheck.label })];
   }
   return need.options.map(({ verb }, index) => {
+    if (verb === "rewind") return null;
     const [label, Dialog, given] = {
       approve: ["Approve", Answer, { verb: "Approve", value: "true" }],
       reject: ["Reject", Answer, { verb: "Reject", value: "false" }],
