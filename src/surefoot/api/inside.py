@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar, overload
 from surefoot.core import budgets
 from surefoot.core.codec import Form
 from surefoot.core.errors import Invalid, NoRun
+from surefoot.core.events import RunRef
 from surefoot.core.feed import MAX_EMIT_BYTES
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
 from surefoot.core.messages import Emitted, Progressed, Spend
@@ -38,6 +39,13 @@ class Current:
     def key(self) -> str:
         """The idempotency key: the same for every attempt of this call, and for no other call."""
         return self._scope.key
+
+    def _unclaimed(self) -> dict[str, str]:
+        """For the guard of tool calls: the runs whose receipts a rewind has left, each with a name for that rewind."""
+        if self._scope.run is None or self._scope.run.is_remote:
+            return {}
+        run = self._scope.run.run
+        return {via.id: f"{run.start.seed}/{run.rewinds}" for via in run.unclaimed if isinstance(via, RunRef)}
 
     @property
     def cancelled(self) -> bool:

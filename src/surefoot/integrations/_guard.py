@@ -4,8 +4,9 @@ Identical calls (one conversation, tool and arguments) form a series of `.once` 
 says which run is the latest and which call ids each run answers. Every change to it is a compare-and-swap.
 
 - A call id that is known gets its own run again.
-- A new call id joins the latest run, unless the model has seen that run's outcome. So it waits while the run is in
-  flight, is refused while it is unknown, gets the result if it was applied, and sends once if it was not.
+- After a rewind, a new call id takes the first run whose receipt is unclaimed.
+- Any other new call id joins the latest run, unless the model has seen that run's outcome. So it waits while the run
+  is in flight, is refused while it is unknown, gets the result if it was applied, and sends once if it was not.
 - Otherwise the repeat is deliberate, and gets the next run once the latest has ended.
 """
 
@@ -92,9 +93,15 @@ class _Series:
     delivered: int = 0
     calls: Sequence[Sequence[Any]] = ()  # pairs of a call id and the number of its run
     failed: Sequence[int] = ()
+    reclaimed: Sequence[Sequence[Any]] = ()  # pairs of a rewind and the number of a run that a call has taken since
 
     def number_of(self, call_id: str | None) -> int | None:
         return next((number for id, number in self.calls if id == call_id), None)
+
+    def first_unclaimed(self, series: str) -> list[Any] | None:
+        left = unclaimed()
+        pairs = ([left.get(f"{series}/{number}"), number] for number in range(1, self.latest + 1) if left)
+        return next((pair for pair in pairs if pair[0] and pair not in self.reclaimed), None)
 
     def is_spent(self, outcome: Answer | None, seen: Seen | None, is_being_delivered: bool) -> bool:
         """Whether a new call needs a run of its own: it is a deliberate repeat, or the latest can never be sent."""
@@ -136,7 +143,9 @@ class Guard:
                 return f"{series}/{number}", True
             run_id = f"{series}/{known.latest}"
             changes: dict[str, Any] = {} if known.latest else {"latest": 1}
-            if known.latest and known.is_spent(await self.settled(run_id), seen, run_id in delivering):
+            if left := known.first_unclaimed(series):
+                changes = {"reclaimed": [*known.reclaimed, left]}
+            elif known.latest and known.is_spent(await self.settled(run_id), seen, run_id in delivering):
                 blocker, status = await self._last_unsettled(series, known)
                 polls += status in (None, Status.QUEUED)
                 if status in _ENDED:
@@ -149,7 +158,7 @@ class Guard:
                     continue
                 elif blocker != run_id:
                     return blocker, False
-            number = changes.get("latest", known.latest)
+            number = left[1] if left else changes.get("latest", known.latest)
             if call.id is not None:
                 changes["calls"] = [*known.calls, [call.id, number]]
             if not changes or await swap(state, changes, read.revision):
@@ -318,6 +327,14 @@ class Guard:
 def model_call_id(run_id: str) -> str | None:
     """The model's id for the tool call that the calling code is about to send as this run."""
     return _sending.get({}).get(run_id)
+
+
+def unclaimed() -> dict[str, str]:
+    """The runs of tool calls that a rewind of the calling run has dropped, each with a name for that rewind."""
+    try:
+        return surefoot.current()._unclaimed()
+    except surefoot.NoRun:
+        return {}
 
 
 def in_workflow() -> bool:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import surefoot
 from surefoot import Status
-from surefoot.integrations._guard import POLL_SECONDS, Answer, Guard, ToolCall, swap
+from surefoot.integrations._guard import POLL_SECONDS, Answer, Guard, ToolCall, swap, unclaimed
 
 IsTold = Callable[[str], Awaitable[bool]]  # given a run's id: has the model got its outcome?
 
@@ -65,7 +65,8 @@ class ToolHold:
                 return self._held(run_id, status)
         answers = [await self.guard.settled(run_id) for run_id in others]
         applied = [each for each in answers if each and each.error is None]
-        untold = [each for each in applied if each.run_id not in beside and not await self.is_told(each.run_id)]
+        exempt = beside | unclaimed().keys()  # after a rewind, a person is asked instead
+        untold = [each for each in applied if each.run_id not in exempt and not await self.is_told(each.run_id)]
         text = self._applied([await self._summary(each) for each in untold]) if untold else None
         kept = identical
         if self.told is not None:
