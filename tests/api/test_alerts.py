@@ -146,7 +146,8 @@ def test_troubles_that_came_and_went_with_no_worker_reach_one_of_three_workers_o
         ),
     ]
     assert {(each.tenant, each.status is surefoot.Status(each.kind)) for each in heard} == {("acme", True)}
-    assert len(program.runs(labels={"surefoot.alert": "failed"}, status="succeeded")) == 2
+    handlers = program.runs(labels={"surefoot.alert": "failed"}, status="succeeded")
+    assert sorted(each.id for each in handlers) == ["page@bill/failed", "page@bill/failed.2"]  # as after any crash
 
 
 def test_an_unknown_effect_alerts_once_however_it_is_tried_again_and_its_parent_not_at_all(clock, apps):

@@ -69,7 +69,7 @@ def alerts_lost_with_a_takeover(monkeypatch):
 
 
 def an_alert_for_every_recheck(monkeypatch):
-    monkeypatch.setattr(alerts.Alert, "run_id", lambda self, handler: f"{handler}@{self.run}/{self.kind}/{self.time}")
+    monkeypatch.setattr(alerts, "_ONCE_FOR_A_CALL", ())
     unknown = alerts._unknown
     monkeypatch.setattr(alerts, "_unknown", lambda run, first, is_new: unknown(run, 0, True))
 

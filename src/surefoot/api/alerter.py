@@ -6,8 +6,9 @@ if it must. If none does, it falls to this one to record that the owner is gone,
 
 import contextlib
 import functools
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import DecodeError, structs
 
@@ -30,6 +31,7 @@ from surefoot.store.contract import Reader, Writer
 POLL_SECONDS = 0.5
 _MOST_STARTED = 50  # for each handler, in one commit
 _MOST_ORPHANS = 100  # whose histories are read in one look
+_IDS_A_LOOK = 50
 _UNREADABLE = (Blocked, NewerRelease, NotFound)
 
 
@@ -67,12 +69,11 @@ class Alerter:
 
         due, orphans = await engine.read(look)
         bindings = {each: binding for each in due if (binding := self._binding_or_warning(*each))}
-        if due := list(bindings):
-            runs = {Key(alert.tenant, "run", alert.run_id(name)): bindings[name, alert] for name, alert in due}
-            await engine.transact(functools.partial(self._start, due, runs))
+        if bindings:
+            await engine.transact(functools.partial(self._start, bindings))
         if orphans:
             await engine.transact(functools.partial(_fence_off, orphans))
-        if orphans or len(due) >= _MOST_STARTED:
+        if orphans or len(bindings) >= _MOST_STARTED:
             self._next = 0.0
 
     def _binding_or_warning(self, handler: str, alert: Alert) -> Binding | None:
@@ -96,12 +97,12 @@ class Alerter:
             return binding._replace(uses=definition.limits.uses(arguments.named) if definition.limits else ())
         return binding
 
-    def _start(self, due: list[tuple[str, Alert]], runs: dict[Key, Binding], transaction: Transaction) -> None:
-        transaction.writer.expect(list(runs))
-        for key, binding in runs.items():
-            if transaction.writer.lock(key) is None:  # one that was pruned still has its head
-                claims.create(transaction, key, binding, self._engine.store.id)
-        transaction.writer.alerts().remove(due)
+    def _start(self, bindings: dict[tuple[str, Alert], Binding], transaction: Transaction) -> None:
+        """Workers take turns by locking the first of an alert's ids."""
+        transaction.writer.expect([next(_keys(*each)) for each in bindings])
+        for each in transaction.writer.alerts().remove(list(bindings)):
+            if key := _first_free(transaction, _keys(*each)):
+                claims.create(transaction, key, bindings[each], self._engine.store.id)
 
     def _orphans(self, reader: Reader) -> list[Key]:
         """The runs whose owner is gone from inside an effect, and that no worker is about to take."""
@@ -121,6 +122,19 @@ class Alerter:
                     continue
             self._harmless[head.key] = head.link
         return found
+
+
+def _keys(handler: str, alert: Alert) -> Iterator[Key]:
+    return (Key(alert.tenant, "run", id) for id in alerts.run_ids(handler, alert.update()))
+
+
+def _first_free(transaction: Transaction, keys: Iterator[Key]) -> Key | None:
+    """A run that was pruned still has its head."""
+    while some := list(itertools.islice(keys, _IDS_A_LOOK)):
+        taken = transaction.writer.heads(some)
+        if free := [key for key in some if key not in taken and key not in transaction.drafts]:
+            return free[0]
+    return None
 
 
 def _workflow_of(head: Head) -> str:

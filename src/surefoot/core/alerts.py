@@ -1,10 +1,11 @@
 """Which commits raise an alert, what it says, and the id of the run that handles it.
 
 The transaction that records a trouble also stores an alert for each handler of that kind, so none is lost to a kill
-or missed between two polls. A worker later deletes the alert in the commit that creates the handler's run. That run's
-id derives from the trouble, and an id is never used twice, so a trouble that is reported again starts nothing.
+or missed between two polls. A worker later deletes the alert in the commit that creates the handler's run. An unknown
+or stalled call has one id for that run, and an id is never used twice, so a later report of it starts nothing.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from surefoot.core.updates import PLACE_BITS, Update
 KINDS = ("unknown", "stalled", "blocked", "failed", "waiting")
 LABEL = "surefoot.alert"  # on a handler's run. Its descendants inherit it, and no run that has it raises an alert
 
+_ONCE_FOR_A_CALL = ("unknown", "stalled")
 _STATUSES = frozenset((Status.UNKNOWN.value, Status.BLOCKED.value, Status.FAILED.value))
 _EVENTS = frozenset((events.Stalled, events.Waiting, events.SetAside, events.Held))
 _LONGEST_MESSAGE = 2000
@@ -47,10 +49,6 @@ class Alert(NamedTuple):
     def update(self) -> Update:
         return msgspec.convert(codec.decode(self.body), Update)
 
-    def run_id(self, handler: str) -> str:
-        id = f"{handler}@{self.run}/{self.kind}/{self.number}"
-        return id if len(id) <= MAX_ID_LENGTH else f"{id[: MAX_ID_LENGTH - 33]}/{checksum(id.encode()).hex()}"
-
 
 class Raised(NamedTuple):
     alert: Alert
@@ -65,6 +63,14 @@ def checked(kinds: Sequence[object]) -> tuple[str, ...]:
         if not isinstance(kind, str) or kind not in KINDS:
             raise Invalid(f"There is no kind of alert {shorten(repr(kind))}. {choice}")
     return tuple(map(str, kinds))
+
+
+def run_ids(handler: str, update: Update) -> Iterator[str]:
+    """The handler's run takes the first that is free, if any is. None holds a revision, which a crash would change."""
+    call = f"/{update.call}" if update.call and update.kind not in ("blocked", "failed") else ""
+    for nth in (1,) if update.kind in _ONCE_FOR_A_CALL else itertools.count(1):
+        id = f"{handler}@{update.run_id}/{update.kind}{call}{f'.{nth}' * (nth > 1)}"
+        yield id if len(id) <= MAX_ID_LENGTH else f"{id[: MAX_ID_LENGTH - 33]}/{checksum(id.encode()).hex()}"
 
 
 def raised(run: Run, recorded: Sequence[Event], before: str, status: str) -> list[Raised]:

@@ -67,6 +67,10 @@ class AlertTables:
         sql = f"SELECT workflow, {_COLUMNS} FROM alerts WHERE {_IS_HANDLER} ORDER BY time LIMIT ?"
         return [(row[0], Alert(*row[1:])) for row in self._all_rows(sql, [(*each, most) for each in handlers])]
 
-    def remove(self, alerts: Sequence[tuple[str, Alert]]) -> None:
-        sql = f"DELETE FROM alerts WHERE {_IS_HANDLER} AND tenant = ? AND run = ? AND number = ? AND time = ?"
-        self._run_many(sql, [(workflow, *alert[:5]) for workflow, alert in alerts])
+    def remove(self, alerts: Sequence[tuple[str, Alert]]) -> list[tuple[str, Alert]]:
+        """Returns those that no other worker had removed."""
+        where = f"{_IS_HANDLER} AND tenant = ? AND run = ? AND number = ? AND time = ?"
+        sql = f"DELETE FROM alerts WHERE {where} RETURNING workflow, kind, tenant, run, number, time"
+        rows = self._all_rows(sql, [(workflow, *alert[:5]) for workflow, alert in alerts])
+        removed = set(map(tuple, rows))
+        return [(workflow, alert) for workflow, alert in alerts if (workflow, *alert[:5]) in removed]
