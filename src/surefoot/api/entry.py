@@ -45,17 +45,11 @@ def recorder(definition: Definition) -> Recorder | None:
     return workflow if workflow is not None and workflow.run.rules >= 2 else workflow_calls()
 
 
-def work(workflow: Recorder, definition: Definition, args: Args, kwargs: Kwargs) -> Work:
-    return Work(definition, _bind(definition, args, kwargs, workflow.run.max_value_bytes), workflow.run)
-
-
-def _bind(definition: Definition, args: Args, kwargs: Kwargs, limit: int) -> Any:
-    if definition.kind == "effect":
-        definition.check_storable()
-    arguments = definition.arguments(args, kwargs, limit)
-    if definition.is_isolated:
-        isolation.check_arguments(definition, arguments)
-    return arguments
+def work(run: RunContext, definition: Definition, args: Args, kwargs: Kwargs) -> Work:
+    call = Work(definition, definition.arguments(args, kwargs, run.max_value_bytes), run)
+    if call.is_isolated:
+        isolation.check_arguments(definition, call.arguments)
+    return call
 
 
 def _binding(
@@ -65,7 +59,9 @@ def _binding(
     settings, scope = place.engine.settings, SCOPE.get()
     if scope is not None and scope.run is not None and scope.run.is_remote:
         raise Invalid(f"{definition.name} cannot be started in an isolated body. Call it from the workflow.")
-    arguments = _bind(definition, args, kwargs, settings.max_value_bytes)
+    arguments = definition.arguments(args, kwargs, settings.max_value_bytes)
+    if definition.is_isolated:
+        isolation.check_arguments(definition, arguments)
     # Observers are called outside the caller's context, so one that traces runs is asked for that here.
     tracers = (each._trace_for for each in settings.observers if hasattr(type(each), "_trace_for"))  # type: ignore[attr-defined]
     trace = next((tracer(definition.name, id) for tracer in tracers), None) or None

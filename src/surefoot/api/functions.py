@@ -5,8 +5,9 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from surefoot.api import entry, handle, undoing
 from surefoot.api.place import Home
@@ -34,12 +35,12 @@ def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_recorded and (workflow := entry.recorder(definition)):
-            return workflow.blocking(entry.work(workflow, definition, args, kwargs))
+            return workflow.blocking(entry.work(workflow.run, definition, args, kwargs))
         return block(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def call_awaited(*args: Any, **kwargs: Any) -> Any:
         if is_recorded and (workflow := entry.recorder(definition)):
-            return await workflow.awaited(entry.work(workflow, definition, args, kwargs))
+            return await workflow.awaited(entry.work(workflow.run, definition, args, kwargs))
         return await drive(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def aio(*args: Any, **kwargs: Any) -> Any:

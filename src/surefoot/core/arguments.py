@@ -43,6 +43,18 @@ class ArgumentCodec:
         self._hint = hint
         self._hints_or_any: dict[str, Any] = {}
 
+    def is_plain(self, flat: Named) -> bool:
+        """Whether flat arguments are stored as they are, and come back the same: no annotation or default converts."""
+        defaults, hint_of = self.parameters.defaults, self._hint_or_any if self.kind == "effect" else self._hint
+        try:
+            for name, value in flat.items():
+                hint = hint_of(self.parameters.taker_of(name))
+                if not (type(value) is hint or hint is Any) or type(defaults.get(name)) not in hints.PLAIN:
+                    return False
+        except Invalid:  # `store` says why
+            return False
+        return True
+
     def store(self, named: Named, limit: int) -> bytes:
         if self.kind == "effect":
             stored = self.values.encode_whole(named, self.what, limit, Form.NAMED)
@@ -187,16 +199,17 @@ def _nodes(stored: bytes) -> Any:
 class Arguments:
     """`stored` is for an effect's intent or a run's start. `unstored` holds the ignored and secret arguments."""
 
-    __slots__ = ("_codec", "_fingerprint", "_given", "_handed", "_is_flat", "_named", "preview", "stored", "unstored")
+    stored = b""
+    _handed: Named | None = None
+    _is_plain = False
 
     def __init__(self, of: ArgumentCodec, named: Named, limit: int, stored: bytes | None = None) -> None:
         """With `stored`, these are the arguments that were revived from it."""
         parameters = of.parameters
         self._codec = of
-        self._handed: Named | None = None
-        flat = None if parameters.ignored else codec.canonical_if_flat(named, limit)
+        flat = None if parameters.ignored else codec.encode_if_flat(named, limit, True)
         self._is_flat = flat is not None
-        self.unstored = {} if self._is_flat else parameters.unstored(named)
+        self.unstored = {} if flat else parameters.unstored(named)
         if self.unstored:
             named = {name: value for name, value in named.items() if name not in self.unstored}
         if stored is None:
@@ -209,12 +222,14 @@ class Arguments:
         self._given = (
             [name for name in named if not parameters.is_default(name, named[name])] if parameters.defaults else named
         )
-        if of.kind == "step":
-            self.stored = b""
-        else:
+        if of.kind != "step":
             whole = parameters.to_store(named, but=self.unstored)
-            self.stored = of.store(whole, limit) if stored is None else stored
-            self._is_flat = self._is_flat and (whole is named or codec.is_flat(whole, limit))
+            flat = flat and codec.encode_if_flat(whole, limit)
+            self._is_flat = flat is not None
+            if stored is None and flat and of.is_plain(whole):
+                self.stored, self._is_plain = flat, True
+            else:
+                self.stored = of.store(whole, limit) if stored is None else stored
             named = named | whole
         self._named = named if self._is_flat or stored is not None else self._copy(named)
 
@@ -236,7 +251,7 @@ class Arguments:
         Raises `Invalid` if the recorded arguments cannot be rebuilt, and today's are not the same.
         """
         of = self._codec
-        if recorded is None and self._is_flat:
+        if self._is_flat if recorded is None else self._is_plain and recorded == self.stored:
             return of.parameters.spread(self._named)
         is_revived_from_it = not self._fingerprint and recorded is not None and bytes(recorded) == self.stored
         if recorded is not None and of.kind == "workflow" and not is_revived_from_it:

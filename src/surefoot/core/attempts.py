@@ -30,17 +30,19 @@ Reason = Literal["stall", "timeout", "cancel", "interrupt"]
 _REASONS: dict[Action, Reason] = {Action.RETRY: "stall", Action.TIME_OUT: "timeout"}
 
 
-class _Running(Struct, eq=False, gc=False):
+class _Running(Struct, eq=False):
     ref: AttemptRef
-    site: Site
+    ticket: Ticket
     policy: Policy
     progress: Progress
     began: float
     is_logged: bool  # a quick step is recorded by its result alone
-    holds_workflow: bool  # it may be running on the workflow's own thread
-    is_isolated: bool
-    by_name: bool
     spent: Amounts | None = None  # and not yet written
+
+    @property
+    def holds_workflow(self) -> bool:
+        """Whether it may be running on the workflow's own thread."""
+        return self.ticket.caller is Caller.OWN_THREAD and not (self.policy.gives_up or self.ticket.spec.is_isolated)
 
 
 class Attempts:
@@ -56,12 +58,7 @@ class Attempts:
     def start(self, ticket: Ticket, policy: Policy, number: int, may_retry: bool, key: str, arguments: Raw) -> None:
         own, ref, is_effect = self._own, AttemptRef(ticket.number, number), ticket.site.kind == "effect"
         progress = Progress(own.monotonic, own.monotonic, is_effect, may_retry)
-        is_isolated = ticket.spec.is_isolated
-        holds_workflow = ticket.caller is Caller.OWN_THREAD and not (policy.gives_up or is_isolated)
-        is_logged = is_effect or bool(ticket.spec.uses)
-        self.running[ref] = _Running(
-            ref, ticket.site, policy, progress, own.now, is_logged, holds_workflow, is_isolated, ticket.spec.by_name
-        )
+        self.running[ref] = _Running(ref, ticket, policy, progress, own.now, is_effect or bool(ticket.spec.uses))
         self._outbox.send(StartBody(ticket, ref, key, arguments))
 
     def ended(self, ref: AttemptRef, event: events.Returned | events.Raised) -> None:
@@ -75,13 +72,14 @@ class Attempts:
         if not attempt.is_logged:
             event = msgspec.structs.replace(event, site=self._site(attempt), began=attempt.began)
         news = (event, *_take_spent(attempt)) if attempt.spent else (event,)
-        if attempt.by_name and self.running:  # or a replay could give this result to a sibling that it has no record of
-            siblings = [each for each in self.running.values() if each.site.name == attempt.site.name]
+        spec = attempt.ticket.spec
+        if spec.by_name and self.running:  # or a replay could give this result to a sibling that it has no record of
+            siblings = [each for each in self.running.values() if each.ticket.spec.name == spec.name]
             news = (*news, *(began for each in siblings for began in self._announce(each)))
         self._outbox.write(Append(news, ref.call))
 
     def _site(self, attempt: _Running) -> Site | None:
-        return None if attempt.ref.call in self._own.run.calls else attempt.site
+        return None if attempt.ref.call in self._own.run.calls else attempt.ticket.site
 
     def _retire(self, attempt: _Running) -> None:
         if self._feed.items or attempt.progress.announced:
@@ -94,7 +92,7 @@ class Attempts:
             self.abandoned[ref] = attempt.holds_workflow
             news = [
                 *self._announce(attempt),
-                events.GaveUp(ref.call, attempt=ref.number, why=why, killed=attempt.is_isolated),
+                events.GaveUp(ref.call, attempt=ref.number, why=why, killed=attempt.ticket.spec.is_isolated),
                 *_take_spent(attempt),
             ]
             self._outbox.write(Append(news, ref.call, cancels_by=cancels_by))
@@ -130,7 +128,7 @@ class Attempts:
         ref, progress = attempt.ref, attempt.progress
         while isinstance(action := supervision.decide(attempt.policy, progress, self._own.monotonic), Action):
             if action is Action.CANCEL_RUN:
-                return self.give_up(ref, "cancel", f"the supervisor, because {attempt.site.name} stalled")
+                return self.give_up(ref, "cancel", f"the supervisor, because {attempt.ticket.site.name} stalled")
             if action not in (Action.ANNOUNCE, Action.WARN, Action.RESUME):
                 return self.give_up(ref, _REASONS.get(action, "cancel"))
             news = self._announce(attempt)
@@ -149,11 +147,13 @@ class Attempts:
         ref, deadline = attempt.ref, attempt.policy.deadline
         return [events.Began(ref.call, self._site(attempt), attempt=ref.number, at=attempt.began, deadline=deadline)]
 
-    @property
-    def wants_ticks(self) -> bool:
-        """An attempt that is announced and well relies on the alarm."""
-        progresses = [attempt.progress for attempt in list(self.running.values())]
-        return bool(self._feed.items) or any(each.warned or not each.announced for each in progresses)
+    def wants_tick(self, by: float) -> bool:
+        """Whether anything may be due by then. An attempt that is announced and well relies on the alarm."""
+        for attempt in list(self.running.values()):
+            progress = attempt.progress
+            if progress.warned or (not progress.announced and supervision.first_due(attempt.policy, progress) <= by):
+                return True
+        return bool(self._feed.items)
 
     def spend(self, spend: Spend) -> None:
         """It is written with the attempt's end or the next heartbeat, or at once if the attempt is over."""
@@ -217,4 +217,4 @@ def _pulse(attempt: _Running) -> Pulse:
     ref, progress = attempt.ref, attempt.progress
     progressed = attempt.began + progress.progressed - progress.began
     milestone = (progress.message or "", progress.done, progress.total)
-    return Pulse(ref.call, ref.number, attempt.site.name, progressed, attempt.policy.deadline, *milestone)
+    return Pulse(ref.call, ref.number, attempt.ticket.site.name, progressed, attempt.policy.deadline, *milestone)

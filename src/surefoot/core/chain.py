@@ -69,7 +69,9 @@ def origin(key: Key) -> Link:
 
 
 def link_hash(previous: bytes, revision: int, body: bytes) -> bytes:
-    return checksum(b"%b%d:%b" % (previous, revision, body))
+    hasher = _EMPTY.copy()
+    hasher.update(b"%b%d:%b" % (previous, revision, body))
+    return hasher.digest()
 
 
 def seal(after: Link, envelopes: Iterable[Envelope]) -> list[Record]:

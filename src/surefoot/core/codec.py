@@ -29,6 +29,7 @@ from surefoot.core.limits import MAX_DEPTH, MAX_VALUE_BYTES, shorten
 from surefoot.core.notes import VALUE, WITH, Noted
 
 NULL = b"null"
+DOLLAR = ord("$")  # data without one has no tags or notes, and is its plain JSON
 ABSENT = msgspec.Raw()  # no value. A struct omits a field only if it holds this very object
 _dump = msgspec.json.Encoder().encode
 _dump_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -37,6 +38,9 @@ _WITH = f'"{WITH}"'.encode()
 _NOTES_KEY = re.compile(rb'"\$with"(?<!\\"\$with")\s*:')  # as a key, and not as the end of one
 _WORTH_REMEMBERING = 256  # bytes
 _MAX_DEFAULT_BYTES = 1024 * 1024
+_CONTAINERS = frozenset((dict, list))
+# Shared parts multiply, so a value with very many items is left to a `_Walk`, which remembers them.
+_ROOM_TO_LOOK, _ROOM_FOR_AN_ITEM = MAX_VALUE_BYTES, 32
 _EXACT = (str, int, bool, type(None))  # equal values of one of these are stored alike
 
 
@@ -79,43 +83,63 @@ def encode(value: object, what: str, limit: int = MAX_VALUE_BYTES, *, canonical:
 def write(value: object, what: str, limit: int, form: Form, codecs: Codecs = NO_CODECS) -> tuple[bytes, set[type]]:
     """The value in that form, and the classes in it that are not plain data."""
     classes: set[type] = set()
+    is_canonical = form is Form.CANONICAL_2 or form is Form.CANONICAL_1
+    if data := encode_if_json(value, limit, is_canonical):
+        return data, classes
     try:
-        tree = value if is_flat(value, limit) else _Walk(limit, form, codecs, classes).plain(value, 0)
+        tree = _Walk(limit, form, codecs, classes).plain(value, 0)
     except _Refused as refused:
         place = f" at {shorten(''.join(reversed(refused.path)), 80)}" if refused.path else ""
         raise Invalid(f"Cannot store {what}{place}: {refused.reason}.") from None
     except RecursionError:
         raise Invalid(f"Cannot store {what}: {_TOO_DEEP}.") from None
-    data = _dump_sorted(tree) if form is Form.CANONICAL_2 or form is Form.CANONICAL_1 else _dump(tree)
+    data = _dump_sorted(tree) if is_canonical else _dump(tree)
     if len(data) > limit:
         raise Invalid(f"Cannot store {what}: {_too_large(limit)}.")
     return data, classes
 
 
-def canonical_if_flat(named: dict[str, Any], limit: int) -> bytes | None:
-    """The short way for the commonest arguments, which are immutable and have one form under all rules."""
-    data = _dump_sorted(named) if is_flat(named, limit) else None
-    return data if data and len(data) <= limit else None
+def encode_if_json(value: Any, limit: int, canonical: bool = False) -> bytes | None:
+    """The short way for the commonest values, which come back as they are and have one form under all rules."""
+    try:
+        if _room_after(value if type(value) in _CONTAINERS else (value,), _ROOM_TO_LOOK) < 0:
+            return None
+    except RecursionError:
+        return None
+    data = _dump_sorted(value) if canonical else _dump(value)
+    return data if len(data) <= limit else None
 
 
-def is_flat(value: Any, limit: int) -> bool:
-    """The commonest values need no walk: a short text or a small number, or a few of them under plain names."""
-    if type(value) is not dict:
-        return type(value) is str and len(value) < limit and value.isascii()
-    if len(value) > 100:
-        return False
-    for key, item in value.items():
-        if type(item) is str:
-            if len(item) > 4096 or not item.isascii():
-                return False
-        elif type(item) is int:
+def encode_if_flat(named: dict[str, Any], limit: int, canonical: bool = False) -> bytes | None:
+    """The same, if none of the values can be changed either."""
+    return encode_if_json(named, limit, canonical) if _CONTAINERS.isdisjoint(map(type, named.values())) else None
+
+
+def _room_after(value: Any, room: int, depth: int = 0) -> int:
+    """Negative unless JSON holds this dict or list exactly, as it does most conversations. Quicker than a `_Walk`."""
+    room -= _ROOM_FOR_AN_ITEM * len(value)
+    if room < 0 or depth >= MAX_DEPTH:
+        return -1
+    if type(value) is dict:
+        for key in value:
+            if type(key) is not str or "$" in key or not key.isascii():
+                return -1
+        value = value.values()
+    for item in value:
+        kind = type(item)
+        if kind is str:
+            room -= len(item)
+            if not (item.isascii() or (room >= 0 and _is_utf8(item))):
+                return -1
+        elif kind is dict or kind is list:
+            if (room := _room_after(item, room, depth + 1)) < 0:
+                return -1
+        elif kind is int:
             if item.bit_length() > 63:
-                return False
-        elif not (item is None or type(item) is bool or (type(item) is float and math.isfinite(item))):
-            return False
-        if type(key) is not str or not key.isidentifier():
-            return False
-    return True
+                return -1
+        elif not (item is None or kind is bool or (kind is float and math.isfinite(item))):
+            return -1
+    return room
 
 
 def decode(data: bytes | msgspec.Raw, *, for_models: bool = False, noted: bool = False) -> Any:
@@ -127,7 +151,7 @@ def decode(data: bytes | msgspec.Raw, *, for_models: bool = False, noted: bool =
     data = bytes(data)
     try:
         tree = _load(data)
-        if b'"$' not in data:
+        if DOLLAR not in data or b'"$' not in data:
             return tree
         return _untag_noted(tree, for_models) if noted else _untag(tree, for_models)
     except (ValueError, TypeError, KeyError, RecursionError, OverflowError, msgspec.DecodeError) as error:
@@ -135,7 +159,7 @@ def decode(data: bytes | msgspec.Raw, *, for_models: bool = False, noted: bool =
 
 
 def has_notes(data: bytes) -> bool:
-    return _NOTES_KEY.search(data) is not None
+    return DOLLAR in data and _NOTES_KEY.search(data) is not None
 
 
 def with_notes(data: bytes) -> bytes:
@@ -151,7 +175,7 @@ def without_notes(data: bytes | msgspec.Raw) -> bytes:
 
 def preview(data: bytes | msgspec.Raw, length: int = 200) -> str:
     """The start of a stored value, for people to read."""
-    if type(data) is bytes and len(data) <= length and ord("$") not in data:  # short, and has no notes
+    if type(data) is bytes and len(data) <= length and DOLLAR not in data:  # short, and has no notes
         return data.decode()
     start = bytes(memoryview(data)[: length * 4])
     if _WITH in start or b'{"$value":' in start:

@@ -318,11 +318,13 @@ class Delivery:
         if self._is_asked:  # nothing can be played before the answer comes
             return False
         turn = self._replay.next_turn(self._own.run)
+        if turn is None and not self._timers.pending and not self._timeout.is_hurrying:
+            return not self.unmatched
         if turn is not None and not is_idle:
             self.ask_idle()
             return False
         if turn is not None:
-            if self._play():
+            if self._play(turn):
                 return self.review(False)
             turn = self._replay.next_turn(self._own.run)
         delay, timer = (self._timers.pending and self._next_timer(turn)) or (math.inf, None)
@@ -347,10 +349,10 @@ class Delivery:
     def went_idle(self) -> None:
         self._is_asked = False
 
-    def _play(self) -> bool:
+    def _play(self, turn: Turn | None) -> bool:
         """Play the next turn on record, if the workflow is ready for it."""
         run, timers = self._own.run, self._timers
-        while (turn := self._replay.next_turn(run)) and not (self.unmatched and self._replay.overdue(turn)):
+        while turn is not None and not (self.unmatched and self._replay.overdue(turn)):
             is_old = turn.revision <= self._own.claim_revision
             lateness = self._own.now - turn.time if is_old else 0.0
             if not turn.timer:
@@ -368,6 +370,7 @@ class Delivery:
                     self.put_off += wanted
                     self.ask_idle()
                 self._replay.play(None)
+                turn = self._replay.next_turn(run)
                 continue
             elif timer.length < math.inf:
                 self._replay.play(None)

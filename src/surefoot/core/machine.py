@@ -123,10 +123,9 @@ class RunMachine:
     def is_replaying(self) -> bool:
         return self._delivery.is_replaying
 
-    @property
-    def wants_ticks(self) -> bool:
-        """Whether it needs the regular tick, and not only its alarm."""
-        return self._attempts.wants_ticks or self._delivery.wants_ticks
+    def wants_tick(self, by: float) -> bool:
+        """Whether it needs the regular tick, and not only its alarm, if the next comes at this monotonic time."""
+        return self._attempts.wants_tick(by) or self._delivery.wants_ticks
 
     # From the workflow
 

@@ -48,21 +48,20 @@ class Caller(enum.Enum):
     OTHER_THREAD = enum.auto()  # blocks a thread that the workflow started
 
 
-class Ticket:
+class Ticket(Struct, eq=False):
     """One await of a call, and the input that says it was made.
 
     A call has several if an await was cancelled and an identical call took it up.
     """
 
-    __slots__ = ("caller", "cancelled", "job", "nth", "number", "site", "spec", "waiter")
-
-    def __init__(self, spec: CallSpec, caller: Caller, waiter: Any = None, job: Any = None) -> None:
-        self.spec = spec
-        self.caller = caller
-        self.waiter = waiter
-        self.job = job  # the handle of the thread job that made the call
-        self.number = 0
-        self.cancelled = False
+    spec: CallSpec
+    caller: Caller
+    waiter: Any = None
+    job: Any = None  # the handle of the thread job that made the call
+    number: int = 0  # this and the next two are assigned when it is matched
+    site: Site = Site("step", "", "", 0)
+    nth: int = 0
+    cancelled: bool = False
 
     def assign(self, number: int, site: Site, nth: int) -> None:
         self.number, self.site, self.nth = number, site, nth

@@ -5,7 +5,8 @@ allowed it. `next_move` is the only place that decides so.
 """
 
 import enum
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from surefoot.core import events
 from surefoot.core.chain import checksum
@@ -17,8 +18,7 @@ LONGEST_BACKOFF = 30.0
 FIRST_RECHECK, LONGEST_RECHECK = 10.0, 900.0
 
 
-@dataclass(frozen=True, slots=True)
-class Policy:
+class Policy(Struct, frozen=True):
     retries: int = 0
     backoff: float = 0.25
     deadline: float | None = 60.0

@@ -40,7 +40,7 @@ class Parameters:
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
         """The given arguments by name, with `**kwargs` spread among them."""
         if self._is_simple and not kwargs and len(args) == len(self._names):
-            return dict(zip(self._names, args, strict=False))
+            return dict(zip(self._names, args))  # noqa: B905  (the keyword would double its cost)
         try:
             named = dict(self.signature.bind(*args, **kwargs).arguments)
         except TypeError as error:

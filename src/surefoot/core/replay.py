@@ -153,14 +153,17 @@ class Replay:
     def _is_played(self, run: Run, turn: Turn) -> bool:
         if turn.timer:
             return False
-        cancels = self._cancels.get(turn.call, 0)
-        if turn.is_cancel:
-            return cancels > turn.nth
-        return self._taken.get(turn.call) == turn.nth or turn.nth < max(cancels, run.calls[turn.call].detaches)
+        if turn.nth < self._cancels.get(turn.call, 0):
+            return True
+        return not turn.is_cancel and (
+            self._taken.get(turn.call) == turn.nth or turn.nth < run.calls[turn.call].detaches
+        )
 
     def is_next(self, run: Run, ticket: Ticket) -> bool:
         """Whether this call's result comes next, apart from those of other threads."""
-        self.next_turn(run)
+        first = self.next_turn(run)
+        if first is not None and first.call == ticket.number and not run.calls[first.call].site.threaded:
+            return True
         for index in range(self._cursor, len(run.turns)):
             turn = run.turns[index]
             if not (turn.timer or self._is_played(run, turn) or run.calls[turn.call].site.threaded):

@@ -5,6 +5,7 @@ without progress. The timeout is a hard cap. Heartbeats move neither.
 """
 
 import enum
+import math
 
 import msgspec
 
@@ -48,6 +49,11 @@ class Progress(msgspec.Struct, gc=False):
             self.done = self.done if done is None else done
             self.total = self.total if total is None else total
         return is_new
+
+
+def first_due(policy: Policy, progress: Progress) -> float:
+    """Nothing is due before this, unless the run is cancelled. So a quick attempt need never be looked at."""
+    return progress.began + min(ANNOUNCE_AFTER, policy.timeout or math.inf, policy.deadline or math.inf)
 
 
 def decide(policy: Policy, progress: Progress, now: float) -> Action | float | None:

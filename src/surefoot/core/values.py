@@ -80,10 +80,11 @@ class Values:
             if classes and (about := (what, frozenset(classes))) not in self._warned:
                 self._warn(about, what, changes.between(value, codec.decode(data), self.codecs), "Annotate its type")
             return data
-        if type(value) is annotation and (
-            annotation in _SCALARS or (annotation is dict and codec.is_flat(value, limit))
-        ):
-            return codec.encode(value, what, limit)
+        if type(value) is annotation:
+            if exact := codec.encode_if_json(value, limit):
+                return exact
+            if annotation in _SCALARS:
+                return codec.encode(value, what, limit)
         tried: list[bytes] = []
         best: tuple[bytes, list[Change]] | None = None
         refusal: Invalid | None = None
@@ -152,6 +153,8 @@ class Values:
         not declare only under `rules` 2. Older runs hold fingerprints made without them.
         """
         node = _read(bytes(raw), annotation)
+        if type(node) is annotation:
+            return node
         if (
             rules > 1
             and type(node) is not Noted
@@ -216,7 +219,7 @@ _PLAIN = frozenset(hints.PLAIN)
 
 
 def _read(data: bytes, annotation: Any) -> Any:
-    if annotation is Any:
+    if annotation is Any or codec.DOLLAR not in data:
         return codec.decode(data)
     return codec.decode(data, for_models=shapes.may_hold_models(annotation), noted=codec.has_notes(data))
 

@@ -14,6 +14,7 @@ from surefoot.core.timers import THREAD_JOB
 from surefoot.engine.context import RunContext
 from surefoot.engine.loop_hooks import Hooks
 from surefoot.engine.loop_queue import queue_for, running_loop
+from surefoot.engine.mailbox import next_on_this_thread
 from surefoot.engine.system import System, log
 
 _MOST_TURNS = 200  # a task that spins on sleep(0) is never idle
@@ -48,7 +49,8 @@ class AsyncioHost:
 
     def carry_out(self, command: m.Command) -> None:
         if type(command) is m.AskIdle:
-            self.idle_soon()
+            # Not before the mailbox is free, or the answer could be left to this thread, and cross over again.
+            next_on_this_thread(self.idle_soon)
         elif type(command) is m.FireTimer:
             self._on_loop(self._fire, command.handle, command.time)
         elif type(command) is m.CancelJob:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
+from msgspec import Struct
+
 from surefoot.core import moves
 from surefoot.core.events import Site
 from surefoot.core.machine import RunMachine
@@ -85,44 +87,19 @@ class Recorder(Protocol):
     def note(self, name: str, label: str, fresh: object, unnoted: object = None) -> Any: ...
 
 
-class Scope:
-    __slots__ = (
-        "_current",
-        "_key",
-        "attempt",
-        "inner_errors",
-        "is_abandoned",
-        "is_over",
-        "is_void",
-        "number",
-        "run",
-        "site",
-        "tenant",
-        "workflow",
-    )
-
-    def __init__(
-        self,
-        tenant: str,
-        run: RunContext | None = None,
-        workflow: Recorder | None = None,
-        site: Site | None = None,
-        attempt: AttemptRef | None = None,
-        key: str = "",
-        number: int = 1,
-    ) -> None:
-        self.tenant = tenant
-        self.run = run
-        self.workflow = workflow  # in workflow code only
-        self.site = site
-        self.attempt = attempt  # in a body only, and not in a lookup
-        self.number = number  # of the attempt
-        self.is_over = False  # the run no longer waits for this body
-        self.is_abandoned = False
-        self.is_void = False  # it met an unknown effect or a store's fault: whatever a step returns must not be kept
-        self.inner_errors: tuple[BaseException, ...] = ()  # from runs that it called: they speak only for those
-        self._key = key
-        self._current: Any = None
+class Scope(Struct, eq=False):
+    tenant: str
+    run: RunContext | None = None
+    workflow: Recorder | None = None  # in workflow code only
+    site: Site | None = None
+    attempt: AttemptRef | None = None  # in a body only, and not in a lookup
+    _key: str = ""
+    number: int = 1  # of the attempt
+    is_over: bool = False  # the run no longer waits for this body
+    is_abandoned: bool = False
+    is_void: bool = False  # it met an unknown effect or a store's fault: whatever a step returns must not be kept
+    inner_errors: tuple[BaseException, ...] = ()  # from runs that it called: they speak only for those
+    _current: Any = None
 
     @property
     def key(self) -> str:
@@ -136,8 +113,11 @@ class Scope:
         self._current = self._current or make(self)
         return cast(T, self._current)
 
-    def end(self, *, is_abandoned: bool = False) -> None:
-        self.is_over, self.is_abandoned = True, self.is_abandoned or is_abandoned
+    def end(self) -> None:
+        self.is_over = True
+
+    def abandon(self) -> None:
+        self.is_over = self.is_abandoned = True
 
     def void(self) -> None:
         self.is_void = True

@@ -6,11 +6,11 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from surefoot.core import budgets, codec, failures, hints, json_schema, models, previews, reloads, shapes
 from surefoot.core.arguments import ArgumentCodec, Arguments, Kind, fingerprint
@@ -135,7 +135,7 @@ class Definition:
         self.limits = None if limit is None or limit in ([], ()) else Limits(limit, self.parameters)
         self.schedules: list[Declared] = []
         self.alerts: tuple[str, ...] = ()  # the kinds that it handles
-        self._mutation_checks = 0
+        self.checks_for_changes = _MUTATION_CHECKS  # only a function's first few calls are looked at
         self.is_built_in = str(getattr(fn, "__module__", "")).startswith("surefoot.")
         self._result = f"the result of {self.name}"
         self._hints: dict[str, Any] = {}
@@ -256,6 +256,8 @@ class Definition:
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Arguments:
         """Bind and fix one call's arguments. Raises `Invalid` if they cannot be stored."""
         _ = self.returns  # if it cannot be resolved, nothing is run
+        if self.kind == "effect":
+            self.check_storable()
         return Arguments(self._arguments, self.parameters.bind(args, kwargs), limit)
 
     def revive_arguments(self, stored: bytes) -> Arguments:
@@ -263,12 +265,11 @@ class Definition:
         return Arguments(self._arguments, self._arguments.revive(bytes(stored)), sys.maxsize, bytes(stored))
 
     def warn_if_changed(self, arguments: Arguments) -> None:
-        """Call when a body has ended. Only a function's first few calls are looked at."""
-        if self._mutation_checks < _MUTATION_CHECKS:
-            self._mutation_checks += 1
-            if arguments.has_changed():
-                message = f"An argument of {self.name} changed during the call. Its caller will not see that, since "
-                self.values.warn_once((self.name, "changed"), message + "the call was given a copy: return it.")
+        """Call when a body has ended, while any `checks_for_changes` are left."""
+        self.checks_for_changes = max(self.checks_for_changes - 1, 0)
+        if arguments.has_changed():
+            message = f"An argument of {self.name} changed during the call. Its caller will not see that, since "
+            self.values.warn_once((self.name, "changed"), message + "the call was given a copy: return it.")
 
     def repeats_as(self, arguments: Arguments) -> str | None:
         """What `max_repeats` compares of a call, if not its fingerprint.

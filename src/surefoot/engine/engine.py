@@ -84,7 +84,7 @@ class Engine:
     def _tick(self) -> bool:
         runners, now, lease = self.runners(), self.system.monotonic(), self.settings.lease
         for runner in runners:
-            runner.tick()
+            runner.tick(now + 2 * TICK_SECONDS)
             if runner.machine.run.permits and permits.is_waiting(runner.machine.run):
                 self.sweeper.sweep_soon()
         if not self._is_renewing and any(each.machine.lease_until - now <= lease * 2 / 3 for each in runners):

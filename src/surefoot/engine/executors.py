@@ -17,8 +17,6 @@ from surefoot.engine.context import SCOPE, Scope
 from surefoot.engine.loop_queue import queue_for, running_loop
 from surefoot.engine.system import System, log
 
-OnEnd = Callable[[Any, BaseException | None], None]
-
 MAX_ABANDONED_THREADS = 1000
 MAX_ABANDONING_RUNS = 100  # counted apart, so that cancelling one wide run does not stop the process
 
@@ -28,6 +26,7 @@ class Threads:
 
     def __init__(self, system: System) -> None:
         self.system = system
+        self.are_exhausted = False
         self._lock = threading.Lock()
         self._abandoned: dict[Body, Key] = {}
         self._by_run: Counter[Key] = Counter()
@@ -36,9 +35,8 @@ class Threads:
     def abandoned(self) -> int:
         return len(self._abandoned)
 
-    @property
-    def are_exhausted(self) -> bool:
-        return len(self._abandoned) >= MAX_ABANDONED_THREADS or len(self._by_run) >= MAX_ABANDONING_RUNS
+    def _count(self) -> None:
+        self.are_exhausted = len(self._abandoned) >= MAX_ABANDONED_THREADS or len(self._by_run) >= MAX_ABANDONING_RUNS
 
     def abandon(self, body: "Body", key: Key, name: str) -> None:
         with self._lock:
@@ -46,6 +44,7 @@ class Threads:
                 return
             self._abandoned[body] = key
             self._by_run[key] += 1
+            self._count()
         message = "Abandoned the thread of %s in run %r; %d such threads are still running."
         log.warning(message, name, key.name, self.abandoned)
 
@@ -53,47 +52,31 @@ class Threads:
         with self._lock:
             if (key := self._abandoned.pop(body, None)) is not None:
                 self._by_run -= Counter([key])
+                self._count()
 
 
 class Body:
-    """`on_end` gets the value and the exception, on the body's own thread or loop, even after `abandon`."""
+    """One run of a function. With a `loop`, `_call` returns a coroutine to run there."""
 
-    __slots__ = (
-        "_call",
-        "_context",
-        "_kill",
-        "_on_end",
-        "_pid",
-        "_task",
-        "_threads",
-        "has_entered",
-        "is_over",
-        "loop",
-        "scope",
-    )
+    has_entered = is_over = False
+    _task: asyncio.Task[None] | None = None
 
     def __init__(
-        self,
-        threads: Threads,
-        call: Callable[[], Any],
-        context: Context,
-        scope: Scope,
-        loop: asyncio.AbstractEventLoop | None,
-        on_end: OnEnd,
-        kill: Callable[[], None] | None = None,
+        self, threads: Threads, context: Context, scope: Scope, loop: asyncio.AbstractEventLoop | None
     ) -> None:
-        """With a `loop`, `call` returns a coroutine to run there. With `kill`, its thread can be made to return."""
         self._threads = threads
-        self._call = call
         self._context = context.copy()
         self._context.run(SCOPE.set, scope)
-        self._on_end = on_end
-        self._kill = kill
         self._pid = _pid
-        self._task: asyncio.Task[None] | None = None
         self.scope = scope
         self.loop = loop
-        self.has_entered = self.is_over = False
+
+    def _call(self) -> Any:
+        raise NotImplementedError
+
+    def _ended(self, value: Any, error: BaseException | None) -> None:
+        """Called once, on the body's own thread or loop, even after `abandon`."""
+        raise NotImplementedError
 
     def start(self) -> None:
         """Raises if no thread can be started."""
@@ -121,13 +104,14 @@ class Body:
     def abandon(self, key: Key, name: str) -> None:
         if self.scope.is_abandoned or self.is_over:
             return
-        self.scope.end(is_abandoned=True)
-        if self._kill is not None:
-            self._kill()
-        elif self.loop is None:
-            self._threads.abandon(self, key, name)
+        self.scope.abandon()
+        if self.loop is None:
+            self._leave_thread(key, name)
         else:
             queue_for(self.loop).post(self._cancel)
+
+    def _leave_thread(self, key: Key, name: str) -> None:
+        self._threads.abandon(self, key, name)
 
     def _create_task(self) -> None:
         assert self.loop is not None
@@ -161,9 +145,29 @@ class Body:
         self.is_over = True
         if self.scope.is_abandoned:
             self._threads.returned(self)
-        on_end = self._on_end
-        del self._on_end, self._call, self._context  # they lead back here, and cycles are slow to collect
         self._task = None
+        self._ended(value, error)
+
+
+class Function(Body):
+    def __init__(
+        self,
+        threads: Threads,
+        context: Context,
+        scope: Scope,
+        loop: asyncio.AbstractEventLoop | None,
+        call: Callable[[], Any],
+        on_end: Callable[[Any, BaseException | None], None],
+    ) -> None:
+        super().__init__(threads, context, scope, loop)
+        self._function, self._on_end = call, on_end
+
+    def _call(self) -> Any:
+        return self._function()
+
+    def _ended(self, value: Any, error: BaseException | None) -> None:
+        on_end = self._on_end
+        del self._on_end, self._function, self._context  # they lead back here, and cycles are slow to collect
         on_end(value, error)
 
 

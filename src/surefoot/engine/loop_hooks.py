@@ -58,7 +58,7 @@ class Hooks:
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:
         self.scheduled += 1
         scope = SCOPE.get() if context is None else context.get(SCOPE)
-        if scope is not None and scope.workflow is not None and (host := self._host(context)):
+        if scope is not None and scope.workflow is not None and (host := scope.workflow.host) and host.hooks is self:
             return host.call_soon(callback, args, context)  # type: ignore[no-any-return]
         return self.real_call_soon(callback, *args, context=context)
 

@@ -88,12 +88,13 @@ class Runner:
         self.post(_Resume(request, claim, is_resumed))
         return is_resumed
 
-    def tick(self, is_alarm: bool = False) -> None:
+    def tick(self, next_at: float | None = None) -> None:
+        """A regular tick says when the next will have come. Any other is the alarm."""
         loop = self.context.request.loop
         if loop is not None and loop.is_closed():
             self.post(m.StopRun(Stop.INTERRUPTED))
             self.post(m.WorkflowEnded())
-        is_due = is_alarm or self.machine.wants_ticks or self._mailbox.is_stranded
+        is_due = next_at is None or self.machine.wants_tick(next_at) or self._mailbox.is_stranded
         if is_due or self._bodies:
             bodies = list(self._bodies.items())
             lost = [ref for ref, (body, _) in bodies if body.has_lost_its_loop]
@@ -244,7 +245,7 @@ class Runner:
     def _set_alarm(self, command: m.SetAlarm) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
-        self._alarm = self._system.at(command.at, functools.partial(self.tick, True), last=True)
+        self._alarm = self._system.at(command.at, self.tick, last=True)
 
     def _tell_pool(self, command: m.Rest | m.Wake) -> None:
         if (pool := self.context.request.pool) is not None and isinstance(command, m.Rest):
@@ -274,6 +275,7 @@ _BEFORE: dict[type, Callable[[Runner, Any], object]] = {
 }
 _COMMANDS: dict[type, Callable[[Runner, Any], object]] = {
     m.Append: lambda self, write: self._writer.add(write),
+    m.Deliver: lambda self, answer: self._workflow.answer(answer),
     m.StartWorkflow: Runner._start_workflow,
     m.StartBody: Runner._start_body,
     m.AbandonBody: Runner._abandon_body,

@@ -1,6 +1,7 @@
 """Writes to runs inside one transaction of the store: their events, their listings, and messages to their watchers."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 
@@ -21,10 +22,7 @@ OwnerCheck = Callable[[History, Reader], events.OwnerLost | None]
 
 _stamps = random.Random()  # not the module's own generator, which programs seed
 reseed_stamps = _stamps.seed
-
-
-def new_stamp() -> int:
-    return _stamps.getrandbits(48)
+new_stamp = functools.partial(_stamps.getrandbits, 48)
 
 
 def fold_observed(history: History, event: Event, time: float) -> list[Update]:

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from surefoot.core import events, failures, moves
 from surefoot.core.arguments import Arguments
+from surefoot.core.chain import Key
 from surefoot.core.errors import NotApplied
 from surefoot.core.events import ABSENT
 from surefoot.core.failures import Failure
@@ -17,13 +18,14 @@ from surefoot.core.limits import storable_text
 from surefoot.core.messages import Append, BodyEnded, Perform, Performed, StartBody, StopRun
 from surefoot.core.moves import Policy
 from surefoot.core.ownership import blocking
+from surefoot.core.parameters import Spread
 from surefoot.core.phases import INTERRUPTIONS, Stop
 from surefoot.core.run import Call
 from surefoot.engine import endings
 from surefoot.engine.context import RunContext, Scope
 from surefoot.engine.definition import Definition
 from surefoot.engine.endings import Ending
-from surefoot.engine.executors import Body, Threads
+from surefoot.engine.executors import Body, Function, Threads
 from surefoot.engine.flow import Promise, first
 from surefoot.engine.invocation import Invocation
 from surefoot.engine.isolation import Lease, NotStarted
@@ -41,8 +43,7 @@ class Work(Invocation):
         self.arguments = arguments
         self.name = definition.name
         self.policy = policy = definition.policy
-        self._context = contextvars.copy_context()
-        self._is_whole_run = is_whole_run
+        self.context = contextvars.copy_context()
         self.is_isolated = definition.is_isolated
         if definition.limits is not None:
             self.uses = definition.limits.uses(arguments.named)
@@ -71,7 +72,7 @@ class Work(Invocation):
         )
 
     def decode(self, value: Raw, call: Call) -> Any:
-        return self.definition.decode_result(value)
+        return self.definition.values.decode_result(value, self.definition.returns)
 
     def revive(self, failure: Failure, call: Call) -> Exception:
         return self.definition.revive_failure(failure)
@@ -86,17 +87,15 @@ class Work(Invocation):
         return admit
 
     def body(self, start: StartBody, run: RunContext, threads: Threads) -> tuple[Body, bool]:
-        definition = self.definition
         if self.is_isolated:
             lease, self._lease = self._lease, None
             assert lease is not None
-            isolated = _IsolatedAttempt(self, start, run, threads, lease)
-            return Body(threads, isolated.call, self._context, isolated.scope, None, isolated.end, lease.kill), False
+            return _IsolatedAttempt(self, start, run, threads, lease), False
+        if self.definition.is_async:
+            return _Attempt(self, start, run, threads, self.loop, False), False
         # A body that only a cancel can interrupt runs on the workflow's own thread, which is then abandoned with it.
-        is_inline = self.may_inline and not definition.is_async and not self.policy.gives_up
-        attempt = _Attempt(self, start, run, threads, is_inline)
-        loop = self.loop if definition.is_async else None
-        return Body(threads, attempt.call, self._context, attempt.scope, loop, attempt.end), is_inline
+        is_inline = self.may_inline and not self.policy.gives_up
+        return _Attempt(self, start, run, threads, None, is_inline), is_inline
 
     # A subprocess
 
@@ -164,7 +163,7 @@ class Work(Invocation):
             is_ordinary = error is None or isinstance(error, Exception)
             answered.settle(value, error if is_ordinary else RuntimeError(repr(error)))
 
-        body = Body(threads, call, self._context, scope, loop, on_end)
+        body = Function(threads, self.context, scope, loop, call, on_end)
         body.start()
         await first(answered, timeout=self.policy.timeout or self.policy.deadline or 60, clock=threads.system)
         body.abandon(run.key, f"the lookup of {self.name}")
@@ -177,46 +176,58 @@ class Work(Invocation):
             self._answered.settle(None, TimeoutError("The run stopped before the lookup answered."))
 
 
-class _Attempt:
-    """Runs where the body does, since encoding a result and judging an error call the program's code."""
+class _Attempt(Body):
+    """Its end is judged where the body ran, since encoding a result and judging an error call the program's code."""
 
-    __slots__ = ("_is_effect", "_is_inline", "_is_sent", "_run", "_start", "_system", "_work", "scope")
+    _is_sent = False
 
-    def __init__(self, work: Work, start: StartBody, run: RunContext, threads: Threads, is_inline: bool) -> None:
+    def __init__(
+        self,
+        work: Work,
+        start: StartBody,
+        run: RunContext,
+        threads: Threads,
+        loop: asyncio.AbstractEventLoop | None,
+        is_inline: bool,
+    ) -> None:
+        ref = start.attempt
+        scope = Scope(run.key.tenant, run, None, start.ticket.site, ref, start.key, ref.number)
+        Body.__init__(self, threads, work.context, scope, loop)
         self._work = work
         self._start = start
         self._run = run
-        self._system = threads.system
-        self._is_effect = work.kind == "effect"
         self._is_inline = is_inline
-        self._is_sent = False
-        ref = start.attempt
-        self.scope = Scope(run.key.tenant, run, None, start.ticket.site, ref, start.key, ref.number)
 
-    def call(self) -> Any:
-        work, start = self._work, self._start
-        args, kwargs = work.arguments.for_attempt(bytes(start.arguments) if self._is_effect else None)
-        if self._is_effect:
-            self._system.point("before effect " + work.name)
+    def _call(self) -> Any:
+        args, kwargs = self._send()
+        return self._work.definition.fn(*args, **kwargs)
+
+    def _send(self) -> Spread:
+        work = self._work
+        if work.kind == "step":
+            arguments = work.arguments.for_attempt(None)
+        else:
+            arguments = work.arguments.for_attempt(bytes(self._start.arguments))
+            self._threads.system.point("before effect " + work.name)
         self._is_sent = True
-        return self._invoke(args, kwargs)
+        return arguments
 
-    def end(self, value: Any, error: BaseException | None) -> None:
-        work, scope, stop = self._work, self.scope, None
-        if self._is_effect and self._is_sent:
-            self._system.point("after effect " + work.name)
-        if error is not None and not scope.is_abandoned and (stop := self._run.interruption(error)):
+    def _ended(self, value: Any, error: BaseException | None) -> None:
+        work, scope, run, stop = self._work, self.scope, self._run, None
+        if work.kind == "effect" and self._is_sent:
+            self._threads.system.point("after effect " + work.name)
+        if error is not None and not scope.is_abandoned and (stop := run.interruption(error)):
             scope.void()
-        if not (scope.is_over or self._run.start.once):
+        if work.definition.checks_for_changes and not (scope.is_over or run.start.once):
             work.definition.warn_if_changed(work.arguments)
         scope.end()
         if error is None:
-            event = self._returned(value)
+            event = value if work.is_isolated else endings.returned(work.definition, scope, value, run.max_value_bytes)
         elif self._is_sent:
             event = endings.raised(work.definition, scope, error)
         else:
             event, stop = self._unsent(error), stop or self._why_unsent(error)
-        self._run.post(BodyEnded(self._start.attempt, event, stop), self._is_inline)
+        run.post(BodyEnded(self._start.attempt, event, stop), self._is_inline)
 
     def _unsent(self, error: BaseException) -> Ending:
         ref = self._start.attempt
@@ -227,26 +238,20 @@ class _Attempt:
             return None
         return blocking(f"{self._work.name} (call {self._start.attempt.call}) was not started: {error}")
 
-    def _invoke(self, args: Any, kwargs: Any) -> Any:
-        return self._work.definition.fn(*args, **kwargs)
-
-    def _returned(self, value: Any) -> Ending:
-        return endings.returned(self._work.definition, self.scope, value, self._run.max_value_bytes)
-
 
 class _IsolatedAttempt(_Attempt):
     """Its thread only waits for the subprocess, which sends the ending ready-made."""
 
     def __init__(self, work: Work, start: StartBody, run: RunContext, threads: Threads, lease: Lease) -> None:
-        super().__init__(work, start, run, threads, is_inline=False)
+        super().__init__(work, start, run, threads, None, is_inline=False)
         self._lease = lease
 
-    def _invoke(self, args: Any, kwargs: Any) -> Ending:
+    def _call(self) -> Ending:
         try:
-            return self._lease.call((args, kwargs), self.scope, self._run)
+            return self._lease.call(self._send(), self.scope, self._run)
         except NotStarted:
             self._is_sent = False
             raise
 
-    def _returned(self, value: Ending) -> Ending:
-        return value
+    def _leave_thread(self, key: Key, name: str) -> None:
+        self._lease.kill()

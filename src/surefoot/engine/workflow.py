@@ -17,7 +17,7 @@ from surefoot.core.phases import Stop
 from surefoot.engine.asyncio_host import AsyncioHost, current_job
 from surefoot.engine.context import RunContext, Scope
 from surefoot.engine.continuing import requested_start
-from surefoot.engine.executors import Body, Threads, unstarted_coroutine
+from surefoot.engine.executors import Body, Function, Threads, unstarted_coroutine
 from surefoot.engine.flow import Either, Promise, drive, first
 from surefoot.engine.invocation import Invocation, Note
 from surefoot.engine.loop_queue import queue_for
@@ -51,7 +51,7 @@ class Workflow:
     def start(self) -> None:
         run = self.run
         scope = Scope(run.key.tenant, run, self)
-        self._body = Body(self._threads, self._enter, run.request.context, scope, self._loop, self._on_end)
+        self._body = Function(self._threads, run.request.context, scope, self._loop, self._enter, self._on_end)
         if self._loop is None:
             try:
                 self._body.start()
@@ -198,13 +198,13 @@ class Workflow:
     def carry_out(self, command: m.Command) -> None:
         """Those of the machine's commands that are addressed to the workflow."""
         if type(command) is Deliver or type(command) is Refuse:
-            self._answer(command)
+            self.answer(command)
         elif type(command) is m.Unwind:
             self._unwind()
         elif self.host is not None:
             self.host.carry_out(command)
 
-    def _answer(self, answer: Deliver | Refuse) -> None:
+    def answer(self, answer: Deliver | Refuse) -> None:
         waiter = answer.ticket.waiter
         if type(waiter) is ThreadHost:
             waiter.put(answer)

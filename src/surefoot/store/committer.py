@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from msgspec import Struct
+
 from surefoot.core.chain import Key, Record
 from surefoot.core.errors import Error, StoreError
 from surefoot.store.contract import Append, Reader, Store, Writer
@@ -21,29 +23,20 @@ _LONGEST_PAUSE = 0.5
 _READS = {*vars(Reader), "expect", "lock"}
 
 
-class Write:
+class Write(Struct, eq=False):
     """An append, which gives whether it was stored, or a job, which runs inside the transaction.
 
     A job may run more than once. If it raises, nothing that it wrote is kept. `done` gets the result and the error,
     after the sync, on the committing thread, and again if it is interrupted. A `stubborn` write outlasts any outage.
     """
 
-    __slots__ = ("done", "error", "key", "result", "stubborn", "witness", "work")
-
-    def __init__(
-        self,
-        work: Append | Job,
-        done: Callable[[Any, BaseException | None], None],
-        stubborn: bool = False,
-        key: Key | None = None,
-    ) -> None:
-        self.work = work
-        self.done = done
-        self.stubborn = stubborn
-        self.key = work.key if isinstance(work, Append) else key  # the stream that it locks first
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.witness: tuple[Key, Record] | None = None
+    work: Append | Job
+    done: Callable[[Any, BaseException | None], None]
+    stubborn: bool = False
+    key: Key | None = None  # the stream that a job locks first
+    result: Any = None
+    error: BaseException | None = None
+    witness: Append | None = None  # the last that it tried to store
 
 
 class Committer:
@@ -185,13 +178,15 @@ class Committer:
                     self._commit_or_isolate([write])
 
     def _commit(self, batch: list[Write]) -> None:
-        appends = [write.work for write in batch if type(write.work) is Append and write.witness is None]
-        if len(appends) < len(batch):
-            self._store.write(lambda writer: _run(writer, batch))
-        elif appends:
-            for write, append in zip(batch, appends, strict=True):
-                write.result, write.witness = True, (append.key, append.records[-1])
-            for write, is_stored in zip(batch, self._store.append(appends), strict=True):
+        appends = []
+        for write in batch:
+            if type(write.work) is not Append or write.witness is not None:
+                return self._store.write(lambda writer: _run(writer, batch))
+            appends.append(write.work)
+        for write in batch:
+            write.result, write.witness = True, write.work  # type: ignore[assignment]
+        if False in (outcomes := self._store.append(appends)):
+            for write, is_stored in zip(batch, outcomes, strict=True):
                 write.result = is_stored
 
     def _pause(self, token: object, error: StoreError, started: float) -> None:
@@ -222,12 +217,14 @@ def _report(batch: list[Write]) -> None:
 
 
 def _run(writer: Writer, batch: list[Write]) -> None:
-    writer.expect([write.key for write in batch if write.key])
-    todo = [write for write in batch if not (write.witness and _is_stored(writer, *write.witness))]
+    writer.expect([key for write in batch if (key := write.work.key if type(write.work) is Append else write.key)])
+    todo = [
+        each for each in batch if not (each.witness and _is_stored(writer, each.witness.key, each.witness.records[-1]))
+    ]
     appends = [(write, write.work) for write in todo if isinstance(write.work, Append)]
     if appends:
         for (write, append), is_stored in zip(appends, writer.append([append for _, append in appends]), strict=True):
-            write.result, write.witness = is_stored, (append.key, append.records[-1])
+            write.result, write.witness = is_stored, append
     for write in todo:
         if not isinstance(write.work, Append):
             write.result = write.error = write.witness = None
@@ -263,5 +260,5 @@ class _Witnessed:
         outcomes = self._writer.append(appends)
         if not all(outcomes):  # a stream that does not exist yet cannot be locked
             raise StoreError(f"Another writer got to {appends[outcomes.index(False)].key} first.", transient=True)
-        self._write.witness = (appends[-1].key, appends[-1].records[-1])
+        self._write.witness = appends[-1]
         return outcomes

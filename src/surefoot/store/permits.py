@@ -7,6 +7,8 @@ always knows, and releasing it twice is harmless, so an interrupted clean-up can
 
 import queue
 
+from msgspec import Struct
+
 
 class Permits:
     def __init__(self, count: int) -> None:
@@ -18,12 +20,9 @@ class Permits:
         return Permit(self._free)
 
 
-class Permit:
-    __slots__ = ("_free", "_held")
-
-    def __init__(self, free: queue.SimpleQueue[None]) -> None:
-        self._free = free
-        self._held: list[None] = []
+class Permit(Struct, gc=False):
+    _free: queue.SimpleQueue[None]
+    _held: list[None] = []
 
     @property
     def is_held(self) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 import apsw
+from msgspec import Struct
 
 from surefoot.core.errors import StoreError
 from surefoot.store import formats, sqlite_appends, sqlite_faults, sqlite_schema
@@ -23,14 +24,11 @@ DRAIN_SECONDS = 10.0  # how long closing or forking waits for transactions in pr
 _IDLE_READERS = 8
 
 
-class _Loan:
+class _Loan(Struct, eq=False, gc=False):
     """What one transaction has taken so far."""
 
-    __slots__ = ("connection", "permit")
-
-    def __init__(self, permit: Permit | None) -> None:
-        self.permit = permit  # to write
-        self.connection: apsw.Connection | None = None
+    permit: Permit | None  # to write
+    connection: apsw.Connection | None = None
 
 
 class SqliteFile:
