@@ -252,6 +252,31 @@ def test_changed_code_alerts_each_time_that_it_blocks_a_run(clock, apps):
     assert heard[0].message == run.describe()["reason"]
 
 
+def test_a_rewound_run_alerts_for_its_approval_and_for_failing_again(clock, apps):
+    app, amounts = apps(), [5, 6]
+    choose, pay = app.step(name="choose")(lambda: amounts.pop(0)), app.effect(name="pay")(lambda cents: None)
+    heard, run = pager(app), app.workflow(name="settle")(lambda: [pay(choose()), 1 / 0]).start("one")
+    hear(clock, app)
+    run.rewind(1)
+    hear(clock, app)
+    [asked] = run.pending()
+    run.signal(asked.id, True)
+    hear(clock, app)
+    assert [each.kind for each in heard] == ["failed", "waiting", "failed"]
+    assert repr(asked.id) in heard[1].message and heard[1].data == asked.details
+
+
+def test_a_handler_whose_undo_is_unknown_starts_no_handler(clock, apps):
+    app = apps()
+    send = app.effect(name="send")(lambda: None)
+    send.undo(lambda receipt: lose_the_reply())
+    app.on(*KINDS)(app.workflow(name="page", undo=True)(lambda update: [send(), 1 / 0]))
+    failing(app).start("bill")
+    hear(clock, app)
+    hear(clock, app)
+    assert (len(app.runs(workflow="page")), bool(app.runs(status="unknown"))) == (1, True)
+
+
 def test_a_damaged_run_alerts_as_blocked(clock, apps, raw):
     app = apps()
     heard = pager(app)
