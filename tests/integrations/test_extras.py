@@ -20,18 +20,18 @@ def pretend(monkeypatch, version):
 
 
 @pytest.mark.parametrize(
-    ("module", "extra"),
+    ("module", "packages"),
     [
-        ("pydantic_ai/__init__.py", "pydantic-ai"),
-        ("langgraph.py", "langgraph"),
-        ("adk/__init__.py", "adk"),
-        ("openai_agents/__init__.py", "openai-agents"),
+        ("pydantic_ai/__init__.py", "'pydantic-ai-slim>=2.82,<3'"),
+        ("langgraph.py", "'langgraph>=1.3,<2' 'langchain>=1.7,<2'"),
+        ("adk/__init__.py", "'google-adk>=2.17,<3'"),
+        ("openai_agents/__init__.py", "'openai-agents>=0.28,<0.29'"),
     ],
 )
 @pytest.mark.parametrize(("version", "problem"), [(None, "needs"), ("0.9.12", "tested with .* but 0.9.12")])
-def test_importing_an_integration_says_what_to_install(monkeypatch, module, extra, version, problem):
+def test_importing_an_integration_says_what_to_install(monkeypatch, module, packages, version, problem):
     pretend(monkeypatch, version)
-    with pytest.raises(ImportError, match=rf"{problem}.*pip install 'surefoot\[{extra}\]'"):
+    with pytest.raises(ImportError, match=f"{problem}.*pip install {packages}$"):
         runpy.run_path(str(FOLDER / module))
 
 
@@ -39,7 +39,7 @@ def test_importing_an_integration_says_what_to_install(monkeypatch, module, extr
 def test_a_newer_version_than_was_tested_is_a_warning(monkeypatch, version):
     pretend(monkeypatch, version)
     with pytest.warns(RuntimeWarning, match=f"google-adk>=2.17,<3, but {version} is installed"):
-        _extras.require("adk", "google-adk")
+        _extras.require("google-adk")
 
 
 def test_the_tested_ranges_are_those_of_the_extras():

@@ -135,7 +135,7 @@ def test_a_url_keeps_its_options_and_its_label_drops_the_secrets():
 
 def test_a_missing_driver_names_the_extra(programs):
     done = programs.run("-c", "import sys, surefoot; sys.modules['psycopg'] = None; surefoot.App().runs()")
-    assert done.stderr.endswith("needs its driver. Run: pip install 'surefoot[postgres]'\n")
+    assert done.stderr.endswith("needs its driver. Run: pip install 'psycopg[binary]'\n")
 
 
 def test_a_missing_privilege_is_one_clear_error(cluster, role, store, db):

@@ -1,4 +1,4 @@
-"""Says which extra to install, or that a framework's version is not one that was tested."""
+"""Says what to install, or that a framework's version is not one that was tested."""
 
 import re
 import warnings
@@ -18,20 +18,26 @@ TESTED = {
 }
 
 
-def require(extra: str, *distributions: str) -> None:
+def require(*distributions: str) -> None:
     """Call before importing a framework. One that is missing or too old is an `ImportError`; a newer one warns."""
-    install = f"pip install 'surefoot[{extra}]'"
+    # It names the packages and not the extra, because Surefoot is not on PyPI.
+    install = "pip install " + " ".join(f"'{_requirement(name)}'" for name in distributions)
     for name in distributions:
         try:
             found = metadata.version(name)
         except metadata.PackageNotFoundError:
             raise ModuleNotFoundError(f"This integration needs {name}. Install it with: {install}") from None
         first, beyond = TESTED[name]
-        message = f"Surefoot is tested with {name}>={first},<{beyond}, but {found} is installed. Run: {install}"
+        message = f"Surefoot is tested with {_requirement(name)}, but {found} is installed. Run: {install}"
         if _release(found) < _release(first):
             raise ImportError(message)
         if _release(found) >= _release(beyond):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _requirement(name: str) -> str:
+    first, beyond = TESTED[name]
+    return f"{name}>={first},<{beyond}"
 
 
 def _release(version: str) -> tuple[int, ...]:

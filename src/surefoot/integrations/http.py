@@ -83,7 +83,7 @@ def _library_of(client: object) -> Any:
     for kind in type(client).__mro__:
         name = kind.__module__.partition(".")[0]
         if name in _LIBRARIES and kind.__name__ in ("Client", "AsyncClient"):
-            require("http", name)
+            require(name)
             return importlib.import_module(name)
     raise surefoot.Invalid(f"guard() takes a Client or an AsyncClient of httpx2 or httpx, but got {client!r}.")
 

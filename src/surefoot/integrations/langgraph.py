@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from surefoot.integrations._extras import require
 
-require("langgraph", "langgraph", "langchain")
+require("langgraph", "langchain")
 
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence

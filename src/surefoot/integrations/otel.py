@@ -15,7 +15,7 @@ from surefoot import Status, Update
 from surefoot.integrations._extras import require
 from surefoot.integrations._guard import model_call_id
 
-require("otel", "opentelemetry-api")
+require("opentelemetry-api")
 
 from opentelemetry import metrics, trace  # noqa: E402
 from opentelemetry.context import Context  # noqa: E402

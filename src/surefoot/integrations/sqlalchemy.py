@@ -14,7 +14,7 @@ from typing import Any
 import surefoot
 from surefoot.integrations._extras import require
 
-require("sqlalchemy", "sqlalchemy")
+require("sqlalchemy")
 
 import sqlalchemy as sa  # noqa: E402
 from sqlalchemy.orm import Session  # noqa: E402

@@ -48,7 +48,7 @@ def _open_postgres(url: str, create: bool, clock: Callable[[], float] | None) ->
     try:
         import psycopg  # noqa: F401
     except ImportError:
-        raise StoreError("A postgresql:// store needs its driver. Run: pip install 'surefoot[postgres]'") from None
+        raise StoreError("A postgresql:// store needs its driver. Run: pip install 'psycopg[binary]'") from None
     from surefoot.store.postgres import PostgresStore
 
     return PostgresStore(url, create=create, clock=clock)

@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from surefoot.integrations._extras import require
 
-require("adk", "google-adk")
+require("google-adk")
 
 from surefoot.integrations.adk._plugin import SurefootPlugin
 from surefoot.integrations.adk._sessions import SurefootSessionService

@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from surefoot.integrations._extras import require
 
-require("openai-agents", "openai-agents")
+require("openai-agents")
 
 import asyncio
 import contextlib

@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from surefoot.integrations._extras import require
 
-require("pydantic-ai", "pydantic-ai-slim")
+require("pydantic-ai-slim")
 
 import copy
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping

@@ -31,7 +31,7 @@ class Subject(Protocol):
 Factory = Callable[..., Subject]
 
 _BUILT_IN = {"surefoot": "own", "langgraph": "langgraph", "adk": "adk"}
-_PACKAGES = {"langgraph": "'surefoot[langgraph]' langgraph-checkpoint-sqlite", "adk": "'surefoot[adk]'"}
+_PACKAGES = {"langgraph": "langgraph langgraph-checkpoint-sqlite", "adk": "google-adk"}
 
 
 def find(name: str, folder: str) -> Factory:
