@@ -1,13 +1,16 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from tests.support.answers import QUIET_SDKS, Answers
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOLLOWED_ELSEWHERE = {"tutorial.md"}  # with its shell commands, in tests/cli
+FOLLOWED_ELSEWHERE = {"README.md", "tutorial.md"}  # below, and with its shell commands in tests/cli
 
 
 def code_of(page):
@@ -33,6 +36,23 @@ def test_the_code_runs(page, programs):
     (programs.folder / "page.py").write_text(code_of(page))
     finished = programs.run("page.py")
     assert finished.returncode == 0, finished.stderr
+
+
+def test_the_readmes_agent_asks_and_refunds_once_when_run_twice(programs):
+    def reply(stop_reason, **block):
+        message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "mock", "stop_reason": stop_reason}
+        return 200, {}, message | {"content": [block], "usage": {"input_tokens": 1, "output_tokens": 1}}
+
+    call = {"type": "tool_use", "id": "call_1", "name": "refund", "input": {"order": "7"}}
+    (programs.folder / "agent.py").write_text(code_of(PAGES[0]))
+    with Answers() as model:
+        model.script = [reply("tool_use", **call), reply("end_turn", type="text", text="Done.")]
+        environment = QUIET_SDKS | {"ANTHROPIC_BASE_URL": model.url, "ANTHROPIC_API_KEY": "made-up"}
+        runs = [programs.run("agent.py", **environment) for _ in range(2)]
+    assert [(run.stdout, run.stderr) for run in runs] == [("Refunding 7\nDone.\n", ""), ("Done.\n", "")]
+    _, second = map(json.loads, model.bodies)
+    result = {"type": "tool_result", "tool_use_id": "call_1", "content": "refunded"}
+    assert [message["content"] for message in second["messages"][1:]] == [[call], [result]]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
