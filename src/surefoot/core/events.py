@@ -16,7 +16,7 @@ from surefoot.core.failures import Failure
 CallKind = Literal["step", "effect", "child", "wait", "sleep", "note"]
 Amounts = dict[str, int | float]  # by unit
 ABSENT = codec.ABSENT
-RULES = 2  # what a new run follows; docs/storage.md says what each number means
+RULES = 2  # what a new run follows; docs/upgrading.md says what each number means
 
 
 class RunRef(msgspec.Struct, frozen=True, array_like=True, order=True):
