@@ -1,5 +1,8 @@
 """Durable runs and guarded side effects for AI agents. Names that the reference does not list are private."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from surefoot.api.app import App
 from surefoot.api.handle import Handle
 from surefoot.api.inside import (
@@ -16,8 +19,6 @@ from surefoot.api.inside import (
     uuid,
     wait,
 )
-from surefoot.api.streams.state import State
-from surefoot.api.streams.stream import Stream
 from surefoot.core.errors import (
     Blocked,
     Cancelled,
@@ -35,6 +36,18 @@ from surefoot.core.report import Pending
 from surefoot.core.status import Status
 from surefoot.core.streams import ANY, Event, Snapshot
 from surefoot.core.updates import Update
+
+if TYPE_CHECKING:
+    from surefoot.api.streams.state import State
+    from surefoot.api.streams.stream import Stream
+else:
+
+    def __getattr__(name: str) -> object:
+        """States and streams are imported when they are first used."""
+        if name not in ("State", "Stream"):
+            raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"surefoot.api.streams.{name.lower()}"), name)
+
 
 __all__ = [
     "ANY",

@@ -16,8 +16,7 @@ from surefoot.core.chain import Key, Link, link_hash, link_of, origin
 from surefoot.core.errors import NoStore
 from surefoot.core.listing import Summary
 from surefoot.store import open_store, paging, postgres_schema, sqlite_schema
-from surefoot.store.contract import Append, Checkpoint, Query, WorkerRow
-from surefoot.store.sql import PAGE_BYTES
+from surefoot.store.contract import PAGE_BYTES, Append, Checkpoint, Query, WorkerRow
 from tests.support.raw import Raw
 
 A, B, C = (Key("default", "run", name) for name in "abc")

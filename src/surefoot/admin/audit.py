@@ -1,8 +1,10 @@
 """Checks a whole stream, and what is derived from it. Events are never repaired; derived data can be."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from surefoot.api.streams import recovery
 from surefoot.core import chain, checkpoint, events, fold, generations, permits, state

@@ -21,8 +21,8 @@ from surefoot.core.listing import Summary
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED, status_of, summarize
 from surefoot.core.streams import data_of
+from surefoot.store.contract import PAGE_BYTES
 from surefoot.store.paging import PAGE
-from surefoot.store.sql import PAGE_BYTES
 
 
 class _Item(msgspec.Struct, tag=True, tag_field="item", array_like=True):

@@ -3,7 +3,9 @@
 import itertools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from surefoot.admin import audit
 from surefoot.admin.audit import Progress, Verdict

@@ -13,9 +13,8 @@ from surefoot.core.chain import Envelope, Key, Link, Record, Validator
 from surefoot.core.errors import Blocked, Conflict
 from surefoot.core.limits import MAX_ID_LENGTH
 from surefoot.engine.transaction import new_stamp
-from surefoot.store.contract import Append, Writer
+from surefoot.store.contract import PAGE_BYTES, Append, Writer
 from surefoot.store.paging import PAGE, records
-from surefoot.store.sql import PAGE_BYTES
 
 
 class _Stream:

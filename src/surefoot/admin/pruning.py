@@ -5,8 +5,9 @@ import bisect
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from surefoot.admin import audit
 from surefoot.admin.audit import Progress, Verdict

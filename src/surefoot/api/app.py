@@ -1,21 +1,18 @@
 """The app: a store, a tenant, and the functions that are registered on them."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
-from surefoot.api import counts, describe, handle, typed
+from surefoot.api import describe, handle
 from surefoot.api.functions import decorate, definition_of
 from surefoot.api.handle import Handle
 from surefoot.api.place import Place
-from surefoot.api.streams import named
-from surefoot.api.streams.projection import Projection
-from surefoot.api.streams.state import State
-from surefoot.api.streams.stream import Entry, Stream, append_all
-from surefoot.api.worker import Worker
 from surefoot.core import alerts, reloads, schedules
 from surefoot.core import labels as run_labels
 from surefoot.core.arguments import Kind
@@ -35,6 +32,14 @@ from surefoot.engine.flow import block, drive
 from surefoot.engine.limit import Limit, LimitOption, numbers_of
 from surefoot.store import is_url
 from surefoot.store.contract import Query
+
+# Many programs use none of these, so each is imported where it is first needed.
+if TYPE_CHECKING:
+    from surefoot.api import typed
+    from surefoot.api.streams.projection import Projection
+    from surefoot.api.streams.state import State
+    from surefoot.api.streams.stream import Entry, Stream
+    from surefoot.api.worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -123,7 +128,7 @@ class App:
         store: Address | None = None,
         labels: Labels = None,
         priority: int | None = None,
-    ) -> Iterator["App"]:
+    ) -> Iterator[App]:
         """Aim the calls made in this context at another tenant or store. Handles keep the scope they were made in.
 
         Runs that are started in it get the labels and the priority, and pass them on to their children.
@@ -340,10 +345,14 @@ class App:
 
     def counts(self, *, all_tenants: bool = False) -> dict[str, dict[str, Any]]:
         """`"runs"` has their number by status. `"oldest"` has the age in seconds for "unknown" and "queued", or 0."""
+        from surefoot.api import counts
+
         return block(counts.read(self._place(), all_tenants))
 
     def worker(self, *, concurrency: int = 16, drain: Duration = 30) -> Worker:
         """A worker to use in `with` or `async with`. On leaving, effects in flight get `drain` seconds to finish."""
+        from surefoot.api.worker import Worker
+
         return Worker(
             self._place(), whole_number(concurrency, "concurrency", least=1), seconds(drain, "drain", zero=True)
         )
@@ -352,24 +361,36 @@ class App:
 
     def state(self, name: str, *, checkpoint_every: int = 100) -> State:
         """The shared state of this name. Nothing is stored until it is written."""
+        from surefoot.api.streams import named
+        from surefoot.api.streams.state import State
+
         return State(named.Target(self, "state", name), whole_number(checkpoint_every, "checkpoint_every", least=1))
 
     def stream(self, name: str) -> Stream:
         """The stream of this name. Nothing is stored until it is appended to."""
+        from surefoot.api.streams import named
+        from surefoot.api.streams.stream import Stream
+
         return Stream(named.Target(self, "stream", name))
 
     def streams(self, *, prefix: str | None = None) -> list[str]:
         """The names of the tenant's streams and states, sorted."""
+        from surefoot.api.streams import named
+
         return block(named.names(self._place(), prefix))
 
     def append(self, *entries: Entry) -> list[int]:
         """Store entries made by `stream.entry`, of one stream or several: all or none. Returns their revisions."""
+        from surefoot.api.streams.stream import append_all
+
         return block(append_all(entries))
 
     def projection(
         self, *, initial: Any, version: int = 1, name: str | None = None, checkpoint_every: int = 100
     ) -> Callable[[Callable[[T, Event], T]], Projection[T]]:
         """A fold for `stream.project`. Raise `version` whenever it would give another answer."""
+
+        from surefoot.api.streams.projection import Projection
 
         def register(fn: Callable[[T, Event], T]) -> Projection[T]:
             made = Projection(fn, initial, version, name, checkpoint_every, self._values)
@@ -404,7 +425,7 @@ class App:
         return register
 
     @property
-    def aio(self) -> "AsyncApp":
+    def aio(self) -> AsyncApp:
         return AsyncApp(self)
 
 
@@ -423,12 +444,18 @@ class AsyncApp:
         return await drive(_runs(self._app._place(), status, prefix, labels, workflow))
 
     async def counts(self, *, all_tenants: bool = False) -> dict[str, dict[str, Any]]:
+        from surefoot.api import counts
+
         return await drive(counts.read(self._app._place(), all_tenants))
 
     async def streams(self, *, prefix: str | None = None) -> list[str]:
+        from surefoot.api.streams import named
+
         return await drive(named.names(self._app._place(), prefix))
 
     async def append(self, *entries: Entry) -> list[int]:
+        from surefoot.api.streams.stream import append_all
+
         return await drive(append_all(entries))
 
 

@@ -6,11 +6,11 @@ Each item is checked again in the transaction that acts on it, and skipped if it
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from surefoot.api import advice
 from surefoot.api.client import Client

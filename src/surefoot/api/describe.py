@@ -3,10 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from surefoot.core import fold, generations, report
 from surefoot.core.chain import Key

@@ -1,6 +1,5 @@
 """What a person or another program does to a run: each is a job that runs in one transaction."""
 
-import getpass
 import socket
 from collections.abc import Callable
 
@@ -18,6 +17,8 @@ from surefoot.engine.transaction import Draft, Transaction
 
 
 def whoami() -> str:
+    import getpass
+
     try:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (KeyError, OSError):

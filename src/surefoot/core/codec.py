@@ -35,7 +35,7 @@ _dump = msgspec.json.Encoder().encode
 _dump_sorted = msgspec.json.Encoder(order="sorted").encode
 _load = msgspec.json.Decoder().decode
 _WITH = f'"{WITH}"'.encode()
-_NOTES_KEY = re.compile(rb'"\$with"(?<!\\"\$with")\s*:')  # as a key, and not as the end of one
+_NOTES_KEY = rb'"\$with"(?<!\\"\$with")\s*:'  # as a key, and not as the end of one
 _WORTH_REMEMBERING = 256  # bytes
 _MAX_DEFAULT_BYTES = 1024 * 1024
 _CONTAINERS = frozenset((dict, list))
@@ -159,7 +159,7 @@ def decode(data: bytes | msgspec.Raw, *, for_models: bool = False, noted: bool =
 
 
 def has_notes(data: bytes) -> bool:
-    return DOLLAR in data and _NOTES_KEY.search(data) is not None
+    return DOLLAR in data and re.search(_NOTES_KEY, data) is not None
 
 
 def with_notes(data: bytes) -> bytes:

@@ -102,11 +102,10 @@ def _substitute(annotation: Any, variables: tuple[Any, ...], arguments: tuple[An
     return annotation[tuple(given.get(each, each) for each in wanted)] if wanted and given else annotation
 
 
-@dataclasses.dataclass(slots=True)
-class Reach:
+class Reach(msgspec.Struct):
     """What an annotation leads to, through its parts and its classes' fields."""
 
-    classes: set[type] = dataclasses.field(default_factory=set)
+    classes: set[type] = set()
     has_any: bool = False
     has_codec: bool = False
     needs_parts: bool = False  # `shapes` cannot rebuild it whole

@@ -1,11 +1,11 @@
 """The overview, and the list of runs, in which what needs a person comes first."""
 
 import time
-from dataclasses import replace
 from pathlib import PurePath
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from surefoot.api import describe, overview
 from surefoot.api.selection import EFFECT_KEY, Selection, count_by_status

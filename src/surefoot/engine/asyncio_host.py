@@ -108,7 +108,7 @@ class AsyncioHost:
             future.cancel()
         elif not future.done():
             self.advance(answer.time)
-            future.set_result(answer)
+            future.set_result((answer.outcome, answer.call))  # with its ticket, which has the future, it is a cycle
 
     def advance(self, time: float | None) -> None:
         if self._clock is not None and time is not None:

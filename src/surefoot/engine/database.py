@@ -5,8 +5,9 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from surefoot.core import events, scheduling
 from surefoot.core.chain import Key
@@ -27,8 +28,7 @@ _FIRST_OPEN_PATIENCE = 5.0
 _unused: list[Store] = []
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
+class Settings(Struct, frozen=True):
     lease: float
     replay_timeout: float
     max_value_bytes: int

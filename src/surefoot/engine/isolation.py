@@ -6,7 +6,6 @@ and judges an error itself. Only the arguments have to be pickled, and they trav
 
 import asyncio
 import os
-import pickle
 import sys
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,6 +50,12 @@ def refusal(definition: Definition, why: object) -> str:
     return f"{definition.name} has isolate=True, but cannot run in a subprocess: {why}"
 
 
+def _pickled(arguments: object) -> bytes:
+    import pickle  # most programs isolate nothing
+
+    return pickle.dumps(arguments)
+
+
 def _module(definition: Definition) -> str:
     return str(definition.origin.module).replace(MAIN_IN_A_SUBPROCESS, "__main__")
 
@@ -78,7 +83,7 @@ def declare(definition: Definition) -> None:
 
 def check_arguments(definition: Definition, arguments: Arguments) -> None:
     try:
-        pickle.dumps(arguments.for_attempt(None))
+        _pickled(arguments.for_attempt(None))
     except Exception as error:
         why = f"its arguments cannot be pickled ({error}). Pass data, and make clients and the like in its module."
         raise Invalid(refusal(definition, why)) from None
@@ -143,7 +148,7 @@ class Lease:
                 self._is_told = True
                 process.send(CANCELLED)
 
-        pickled = pickle.dumps(arguments)
+        pickled = _pickled(arguments)
         process.send(Job(self._address, pickled, run.key, scope.site, ref, scope.key, run.max_value_bytes))
         while not isinstance(answer := process.receive(tell_of_a_cancel), events.Event | str | None):
             # The machine knows an attempt by identity, which pickling does not keep.

@@ -14,6 +14,7 @@ from surefoot.core.errors import Error, Invalid
 from surefoot.core.messages import Caller, Deliver, Refuse, StopRun, Ticket
 from surefoot.core.ownership import blocking
 from surefoot.core.phases import Stop
+from surefoot.core.run import Call, Outcome
 from surefoot.engine.asyncio_host import AsyncioHost, current_job
 from surefoot.engine.context import RunContext, Scope
 from surefoot.engine.continuing import requested_start
@@ -149,7 +150,7 @@ class Workflow:
             self._refuse()
         if self.host is not None:
             self.host.advance(answer.time)
-        return self._result(invocation, answer)
+        return self._result(invocation, answer.ticket, answer.outcome, answer.call)
 
     async def awaited(self, invocation: Invocation) -> Any:
         run, loop = self.run, asyncio.get_running_loop()
@@ -166,14 +167,14 @@ class Workflow:
         ticket = Ticket(invocation, Caller.TASK, future)
         run.post(ticket)
         try:
-            answer = await future
+            outcome, call = await future
         except asyncio.CancelledError as error:
             self._causes[id(error)] = (error, ticket)
             is_stopping = run.request.is_shutting_down() or run.start.once
             run.post(StopRun(Stop.INTERRUPTED) if is_stopping and not self._is_unwinding else m.AwaitCancelled(ticket))
             raise
         try:
-            return self._result(invocation, answer)
+            return self._result(invocation, ticket, outcome, call)
         except Unwind:
             raise asyncio.CancelledError from None
 
@@ -184,7 +185,7 @@ class Workflow:
         await drive(first(answered))
         if type(answer := answered.result()) is not Deliver:
             raise asyncio.CancelledError
-        return self._result(invocation, answer)
+        return self._result(invocation, answer.ticket, answer.outcome, answer.call)
 
     def note(self, name: str, label: str, fresh: object, unnoted: object = None) -> Any:
         """A recorded value. `unnoted` is the answer if the history passed this point without one."""
@@ -213,15 +214,14 @@ class Workflow:
         elif self.host is not None and waiter.get_loop() is self.host.loop:
             self.host.deliver(waiter, answer)
 
-    def _result(self, invocation: Invocation, answer: Deliver) -> Any:
-        call = answer.call
+    def _result(self, invocation: Invocation, ticket: Ticket, outcome: Outcome, call: Call | None) -> Any:
         assert call is not None
-        if answer.outcome.failure is not None:
-            error = invocation.revive(answer.outcome.failure, call)
-            self._causes[id(error)] = (error, answer.ticket)  # should it end the run, a retry goes on from this call
+        if outcome.failure is not None:
+            error = invocation.revive(outcome.failure, call)
+            self._causes[id(error)] = (error, ticket)  # should it end the run, a retry goes on from this call
             raise error
         try:
-            return invocation.decode(answer.outcome.value, call)
+            return invocation.decode(outcome.value, call)
         except Invalid as error:
             subject = f"{call.site.kind} {call.site.name} (call {call.number})"
             self.run.post(blocking(f"the stored result of {subject} cannot be read: {error}", call.number))

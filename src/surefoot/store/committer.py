@@ -228,13 +228,14 @@ def _run(writer: Writer, batch: list[Write]) -> None:
     for write in todo:
         if not isinstance(write.work, Append):
             write.result = write.error = write.witness = None
-            witnessed = _Witnessed(writer, write)
+            witnessed = _Witnessed(writer)
             try:
                 write.result = write.work(cast(Writer, witnessed))
             except Error as error:
                 if witnessed.has_written or isinstance(error, StoreError):
                     raise  # the batch is rolled back, and its writes are tried apart
                 write.error = error
+            write.witness = witnessed.last_append
 
 
 def _is_stored(writer: Writer, key: Key, record: Record) -> bool:
@@ -245,9 +246,9 @@ def _is_stored(writer: Writer, key: Key, record: Record) -> bool:
 class _Witnessed:
     """The transaction as a job sees it. Notes what the job appends, and makes a lost race repeat the batch."""
 
-    def __init__(self, writer: Writer, write: Write) -> None:
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._write = write
+        self.last_append: Append | None = None
         self.has_written = False
 
     def __getattr__(self, name: str) -> Any:
@@ -260,5 +261,5 @@ class _Witnessed:
         outcomes = self._writer.append(appends)
         if not all(outcomes):  # a stream that does not exist yet cannot be locked
             raise StoreError(f"Another writer got to {appends[outcomes.index(False)].key} first.", transient=True)
-        self._write.witness = appends[-1]
+        self.last_append = appends[-1]
         return outcomes

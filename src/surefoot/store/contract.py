@@ -4,8 +4,9 @@ Every method raises `StoreError` when the database fails; `transient` says wheth
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
+
+from msgspec import Struct
 
 from surefoot.core.chain import Key, Link, Record, Space
 from surefoot.core.checkpoint import Checkpoint
@@ -14,6 +15,8 @@ from surefoot.store.alert_tables import AlertTables
 from surefoot.store.limit_tables import LimitTables
 
 T = TypeVar("T")
+
+PAGE_BYTES = 8 * 1024 * 1024  # a page of events ends once it is over this
 
 
 class Append(NamedTuple):
@@ -41,8 +44,7 @@ class ReasonCount(NamedTuple):
     due: float | None  # the earliest
 
 
-@dataclass(frozen=True, slots=True)
-class Query:
+class Query(Struct, frozen=True):
     """Selects heads, newest first. `before` is the `serial` of the last head on the previous page."""
 
     tenant: str | None = None

@@ -1,7 +1,8 @@
 """Reads whole listings and histories a page at a time, so that memory stays bounded."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from surefoot.core.chain import Key, Record, Validator
 from surefoot.core.listing import Head

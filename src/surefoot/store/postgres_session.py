@@ -19,10 +19,10 @@ from surefoot.core.errors import StoreError
 from surefoot.core.listing import Head
 from surefoot.store import formats
 from surefoot.store.alert_tables import AlertTables
-from surefoot.store.contract import Append, Query
+from surefoot.store.contract import PAGE_BYTES, Append, Query
 from surefoot.store.limit_tables import LimitTables
 from surefoot.store.postgres_wire import BIGINT, BYTEA, COMMIT, SCAN_SECONDS, TEXT, Statement, Wire, array, statement
-from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
+from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, SqlSession, head_from
 
 _MOST_BYTES = 900 * 1024 * 1024  # the protocol's messages end at 1 GiB
 _PAGE = f"""

@@ -20,7 +20,6 @@ HEAD_COLUMNS = (
 )
 IS_KEY = "tenant = ? AND space = ? AND name = ?"
 SERIAL = f"(SELECT serial FROM streams WHERE {IS_KEY})"
-PAGE_BYTES = 8 * 1024 * 1024
 _KEYS_A_STATEMENT = 500
 _MOST_LETTERS = 60  # any further ones must match in case too
 

@@ -11,8 +11,8 @@ import apsw
 from surefoot.core.chain import Key, Record
 from surefoot.core.listing import Head
 from surefoot.store import formats, sqlite_appends, sqlite_faults, sqlite_file
-from surefoot.store.contract import Append, Query, Reader, Writer
-from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, PAGE_BYTES, SERIAL, SqlSession, head_from
+from surefoot.store.contract import PAGE_BYTES, Append, Query, Reader, Writer
+from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, SqlSession, head_from
 from surefoot.store.sqlite_read_only import ReadOnlyFile, is_read_only
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from surefoot.core.listing import Head
 from surefoot.core.state import Change, Position
 from surefoot.core.streams import Event
 from surefoot.store import paging
-from surefoot.store.contract import Reader, Writer
-from surefoot.store.sql import PAGE_BYTES
+from surefoot.store.contract import PAGE_BYTES, Reader, Writer
 
 T = TypeVar("T")
 
