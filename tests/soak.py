@@ -1,6 +1,7 @@
 """A fleet on PostgreSQL while workers are killed and paused and the server crashes. Effects are counted at providers.
 
-The seed fixes which fault comes after how many effects. The operating system's scheduling still varies.
+The runs use limits, generations, undo and rewinds, beside a schedule. The seed fixes which fault comes after how many
+effects. The operating system's scheduling still varies.
 """
 
 import argparse
@@ -12,16 +13,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import surefoot
 from surefoot.testing import MockProvider
 from tests.support import fleet
 from tests.support.postgres import Cluster
-from tests.support.programs import Programs, eventually
+from tests.support.programs import Programs
 
 FAULTS = ("kill", "pause", "restart", "kill", "pause", "kill")
+KINDS = ("order", "limited", "order", "continued", "order", "undone", "order", "rewound", "order", "order")
+UNDONE = ("reserve", "charge", "undo-charge", "undo-reserve")
 PATIENCE = 120
 
 
@@ -44,7 +47,7 @@ class Soak:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="surefoot-soak-")))
         self.programs = stack.enter_context(Programs(folder, environment))
         self.app = stack.enter_context(contextlib.closing(surefoot.App(self.server.url())))
-        self.size = workers
+        self.size, self.rewinds = workers, 0
         self.workers, self.paused, self.noise = [], {}, []
         self.moved_on = threading.Condition()
         self.next_mark = self.marks[0] if faults else None
@@ -63,7 +66,7 @@ class Soak:
             self.moved_on.notify_all()
 
     def _new_worker(self):
-        worker = fleet.start_worker(self.programs, self.lease)
+        worker = fleet.start_worker(self.programs, self.lease, TICKS="1" * (self.next_mark is not None))
         threading.Thread(target=self._listen, args=(worker,), daemon=True).start()
         return worker
 
@@ -81,7 +84,21 @@ class Soak:
                 self.workers[index] = self._new_worker()
 
     def _until(self, condition):
-        eventually(lambda: self._tend() or condition(), PATIENCE)
+        """Only a fleet that has stopped sending runs out of patience."""
+        sent, since = self.applied(), time.monotonic()
+        while not (self._tend() or condition()):
+            if self.applied() > sent + 2 * PATIENCE:  # more than the schedule alone sends
+                sent, since = self.applied(), time.monotonic()
+            assert time.monotonic() < since + PATIENCE, "the fleet has stopped"
+            time.sleep(0.01)
+
+    def _rewind(self):
+        """As a person would, while the faults go on."""
+        with contextlib.suppress(surefoot.StoreError):
+            for handle in self.app.runs(status="failed", workflow="rewound"):
+                self.app.state(f"mended/{handle.id}").add("times")
+                handle.rewind(1)
+                self.rewinds += 1
 
     def _busy_worker(self):
         owners = self.server.sql("SELECT DISTINCT owner FROM surefoot.streams WHERE owner IS NOT NULL")
@@ -121,18 +138,21 @@ class Soak:
         self.workers = [self._new_worker() for _ in range(self.size)]
         for fault, mark, next_mark in zip(faults, self.marks, [*self.marks[1:], None], strict=False):
             self._until(lambda mark=mark: self.applied() >= mark or self._is_quiet())
+            self._rewind()
             self._deal(fault, next_mark)
         self._until(lambda: time.sleep(0.1) or self._is_quiet())
         self._drain_workers()
         if not self._is_quiet():  # a worker that had been paused brought a late receipt, which freed a run
             return self._work()
-        return Counter(str(handle.status()) for handle in self.app.runs())
+        return Counter(
+            dict(self.server.sql("SELECT status, count(*) FROM surefoot.streams WHERE space = 'run' GROUP BY 1"))
+        )
 
     def _resolve(self):
         outcomes = Counter()
         for handle in self.app.runs(status="unknown"):
-            for pending in handle.pending():
-                books = self.keyed if handle.id.endswith("keyed") else self.plain
+            for pending in [each for each in handle.pending() if each.run_id == handle.id]:
+                books = self.plain if pending.name.endswith("plain") else self.keyed
                 number = next((n for n, call in enumerate(books.effects, 1) if call.key == pending.key), None)
                 verdict = {"outcome": "applied", "result": f"effect-{number}"} if number else {"outcome": "not_applied"}
                 handle.resolve(call=pending.call, **verdict)
@@ -141,28 +161,39 @@ class Soak:
 
     def run(self):
         """Returns what was seen, and what was wrong with it."""
-        order = fleet.define(self.app)["order"]
-        ids = [f"{number}-{'keyed' if number % 2 else 'plain'}" for number in range(self.runs)]
-        handles = [order.start(id, id, id.endswith("keyed")) for id in ids]
-        before = self._work(self.plan)
-        resolved = self._resolve()
-        after = self._work()
+        flows = fleet.define(self.app)
+        kinds = {f"{n}-{'keyed' if n // 20 % 2 else 'plain'}": KINDS[n % len(KINDS)] for n in range(self.runs)}
+        handles = [flows[kind].start(id, id) for id, kind in kinds.items()]
+        after = before = self._work(self.plan)
+        resolved = Counter()
+        for _ in range(5):  # a run may wait for one that is parked, and fail only after that
+            if (outcomes := self._resolve()) or self.app.runs(status="failed", workflow="rewound"):
+                self._rewind()
+                resolved, after = resolved + outcomes, self._work()
         verified = self.programs.surefoot("verify")
 
-        counts = Counter((call.body, call.path[1:]) for call in self.keyed.effects + self.plain.effects)
-        receipts = {
-            (call.body, call.path[1:]): f"effect-{number}"
-            for books in (self.keyed, self.plain)
-            for number, call in enumerate(books.effects, 1)
-        }
-        finished = [handle for handle in handles if handle.status() == "succeeded"]
+        sent, by_customer, receipts = defaultdict(list), defaultdict(list), {}
+        for books in (self.keyed, self.plain):
+            for number, call in enumerate(books.effects, 1):
+                sent[call.body].append(what := call.path[1:])
+                receipts[call.body, what] = f"effect-{number}"
+                if kinds.get(call.body) == "limited":
+                    by_customer[fleet.customer_of(call.body)].append(call.body)
+        ticks = self.server.sql("SELECT name FROM surefoot.streams WHERE workflow = 'tick'")
+        finished = [each for each in handles if kinds[each.id] != "undone" and each.status() == "succeeded"]
         wrong = {
-            "no effect duplicated": [effect for effect, count in counts.items() if count > 1],
-            "no effect lost": [(id, what) for id in ids for what in fleet.EFFECTS if (id, what) not in counts],
-            "every run succeeded or unknown": sorted(set(before) - {"succeeded", "unknown"}),
-            "every run succeeded once resolved": self.server.sql(
-                "SELECT name, status, reason FROM surefoot.streams WHERE name <> ALL(%s)",
-                [[handle.id for handle in finished]],
+            "no effect duplicated": [id for id, names in sent.items() if len(set(names)) < len(names)],
+            "no effect lost or out of order": [
+                id for id, kind in kinds.items() if tuple(sent[id]) != (UNDONE if kind == "undone" else fleet.EFFECTS)
+            ],
+            "one limited order of a customer at a time": [
+                ids for ids in by_customer.values() if ids != sorted(ids, key=lambda id: int(id.partition("-")[0]))
+            ],
+            "each tick sent once": [len(ticks)] * (len(ticks) != sum(names == ["tick"] for names in sent.values())),
+            "no run was blocked or left behind": sorted(set(before) - {"succeeded", "failed", "unknown", "waiting"}),
+            "every run succeeded once resolved, or was undone": self.server.sql(
+                "SELECT name, status, reason FROM surefoot.streams WHERE space = 'run' AND status <> 'succeeded' "
+                "AND NOT (workflow = 'undone' AND reason LIKE '%%undone by%%')"
             ),
             "every receipt is the provider's": [
                 handle.id
@@ -175,6 +206,8 @@ class Soak:
         seen = {
             "faults": dict(Counter(self.plan)),
             "effects": self.applied(),
+            "ticks": len(ticks),
+            "rewinds": self.rewinds,
             "resends answered from a key": len(self.keyed.calls) - len(self.keyed.effects),
             "before resolving": dict(before),
             "resolved": dict(resolved),

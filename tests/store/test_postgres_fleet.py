@@ -24,4 +24,4 @@ def test_a_short_soak_repeats_no_effect_and_loses_none():
     seen, wrong = soak(runs=100, workers=4, faults=6, lease=1.0, seed=1)
     assert {check: cases for check, cases in wrong.items() if cases} == {}
     assert seen["faults"] == {"kill": 3, "pause": 2, "restart": 1}
-    assert (seen["effects"], seen["after resolving"]) == (300, {"succeeded": 100})
+    assert (seen["effects"] - seen["ticks"], seen["rewinds"], seen["after resolving"]["failed"]) == (310, 10, 10)

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import urllib.request
+from datetime import datetime
 from pathlib import Path
 
 import surefoot
@@ -38,9 +39,53 @@ def define(app):
     def send_plain(what: str, order: str) -> str:
         return post("SUREFOOT_PROVIDER_URL", what, order)
 
+    @send_with_key.undo(name="undo_with_key", dedupe_window=3600)
+    def undo_with_key(receipt: str, what: str, order: str) -> str:
+        return post("KEYED_PROVIDER_URL", f"undo-{what}", order)
+
+    @send_plain.undo(name="undo_plain")
+    def undo_plain(receipt: str, what: str, order: str) -> str:
+        return post("SUREFOOT_PROVIDER_URL", f"undo-{what}", order)
+
+    def send(what: str, order: str) -> str:
+        return (send_with_key if order.endswith("keyed") else send_plain)(what, order)
+
     @app.workflow(name="order")
-    def order(order: str, has_keys: bool) -> list[str]:
-        return [(send_with_key if has_keys else send_plain)(what, order) for what in EFFECTS]
+    def order(order: str) -> list[str]:
+        return [send(what, order) for what in EFFECTS]
+
+    @app.workflow(name="limited", limit=app.limit("customer", concurrency=1).by(lambda order: customer_of(order)))
+    def limited(order: str) -> list[str]:
+        return [send(what, order) for what in EFFECTS]
+
+    @app.workflow(name="continued")
+    def continued(order: str, receipts: tuple[str, ...] = ()) -> list[str]:
+        receipts += (send(EFFECTS[len(receipts)], order),)
+        return list(receipts) if len(receipts) == len(EFFECTS) else surefoot.continue_as_new(order, receipts)
+
+    @app.workflow(name="undone", undo=True)
+    def undone(order: str) -> None:
+        raise LookupError([send(what, order) for what in EFFECTS[:2]])
+
+    @app.step(name="judge")
+    def judge(order: str) -> bool:
+        return app.state(f"mended/{order}").read().revision > 0
+
+    @app.workflow(name="rewound")
+    def rewound(order: str) -> list[str]:
+        receipts = [send(what, order) for what in EFFECTS[:2]]
+        assert judge(order), "a bad reply"
+        return [*receipts, send(EFFECTS[2], order)]
+
+    if os.environ.get("TICKS"):
+
+        @app.schedule("* * * * * *", overlap="allow")
+        @app.workflow(name="tick")
+        def tick(at: datetime) -> None:
+            send_with_key("tick", at.isoformat())
+
+    else:
+        app.workflow(name="tick")(lambda at: send_with_key("tick", datetime.fromisoformat(at).isoformat()))
 
     @app.step(name="hold")
     def hold() -> int:
@@ -53,7 +98,12 @@ def define(app):
     def held() -> int:
         return hold()
 
-    return {"order": order, "held": held}
+    return {each.__name__: each for each in (order, limited, continued, undone, rewound, held)}
+
+
+def customer_of(order):
+    """Each has two limited orders, which are queued close together."""
+    return str(int(order.partition("-")[0]) // 20)
 
 
 def start_worker(programs, lease, **environment):
