@@ -14,7 +14,7 @@ import traceback
 
 import surefoot
 from surefoot.engine import system
-from tests.formats import program
+from tests.formats import program, program_2
 from tests.formats.program import AWKWARD, Stocked, app, eventful, level, parent, send, simple, world
 from tests.support.programs import eventually
 
@@ -35,6 +35,7 @@ def attempt(call, *arguments):
 
 def make_runs(command):
     subprocess.run([sys.executable, "-m", "tests.formats.make", "--crash"])
+    attempt(simple.run, "crashed", "i")
     simple.run("succeeded", "a")
     simple.run("pruned", "b")
     command("prune", "pruned")
@@ -90,8 +91,12 @@ def main(stem, *rest):
     def command(*arguments):
         return subprocess.run([sys.executable, "-m", "surefoot", *arguments], check=True, stdout=subprocess.PIPE).stdout
 
+    with app.using(tenant=program_2.TENANT):
+        program_2.make()
     make_runs(command)
     make_streams(command)
+    with app.using(tenant=program_2.TENANT):
+        program_2.leave_work()
     with open(stem + ".jsonl", "wb") as export:
         export.write(command("export"))
 

@@ -9,6 +9,7 @@ import pytest
 import surefoot
 from surefoot.core.events import TYPE_NAMES
 from surefoot.store import postgres_schema, sqlite_schema
+from tests.formats import program_2
 from tests.formats.program import AWKWARD, app, level, send, simple, world
 from tests.support.programs import eventually
 from tests.support.raw import Raw
@@ -29,8 +30,9 @@ STATUSES = {
 }
 
 
-def finish_everything(address, programs, monkeypatch):
+def finish_everything(version, address, programs, monkeypatch):
     sent = []
+    monkeypatch.setattr(program_2, "sent", [])
     monkeypatch.setitem(world, "send", lambda what: sent.append(surefoot.current().key) or f"sent {what}")
     assert programs.surefoot("verify", "--store", address).returncode == 0
     with app.using(store=address):
@@ -50,6 +52,9 @@ def finish_everything(address, programs, monkeypatch):
             eventually(lambda: len(app.runs(status="succeeded")) == len(STATUSES) - 1)
             with app.using(tenant="other"):
                 assert app.get("queued").result(timeout=30) == "12.50 sent h"
+            if version >= 2:
+                with app.using(tenant=program_2.TENANT):
+                    program_2.finish()
         assert len(sent) == 4  # the unknown, failed, blocked and queued ones
         assert app.get("waiting").result() == [AWKWARD, 5, True]
         assert app.get("resolved").result() == "12.50 sent d"
@@ -66,14 +71,14 @@ def finish_everything(address, programs, monkeypatch):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_released_file_opens_and_its_runs_finish(version, store, programs, monkeypatch):
     shutil.copy(HERE / f"v{version}.db", store)
-    finish_everything(store, programs, monkeypatch)
+    finish_everything(version, store, programs, monkeypatch)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_released_export_imports_and_its_runs_finish(version, store, programs, monkeypatch):
     imported = programs.surefoot("import", HERE / f"v{version}.jsonl")
     assert imported.returncode == 0, imported.stderr
-    finish_everything(store, programs, monkeypatch)
+    finish_everything(version, store, programs, monkeypatch)
 
 
 def test_the_newest_file_holds_every_kind_of_event_of_its_format(sqlite_store):

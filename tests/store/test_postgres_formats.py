@@ -14,7 +14,8 @@ def store(postgres_store):
 @pytest.fixture(params=formats.VERSIONS)
 def released(request, store, tmp_path):
     fill(store, request.param, tmp_path)
+    return request.param
 
 
 def test_a_released_store_opens_and_its_runs_finish(released, store, programs, monkeypatch):
-    formats.finish_everything(store, programs, monkeypatch)
+    formats.finish_everything(released, store, programs, monkeypatch)

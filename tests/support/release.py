@@ -32,9 +32,10 @@ def fill(address, version, folder):
     source, (url, _, schema) = Raw(file), address.partition("?schema=")
     with psycopg.connect(url) as connection:
         connection.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}")
-        connection.execute((ROOT / "tests" / "store" / f"postgres_v{version}.sql").read_text())
+        for each in range(1, version + 1):
+            connection.execute((ROOT / "tests" / "store" / f"postgres_v{each}.sql").read_text())
         connection.execute("UPDATE surefoot_store SET id = %s", *source.sql("SELECT value FROM meta"))
-        for table in tables(source):
+        for table in set(tables(source)) - {"labelled"}:  # that is an index on PostgreSQL
             columns = ", ".join(column.name for column in connection.execute(f"TABLE {table}").description)
             with connection.cursor().copy(f"COPY {table} ({columns}) FROM STDIN") as copy:
                 for row in source.sql(f"SELECT {columns} FROM {table}"):
