@@ -1,5 +1,6 @@
 """`transaction` on real databases. Rows are counted through another connection than the one that wrote them."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from surefoot import Invalid, NotApplied
+from surefoot import Invalid, NotApplied, OutcomeUnknown
 from surefoot.integrations.sqlalchemy import receipts_table, transaction
 
 INSERT = sa.text("INSERT INTO orders VALUES (:name)")
@@ -125,11 +126,20 @@ def test_a_commit_whose_reply_is_lost_is_settled_by_the_table(app, engine, monke
     ("then", "raised", "message"),
     [
         (lambda session: session.commit() or 1 / 0, NotApplied, "rolled back: ZeroDivisionError"),
-        (lambda session: session.rollback(), NotApplied, "rolled its transaction back|rolled back"),
+        (lambda session: session.rollback(), NotApplied, "ended its own transaction"),
+        (lambda session: (session.rollback(), session.execute(INSERT, {"name": "b"}).close()), NotApplied, "ended its"),
+        (lambda session: session.connection().commit(), NotApplied, "ended its own transaction"),
         (lambda session: object(), NotApplied, "object is not data"),
         (lambda session: (_ for _ in ()).throw(SoldOut("none left")), SoldOut, "none left"),
     ],
-    ids=["an error after its own commit", "its own rollback", "an unstorable result", "a listed error"],
+    ids=[
+        "an error after its own commit",
+        "its own rollback",
+        "a write after its own rollback",
+        "a commit of its connection",
+        "an unstorable result",
+        "a listed error",
+    ],
 )
 def test_a_failure_leaves_nothing_behind_and_needs_no_person(app, engine, then, raised, message):
     @transaction(app, engine, raises=SoldOut)
@@ -140,6 +150,67 @@ def test_a_failure_leaves_nothing_behind_and_needs_no_person(app, engine, then, 
     with pytest.raises(raised, match=message):
         app.workflow(name="flow")(lambda: book()).run("id")
     assert (orders(engine), app.get("id").status()) == ([], "failed")
+
+
+def test_an_async_function_cannot_commit_a_part_of_its_work(app, engine):
+    @transaction(app, create_async_engine(async_url(engine), poolclass=sa.NullPool), retries=1, backoff=0)
+    async def book(session) -> None:
+        await session.execute(INSERT, {"name": "b"})
+        await session.rollback()
+        await session.execute(INSERT, {"name": "a"})
+
+    with pytest.raises(NotApplied, match="ended its own transaction"):
+        asyncio.run(book.once("id"))
+    assert orders(engine) == []
+
+
+def test_sql_that_commits_a_part_is_not_run_again(app, engine):
+    @transaction(app, engine, retries=1, backoff=0)
+    def book(session) -> None:
+        session.execute(INSERT, {"name": "a"})
+        session.execute(sa.text("COMMIT"))
+        raise SoldOut
+
+    with pytest.raises(OutcomeUnknown, match="ran SQL that commits"):
+        book.once("id")
+    assert orders(engine) == ["a"]
+
+
+def test_a_deferred_constraint_that_fails_the_commit_leaves_nothing(app, engine):
+    engine.dispose()
+    if engine.name == "sqlite":
+        sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
+    with engine.begin() as connection:
+        connection.execute(
+            sa.text("CREATE TABLE t (a int PRIMARY KEY, b int REFERENCES t DEFERRABLE INITIALLY DEFERRED)")
+        )
+
+    @transaction(app, engine)
+    def book(session) -> None:
+        session.execute(INSERT, {"name": "a"})
+        session.execute(sa.text("INSERT INTO t VALUES (1, 2)"))
+
+    with pytest.raises(NotApplied, match="IntegrityError"):
+        book.once("id")
+    assert orders(engine) == []
+
+
+def test_a_transaction_can_be_the_undo_of_another(app, engine):
+    @transaction(app, engine)
+    def book(session, name: str) -> Booked:
+        session.execute(INSERT, {"name": name})
+        return Booked(name.upper())
+
+    @book.undo
+    @transaction(app, engine)
+    def unbook(session, booked: Booked, name: str) -> None:
+        session.execute(INSERT, {"name": f"not {booked.name}"})
+
+    with pytest.raises(ZeroDivisionError):
+        app.workflow(name="flow", undo=True)(lambda: (book("a"), 1 / 0)).run("id")
+    assert orders(engine) == ["a", "not A"]
+    with pytest.raises(Invalid, match="is an effect already, so give retries= to its own decorator"):
+        app.effect(name="other")(lambda name: None).undo(retries=1)(unbook)
 
 
 def test_the_users_own_migration_can_make_the_table(app, engine):

@@ -133,8 +133,11 @@ def _lookup(definition: Definition, fn: Callable[..., Any] | None = None, /, *, 
 
 def _undo(app: Home, definition: Definition, fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     def register(fn: Callable[..., Any]) -> Any:
-        definition.check_undo(fn)
-        reversal = app.effect(**options)(fn)
+        declared = definition_of(fn)  # as by `transaction`
+        definition.check_undo(declared.fn if declared else fn)
+        if declared is not None:
+            _check_declared_undo(definition, declared, options)
+        reversal = fn if declared else app.effect(**options)(fn)
         definition.set_undo(definition_of(reversal))
         undoing.register_all(app)
         return reversal
@@ -144,6 +147,16 @@ def _undo(app: Home, definition: Definition, fn: Callable[..., Any] | None = Non
             f"The undo of {definition.name} takes no {min(refused)}=: its id and arguments are the original's."
         )
     return register if fn is None else register(fn)
+
+
+def _check_declared_undo(original: Definition, undo: Definition, options: dict[str, Any]) -> None:
+    if undo.kind != "effect" or undo.registry is not original.registry or undo.make_id or undo.parameters.ignored:
+        raise Invalid(
+            f"The undo of {original.name} must be a plain function, or an effect of the same app "
+            f"without id= or ignore=, but {undo.name} is neither."
+        )
+    if options:
+        raise Invalid(f"{undo.name} is an effect already, so give {min(options)}= to its own decorator.")
 
 
 class _Method(staticmethod):  # type: ignore[type-arg]

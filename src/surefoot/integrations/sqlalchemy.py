@@ -41,7 +41,7 @@ _TABLE = receipts_table(sa.MetaData())
 
 
 class _InDoubt(Exception):
-    """The commit was sent, and the database has not said what became of it."""
+    """A commit was sent, and the table cannot say what became of it."""
 
 
 def transaction(app: surefoot.App, engine: Any, **options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -79,7 +79,7 @@ def _blocking_forms(fn: Callable[..., Any], engine: sa.Engine, receipts: "_Recei
             with receipts.before_the_commit():
                 if (stored := receipts.claim(connection)) is not None:
                     return receipts.decode(stored)
-                with Session(connection, **_SESSION) as session:
+                with receipts.refusing_commits(connection), Session(connection, **_SESSION) as session:
                     result = fn(session, *args, **kwargs)
                     session.flush()
                     stored = receipts.encode(result)
@@ -105,11 +105,12 @@ def _async_forms(fn: Callable[..., Any], engine: Any, receipts: "_Receipts") -> 
             with receipts.before_the_commit():
                 if (stored := await connection.run_sync(receipts.claim)) is not None:
                     return receipts.decode(stored)
-                async with AsyncSession(connection, **_SESSION) as session:
-                    result = await fn(session, *args, **kwargs)
-                    await session.flush()
-                    stored = receipts.encode(result)
-                    await session.commit()
+                with receipts.refusing_commits(connection.sync_connection):
+                    async with AsyncSession(connection, **_SESSION) as session:
+                        result = await fn(session, *args, **kwargs)
+                        await session.flush()
+                        stored = receipts.encode(result)
+                        await session.commit()
                 await connection.run_sync(receipts.record, stored)
             await connection.run_sync(receipts.commit)
         return receipts.decode(stored)
@@ -128,6 +129,9 @@ class _Receipts:
         self._app = app
         self._name = name
         self._has_table = False
+        self._ended_it = (
+            f"{name} ended its own transaction. Return to commit, and raise or use begin_nested() to roll back."
+        )
 
     def encode(self, result: object) -> str:
         return self._app._registry[self._name].encode_result(result, self._app._settings.max_value_bytes).decode()
@@ -140,10 +144,26 @@ class _Receipts:
         """An error here proves that this attempt wrote nothing."""
         try:
             yield
+        except _InDoubt:
+            raise
         except self._app._registry[self._name].not_applied:
             raise
         except Exception as error:
             raise surefoot.NotApplied(f"The transaction was rolled back: {type(error).__name__}: {error}") from error
+
+    @contextlib.contextmanager
+    def refusing_commits(self, connection: sa.Connection) -> Iterator[None]:
+        """The function could commit through the connection, or through its session once that has rolled back."""
+
+        def refuse(_: sa.Connection) -> None:
+            connection.connection.rollback()  # SQLAlchemy takes a transaction whose commit raised for ended
+            raise surefoot.Invalid(self._ended_it)
+
+        sa.event.listen(connection, "commit", refuse)
+        try:
+            yield
+        finally:
+            sa.event.remove(connection, "commit", refuse)
 
     def claim(self, connection: sa.Connection) -> str | None:
         """Insert the row, which waits for any earlier attempt still in progress. If one committed, give its result."""
@@ -160,14 +180,19 @@ class _Receipts:
             connection.execute(_TABLE.insert().values(key=key, created=datetime.now(UTC)))
         except sa.exc.IntegrityError:
             connection.rollback()
-            stored: str = connection.execute(sa.select(_TABLE.c.result).where(_TABLE.c.key == key)).scalar_one()
+            stored: str | None = connection.execute(sa.select(_TABLE.c.result).where(_TABLE.c.key == key)).scalar_one()
+            if stored is None:
+                raise _InDoubt(
+                    f"{self._name} ran SQL that commits, so a part of it may be written. "
+                    f"It can run again only once the row {key!r} of {_TABLE.name} is deleted."
+                ) from None
             return stored
         return None
 
     def record(self, connection: sa.Connection, stored: str) -> None:
         update = _TABLE.update().where(_TABLE.c.key == surefoot.current().key).values(result=stored)
         if connection.execute(update).rowcount != 1:
-            raise surefoot.Invalid(f"{self._name} rolled its transaction back. Raise instead, or use begin_nested().")
+            raise surefoot.Invalid(self._ended_it)
 
     def commit(self, connection: sa.Connection) -> None:
         try:
@@ -175,6 +200,7 @@ class _Receipts:
         except sa.exc.DBAPIError as error:  # a deferred constraint, or a lost reply: the table can tell which
             try:
                 connection.rollback()
+                connection.connection.rollback()  # SQLite's is still open, which SQLAlchemy does not know
                 is_committed = self.claim(connection) is not None
             except Exception:
                 raise _InDoubt(str(error)) from error
