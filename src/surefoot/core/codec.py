@@ -122,7 +122,7 @@ def _room_after(value: Any, room: int, depth: int = 0) -> int:
         return -1
     if type(value) is dict:
         for key in value:
-            if type(key) is not str or "$" in key or not key.isascii():
+            if type(key) is not str or not (key.isidentifier() or (key.isascii() and "$" not in key)):
                 return -1
         value = value.values()
     for item in value:

@@ -67,12 +67,15 @@ def _reindex(run: Run, call: Call) -> None:
     attempts = call.attempts
     last = attempts[-1] if attempts else None
     is_running = last is not None and last.state == "running"
-    if call.outcome is not None and not (is_running or run.in_flight or run.troubled or run.waits or run.children):
+    if is_running:
+        run.in_flight[call.number] = call
+    elif run.in_flight:
+        run.in_flight.pop(call.number, None)
+    if call.outcome is not None and not (run.troubled or run.waits or run.children):
         return
     is_open = call.outcome is None and (call.awaited or call.outlives_await)
     is_troubled = is_open and last is not None and (len(attempts) > 1 or not is_running or last.stalled_at is not None)
     for index, belongs in (
-        (run.in_flight, is_running),
         (run.troubled, is_troubled),
         (run.waits, is_open and call.waiting is not None),
         (run.children, is_open and call.child is not None),

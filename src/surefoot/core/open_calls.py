@@ -75,7 +75,7 @@ class OpenCalls:
     def hear(self, news: Iterable[Event]) -> None:
         """Look again at the calls that these events concern."""
         for event in news:
-            if isinstance(event, CallEvent | events.Invited):
+            if isinstance(event, CallEvent) or type(event) is events.Invited:
                 self.revisit([event.call])
             elif type(event) is events.Blocked:
                 self.revisit_all()

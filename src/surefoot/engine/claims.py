@@ -188,7 +188,7 @@ class _Claims:
     def _create(self, transaction: Transaction) -> tuple[Draft | None, Next | None]:
         if transaction.writer.lock(self._request.key) is not None:  # it is left unread
             return None, None
-        draft = transaction.lock_own(self._history)
+        draft = transaction.lock_own(self._history, is_new=True)
         started, claimed = self._opening()
         draft.record(started)
         if draft.run.start.caller:

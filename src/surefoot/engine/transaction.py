@@ -143,11 +143,11 @@ class Transaction:
             self.drafts[key] = Draft(history, self.system, self._is_observed, [])
         return self.drafts[key]
 
-    def lock_own(self, known: History) -> Draft:
-        """For the run's owner, or one who would be. The store must go on from `known`."""
+    def lock_own(self, known: History, is_new: bool = False) -> Draft:
+        """For the run's owner, or one who would be. The store must go on from `known`, or have been seen to lack it."""
         news: list[Event] = []
         history = known.fork(lambda run, event, time: news.append(event))
-        history.catch_up(self.writer, self.writer.lock(known.key))
+        history.catch_up(self.writer, None if is_new else self.writer.lock(known.key))
         self.owned = known.key
         draft = self.drafts[known.key] = Draft(history, self.system, self._is_observed, news)
         return draft

@@ -147,7 +147,7 @@ class RunWriter:
         transaction = self._db.begin(writer)
         if self._opening and writer.lock(self.history.key) is not None:
             raise Forestalled(f"Run {self.history.key.name!r} was created by another caller.")
-        draft = transaction.lock_own(self.history)
+        draft = transaction.lock_own(self.history, is_new=bool(self._opening))
         if self._opening:
             draft.record(*self._opening)
             if draft.run.start.caller:

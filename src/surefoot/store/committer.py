@@ -64,7 +64,7 @@ class Committer:
         self._point = point
         self._on_outage = on_outage
         self._lock = threading.Lock()
-        self._queue: list[Write] = []
+        self._queue: list[Write] = []  # anyone adds to its end, and only the leader takes from it
         self._batch: list[Write] = []
         self._is_synced = False
         self._leader: object = None
@@ -75,8 +75,7 @@ class Committer:
 
     def submit(self, write: Write) -> None:
         """Queue a write. Follow with `flush` or `flush_soon`."""
-        with self._lock:
-            self._queue.append(write)
+        self._queue.append(write)
 
     def flush(self) -> None:
         """Commit one batch on this thread, unless another thread is committing and so will get to it.
@@ -139,16 +138,17 @@ class Committer:
 
     def _commit_batch(self, token: object) -> bool:
         """Returns whether this thread is still the leader, with more to commit."""
-        if not self._batch:
-            with self._lock:
-                self._batch, self._queue, self._is_synced = self._queue[:_BATCH], self._queue[_BATCH:], False
-        if self._batch and not self._is_synced:
+        if not (batch := self._batch):
+            count = len(batch := self._queue[:_BATCH])
+            self._batch, self._is_synced = batch, False
+            del self._queue[:count]  # no call comes between these two lines, so nor can Ctrl-C
+        if batch and not self._is_synced:
             started = self._clock()
             if self._trying_since is None:
                 self._trying_since = started
             try:
                 self._point("before commit")
-                self._commit_or_isolate(self._batch)
+                self._commit_or_isolate(batch)
                 self._point("after commit")
             except StoreError as error:
                 self._pause(token, error, started)
@@ -157,7 +157,7 @@ class Committer:
                 self._stalled_at = now
             self._is_synced, self._trying_since, self._failing_since = True, None, None
             self.commits += 1
-        _report(self._batch)
+        _report(batch)
         with self._lock:
             self._batch = []
             if not self._queue:
@@ -194,10 +194,10 @@ class Committer:
             self._failing_since = started
         failing_for = self._clock() - self._failing_since
         is_outage = failing_for >= self._store.patience
-        with self._lock:
-            waiting = self._batch + self._queue
-            refused = [write for write in waiting if not write.stubborn] if is_outage else []
-            self._batch, self._queue = [], [write for write in waiting if write.stubborn or not is_outage]
+        count = len(self._queue)
+        waiting = self._batch + self._queue[:count]
+        refused = [write for write in waiting if not write.stubborn] if is_outage else []
+        self._batch, self._queue[:count] = [], [write for write in waiting if write.stubborn or not is_outage]
         if is_outage:
             self._failing_since, self._trying_since, self._stalled_at = None, None, self._clock()
         self._hand_over(token, min(0.01 + failing_for / 4, _LONGEST_PAUSE))
