@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import sqlalchemy
@@ -93,9 +92,13 @@ def heal_ignored(monkeypatch):
 
 def everything_heals(monkeypatch):
     may_heal, next_check = moves._may_heal, moves.next_check
-    monkeypatch.setattr(moves, "_may_heal", lambda run, call, policy: may_heal(run, call, replace(policy, heal=True)))
     monkeypatch.setattr(
-        moves, "next_check", lambda run, call, policy, now: next_check(run, call, replace(policy, heal=True), now)
+        moves, "_may_heal", lambda run, call, policy: may_heal(run, call, structs.replace(policy, heal=True))
+    )
+    monkeypatch.setattr(
+        moves,
+        "next_check",
+        lambda run, call, policy, now: next_check(run, call, structs.replace(policy, heal=True), now),
     )
 
 
