@@ -318,15 +318,18 @@ def test_a_wrong_option_is_refused_when_the_agent_is_built(kind, app, options, m
 
 
 @pytest.mark.parametrize("again", [JOB, REWORDED])
-@pytest.mark.parametrize("kind", [chats.PydanticChat, chats.OpenAIChat])
-def test_after_a_rewind_the_same_call_gets_its_result_and_a_reworded_one_waits(kind, app, jobs, again):
+@pytest.mark.parametrize(
+    ("kind", "conversation"),
+    [(chats.PydanticChat, "chat"), (chats.PydanticChat, None), (chats.OpenAIChat, "chat"), (chats.OpenAIChat, None)],
+)
+def test_after_a_rewind_the_same_call_gets_its_result_and_a_reworded_one_waits(kind, conversation, app, jobs, again):
     chat, verdicts = kind(app, [jobs.tool]), ["bad", "good"]
     judge = app.step(name="judge")(lambda: verdicts.pop(0))
 
     @app.workflow
     async def turn():
         chat.forget()
-        return {"good": await chat.send("chat")}[await judge.aio()]
+        return {"good": await chat.send(conversation)}[await judge.aio()]
 
     chat.script = [[JOB], [], [again]]
     with app.worker():

@@ -40,6 +40,11 @@ class Current:
         """The idempotency key: the same for every attempt of this call, and for no other call."""
         return self._scope.key
 
+    def _new_id(self) -> str:
+        """For an agent's run. It outlasts a rewind, as the ids of its tool calls must. In a body it is the key."""
+        workflow = workflow_calls()
+        return workflow.note("surefoot.uuid", "", None) if workflow else self.key
+
     def _unclaimed(self) -> dict[str, str]:
         """For the guard of tool calls: the runs whose receipts a rewind has left, each with a name for that rewind."""
         if self._scope.run is None or self._scope.run.is_remote:

@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from surefoot.core import by_name, events, replay
+from surefoot.core import by_name, events, moves, replay
 from surefoot.core.events import CallEvent, Event, Site
 from surefoot.core.messages import Append, AskIdle, Caller, CancelJob, Deliver, FireTimer, Refuse, Ticket
 from surefoot.core.outbox import Outbox
@@ -159,8 +159,9 @@ class Delivery:
             self._block(ticket.site)
             self._outbox.send(Refuse(ticket))
         else:
-            self._held_back.append(events.Noted(ticket.number, ticket.site, value=spec.note))
-            self._outbox.send(Deliver(ticket, Outcome(spec.note)))
+            value = spec.note if len(spec.note) else moves.id_of_place(self._own.run, ticket.site)
+            self._held_back.append(events.Noted(ticket.number, ticket.site, value=value))
+            self._outbox.send(Deliver(ticket, Outcome(value)))
         self._write_held()
 
     def _write_held(self) -> None:

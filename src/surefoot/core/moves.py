@@ -6,7 +6,7 @@ allowed it. `next_move` is the only place that decides so.
 
 import enum
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from surefoot.core import events
 from surefoot.core.chain import checksum
@@ -56,6 +56,11 @@ def call_key(seed: str, site: Site) -> str:
     """The same for every attempt of a call, and for no other call."""
     text = f"{seed}\0{site.kind}\0{site.name}\0{site.fingerprint}\0{site.occurrence}"
     return "sf_" + checksum(text.encode()).hex()
+
+
+def id_of_place(run: Run, site: Site) -> Raw:
+    """A value to note in place of a random UUID, which comes out the same after a rewind."""
+    return Raw(b'"%b"' % call_key(run.start.seed, site).removeprefix("sf_").encode())
 
 
 def next_key(run: Run, call: Call | None, site: Site) -> str:

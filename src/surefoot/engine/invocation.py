@@ -61,14 +61,14 @@ def failed(ticket: Ticket, error: Exception) -> events.Failed:
 
 
 class Note(Invocation):
-    """A value that takes no waiting, such as the time."""
+    """A value that takes no waiting, such as the time. None stands for an id made from the call's place."""
 
     kind = "note"
 
     def __init__(self, name: str, label: str, fresh: object, unnoted: object) -> None:
         self.name = name
         self.fingerprint = self.preview = label
-        self.note = Raw(codec.encode(fresh, name, sys.maxsize))
+        self.note = ABSENT if fresh is None else Raw(codec.encode(fresh, name, sys.maxsize))
         self.unnoted = ABSENT if unnoted is None else Raw(codec.encode(unnoted, name))
 
 

@@ -115,7 +115,7 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
         if not current.run_id:
             return None
         # In a step's body nothing is recorded, but its key is the same for each attempt.
-        return f"{current.run_id}:{(surefoot.uuid().hex if current.in_workflow else current.key)[-12:]}"
+        return f"{current.run_id}:{current._new_id()[-12:]}"
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return run_id
