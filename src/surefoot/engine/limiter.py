@@ -82,6 +82,7 @@ class Limiter:
             if use.name not in self._numbers:  # the run was imported
                 self._set_numbers(structs.replace(use, key=None))
         current = tuple(structs.replace(self._numbers[use.name], key=use.key) for use in uses)
+        self.tables.expect(need.bucket for need in permits.needs(current, asker.ref.tenant))
         now = self._writer.now()
         decision = admission.ask(asker, current, self.tables, now, self._clock() - now, may_start=may_start)
         if isinstance(decision, events.Admitted):
@@ -160,6 +161,7 @@ class Limiter:
 
     def _invite_waiters(self) -> None:
         while self._changed:
+            self.tables.expect(reversed(self._changed))
             bucket, changed = self._changed.popitem()
             if (numbers := self._numbers.get(changed.name)) is None:
                 continue  # storing them flags the bucket

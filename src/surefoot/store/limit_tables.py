@@ -13,6 +13,7 @@ _SELECT = f"SELECT {_COLUMNS} FROM permits WHERE"
 _WAITS = f"bucket = ? AND state = {WAITING}"
 _IS_CALL = "run = ? AND tenant = ? AND call = ?"
 _MOST_SWEPT = 200
+_MOST_AT_ONCE = 6
 
 
 class LimitTables:
@@ -44,9 +45,16 @@ class LimitTables:
     # Buckets
 
     def look(self, bucket: str, waiters: int) -> list[Row]:
+        return self._look([bucket], waiters)
+
+    def _look(self, buckets: Sequence[str], waiters: int) -> list[Row]:
         front = f"{_SELECT} {_WAITS} ORDER BY position LIMIT ?"
-        sql = f"{_SELECT} bucket = ? AND state > {WAITING} UNION ALL SELECT * FROM ({front}) AS front"
-        return sorted(self._select(sql, bucket, bucket, waiters), key=lambda row: (row.position, row[:3]))
+        one = f"{_SELECT} bucket = ? AND state > {WAITING} UNION ALL SELECT * FROM ({front}) AS front"
+        parameters = (each for bucket in buckets for each in (bucket, bucket, waiters))
+        return _in_order(self._select(" UNION ALL ".join([one] * len(buckets)), *parameters))
+
+    def expect(self, buckets: Iterable[str]) -> None:
+        """These are about to be looked at."""
 
     def last_position(self, bucket: str, tenant: str) -> int:
         sql = "SELECT position FROM permits WHERE bucket = ? AND tenant = ? ORDER BY position DESC LIMIT 1"
@@ -116,3 +124,58 @@ class LimitTables:
         only = () if tenant is None else (tenant,)
         sql = f"SELECT name, kind, state, count(*) FROM permits{' WHERE tenant = ?' * len(only)} GROUP BY 1, 2, 3"
         return {(name, kind, state): count for name, kind, state, count in self._rows(sql, only)}
+
+
+class CachedLimitTables(LimitTables):
+    """For the lock's holder on a server. Every other process waits out its round trips, so it keeps what it read."""
+
+    def __init__(
+        self,
+        rows: Callable[[str, Sequence[Any]], list[Any]],
+        run_many: Callable[[str, Iterable[Sequence[Any]]], None],
+    ) -> None:
+        super().__init__(rows, run_many)
+        self._numbers: dict[str, Use] | None = None
+        self._buckets: dict[str, list[Row]] = {}  # each with its first waiter
+
+    def numbers(self) -> dict[str, Use]:
+        if self._numbers is None:
+            self._numbers = super().numbers()
+        return dict(self._numbers)
+
+    def expect(self, buckets: Iterable[str]) -> None:
+        if unread := [each for each in dict.fromkeys(buckets) if each not in self._buckets][:_MOST_AT_ONCE]:
+            rows = self._look(unread, 1)
+            self._buckets |= {bucket: [row for row in rows if row.bucket == bucket] for bucket in unread}
+
+    def look(self, bucket: str, waiters: int) -> list[Row]:
+        if waiters != 1:
+            return super().look(bucket, waiters)
+        self.expect([bucket])
+        return list(self._buckets[bucket])
+
+    def set_numbers(self, limit: Use) -> None:
+        self._numbers, self._buckets = None, {}
+        super().set_numbers(limit)
+
+    def remove(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            known = self._buckets.pop(row.bucket, None)
+            if known is not None and row.state != WAITING and row in known:  # the next waiter is not known
+                self._buckets[row.bucket] = [each for each in known if each[:3] != row[:3]]
+        super().remove(rows)
+
+    def add(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            known = self._buckets.pop(row.bucket, None)
+            if known is not None and row.state != WAITING:
+                self._buckets[row.bucket] = _in_order([*known, row])
+        super().add(rows)
+
+    def unflag(self, bucket: str) -> None:
+        self._buckets.pop(bucket, None)
+        super().unflag(bucket)
+
+
+def _in_order(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (row.position, row[:3]))

@@ -20,7 +20,7 @@ from surefoot.core.listing import Head
 from surefoot.store import formats
 from surefoot.store.alert_tables import AlertTables
 from surefoot.store.contract import PAGE_BYTES, Append, Query
-from surefoot.store.limit_tables import LimitTables
+from surefoot.store.limit_tables import CachedLimitTables, LimitTables
 from surefoot.store.postgres_wire import BIGINT, BYTEA, COMMIT, SCAN_SECONDS, TEXT, Statement, Wire, array, statement
 from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, SqlSession, head_from
 
@@ -88,7 +88,7 @@ class Session(SqlSession):
     def __init__(self, wire: Wire, opening: Sequence[Statement], clock: Callable[[], float] | None) -> None:
         self._wire = wire
         self._clock = self._given_clock = clock
-        self._has_limits = False
+        self._locked_limits: LimitTables | None = None
         self._unsent = list(opening)
         self._heads: dict[Key, Head | None] = {}  # locked, and unchanged since
         self._ends: dict[Key, Link | None] = {}  # locked: where each chain ends now, if it has begun
@@ -177,10 +177,11 @@ class Session(SqlSession):
         return AlertTables(self.all_rows, self._queue, self.skip_locked)
 
     def lock_limits(self) -> LimitTables:
-        if not self._has_limits:
-            self._has_limits, self._clock = True, self._given_clock  # the server's is read again, after the lock
+        if self._locked_limits is None:
+            self._locked_limits = CachedLimitTables(self._ask, self._queue)
+            self._clock = self._given_clock  # the server's is read again, after the lock
             self._unsent.append(_LOCK_LIMITS)
-        return self.limits()
+        return self._locked_limits
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         for index, append in enumerate(appends):
