@@ -31,8 +31,12 @@ def register_all(app: Home) -> None:
     definitions = list(app._registry.values())
     if any(each.undo or each.is_undone_on_failure for each in definitions):
         for each in definitions:
-            if each.undo or (each.kind == "workflow" and not each.is_built_in):
+            if each.undo or (each.kind == "workflow" and not _is_an_undo(each)):
                 workflow_for(app, each)
+
+
+def _is_an_undo(definition: Definition) -> bool:
+    return getattr(definition.fn, "__module__", None) == __name__
 
 
 def workflow_for(app: Home, original: Definition) -> Definition:
@@ -45,7 +49,7 @@ def workflow_for(app: Home, original: Definition) -> Definition:
         return await drive(_Undo(app, run).reverse_all())
 
     name = undo.workflow_name(original.name)
-    if (known := app._registry.get(name)) is not None and known.is_built_in:
+    if (known := app._registry.get(name)) is not None and _is_an_undo(known):
         return known
     fn = undo_awaited if original.is_async else undo_blocking
     return Definition(app._registry, app._values, "workflow", fn, name=name, ignore=(), raises=())

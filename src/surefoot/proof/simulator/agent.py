@@ -7,14 +7,16 @@ await blocks instead of suspending, so `finish` runs the coroutine to its end in
 import asyncio
 import contextlib
 import functools
+import re
 import zlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from datetime import datetime
 from typing import Any, TypeVar
 
 import surefoot
 from surefoot.core import events
 from surefoot.proof.simulator import alerts, healing, runaway
+from surefoot.proof.simulator.going_back import REVERSAL, Place
 from surefoot.proof.simulator.model import Model, Rule
 from surefoot.proof.simulator.plans import EFFECTS, Instruction
 from surefoot.proof.simulator.provider import Declined, Provider, retry_if
@@ -42,6 +44,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "looked_up": _RETRIED | {"retries": 0, "deadline": 1, "grace": 0.2, "on_stall": "retry"},
     "transacted": _RETRIED | healing.TRANSACTION,
     "by_name": _RETRIED | {"deadline": 0.5, "match": "name"},
+    "nesting": _RETRIED | {"deadline": 2, "grace": 0.2, "on_stall": "retry"},
+    "undoing": {"raises": (Declined,), "timeout": 4, "undo": True},
     "follow": {"raises": (Declined,)},
     "hurried": {"raises": (Declined,), "timeout": 1.5},
 }
@@ -113,6 +117,16 @@ class Agent:
         async def think_by_name(name: str, prompt: float) -> str:
             return await provider.think(name)
 
+        async def think_and_act(name: str) -> str:
+            inner, model = f"{name}!", self.model
+            if model.is_heard:
+                model.call_made(inner, model.past.places[name])
+            thought = await provider.think(name)
+            with self.expecting_conflict(inner), model.asking_for(inner):
+                receipt = await Caller(is_blocking=is_def).use(self.effect_for(inner, is_def), "once", inner, inner)
+            model.was_given_receipt(inner, receipt)
+            return thought
+
         async def send(name: str) -> str:
             return await provider.send(name)
 
@@ -129,8 +143,13 @@ class Agent:
             return await provider.find_row(name)
 
         async def follow(plan: list[Instruction], path: str = "", digest: str = "0") -> str:
-            interpreter = _Interpreter(self, Caller(is_blocking=is_def), digest)
-            return await interpreter.follow(plan, path or surefoot.current().run_id)
+            run = surefoot.current().run_id
+
+            def locate(place: str) -> Place:
+                """Stages count up to the plan's end, which is the same in every generation."""
+                return Place(run, int(re.split(r"\D", place[len(path or run) + 1 :])[0]) - len(plan))
+
+            return await _Interpreter(self, Caller(is_blocking=is_def), digest, locate).follow(plan, path or run)
 
         app, window = self.app, healing.LONG_WINDOW if self.model.has_outage else WINDOW
         form: Callable[[Any], Any] = _as_def if is_def else lambda function: function
@@ -144,6 +163,8 @@ class Agent:
             "follow": (app.workflow, follow),
             "hurried": (app.workflow, follow),
         }
+        if self.model.goes_back:
+            bodies |= {"nesting": (app.step, think_and_act), "undoing": (app.workflow, follow)}
         for kind, (decorator, body) in bodies.items():
             name = f"def_{kind}" if is_def else kind
             heals = {"heal": is_def} if kind in EFFECTS else {}
@@ -154,12 +175,48 @@ class Agent:
             self.functions[kind, is_def] = decorator(name=name, **options)(form(body))
         self.functions["looked_up", is_def].lookup(settle=0.5)(form(find))
         self.functions["transacted", is_def].lookup(**healing.TRANSACTION_LOOKUP)(form(find_row))
+        if self.model.goes_back:
+            for kind in ("plain", "keyed", "looked_up"):
+                self._register_undo(provider, kind, is_def, window if kind == "keyed" else None)
+
+    def _register_undo(self, provider: Provider, kind: str, is_effect_def: bool, window: float | None) -> None:
+        async def reverse(receipt: str, name: str) -> str:
+            return await provider.reverse(receipt, name, window)
+
+        async def find(receipt: str, name: str) -> str | None:
+            return await provider.find(REVERSAL + name)
+
+        is_def = is_effect_def or kind == "looked_up"  # an `async def` effect may have a `def` undo
+        form: Callable[[Any], Any] = _as_def if is_def else lambda function: function
+        limit = self.model.bounds.options(self.app, False) if self.model.bounds else {}
+        options = _OPTIONS[kind] | limit | {"heal": is_effect_def, "dedupe_window": window}
+        name = f"{'def_' * is_effect_def}undo_{kind}"
+        undo = self.functions[kind, is_effect_def].undo(name=name, **options)(form(reverse))
+        if kind == "looked_up":
+            undo.lookup(settle=0.5)(form(find))
+
+    def effect_for(self, name: str, is_def: bool) -> Any:
+        return self.functions[EFFECTS[zlib.crc32(name.encode()) % len(EFFECTS)], is_def]
+
+    def workflow_for(self, call: Instruction) -> Any:
+        return self.functions["undoing" if call.goes_back else "hurried" if call.kind == "hurried" else "follow", call.is_def]
+
+    @contextlib.contextmanager
+    def expecting_conflict(self, run: str) -> Iterator[None]:
+        """A run that was undone refuses its callers. To them that is one more way to fail."""
+        try:
+            yield
+        except surefoot.Conflict as conflict:
+            if run not in self.model.past.undone:
+                raise
+            raise ValueError(f"{run} was undone.") from conflict
 
 
 class _Interpreter:
     """Each call's argument holds a digest of all earlier results in order, so a replay that strays cannot match."""
 
-    def __init__(self, agent: Agent, caller: Caller, digest: str = "0") -> None:
+    def __init__(self, agent: Agent, caller: Caller, digest: str, locate: Callable[[str], Place]) -> None:
+        self._locate = locate
         self._agent = agent
         self._model = agent.model
         self._caller = caller
@@ -184,7 +241,10 @@ class _Interpreter:
         functions, is_def = agent.functions, instruction.is_def
         model.counts[f"plan.{kind}"] += 1
         result: Any = None
+        model.call_made(name, self._locate(place), is_renewed=kind in ("step", "approval"))
         match kind:
+            case "step" if instruction.goes_back:
+                model.was_given(name, result := await use(functions["nesting", is_def], "__call__", name))
             case "step" if self._caller.is_blocking and instruction.is_fatal:  # calls side by side would rightly block
                 model.was_given(name, result := await use(functions["by_name", is_def], "__call__", name, agent.prompt))
             case "step":
@@ -192,14 +252,18 @@ class _Interpreter:
             case "plain" | "keyed" | "looked_up" | "transacted":
                 model.was_given_receipt(name, result := await use(functions[kind, is_def], "__call__", name))
             case "once":
-                effect = functions[EFFECTS[zlib.crc32(name.encode()) % len(EFFECTS)], is_def]
-                model.was_given_receipt(name, result := await use(effect, "once", name, name))
+                with agent.expecting_conflict(name):
+                    result = await use(agent.effect_for(name, is_def), "once", name, name)
+                model.was_given_receipt(name, result)
             case "child":
-                result = await use(functions["follow", is_def], "run", name, instruction.parts[0])
+                with agent.expecting_conflict(name):
+                    result = await use(agent.workflow_for(instruction), "run", name, instruction.parts[0])
                 model.was_given(name, result)
             case "start":
-                child = await use(functions["follow", is_def], "start", name, instruction.parts[0])
-                model.was_given(name, result := await use(child, "result"))
+                with agent.expecting_conflict(name):
+                    child = await use(agent.workflow_for(instruction), "start", name, instruction.parts[0])
+                    result = await use(child, "result")
+                model.was_given(name, result)
             case "sleep":
                 await use(surefoot, "sleep", instruction.seconds)
             case "wait":
@@ -244,7 +308,7 @@ class _Interpreter:
                 gate = asyncio.Semaphore(1)
                 return await _gather([self._take_turns(gate, seconds, *branch) for branch in branches])
             case "thread":  # it has a digest of its own, since it runs beside the loop
-                fork = _Interpreter(self._agent, Caller(is_blocking=True), self._digest)
+                fork = _Interpreter(self._agent, Caller(is_blocking=True), self._digest, self._locate)
                 return await asyncio.to_thread(_as_def(fork._work_and_follow), seconds / 4, parts[0], place)
             case "poll":
                 return await _poll(seconds + 0.001, self._perform(parts[0][0], place, name))

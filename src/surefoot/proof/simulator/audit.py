@@ -70,6 +70,10 @@ def audit(reader: Reader, model: Model, may_park: bool) -> None:
             result = codec.decode(run.end.value) if run.end and not run.end.failure else None
             model.require(result == model.handed[name], Rule.NOTHING_LOST, f"{name} no longer has the result it gave")
     _audit_schedule(reader, model)
+    applied = {name for name, operation in model.operations.items() if operation.receipts}
+    misjudged = {name for name in applied if model.operations[name].cleared}
+    for fault in model.undos.faults_at_rest(model.statuses, applied, misjudged):
+        model.require(False, Rule.UNDONE, fault)
     if model.alerts:
         model.counts.update(f"{kind} alert" for kind, _, _ in model.alerts.heard.elements())
         for fault in model.alerts.faults():

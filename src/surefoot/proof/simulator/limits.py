@@ -38,6 +38,7 @@ class Usage:
         self._roots: set[str] = set()
         self._runs: set[str] = set()
         self._attempts: set[tuple[str, int, int]] = set()
+        self._lenders: set[tuple[str, int]] = set()  # steps whose seats go to the effects that they call
         self._times: list[float] = []
 
     def excess(self, run: str, event: Event, has_clock_jumped: bool) -> str:
@@ -52,7 +53,9 @@ class Usage:
         elif isinstance(event, events.CancelRequested):
             self._roots.discard(run)
             self._runs.discard(run)
-        if isinstance(event, events.Intent | events.Began):
+        if isinstance(event, events.CallEvent) and event.site and event.site.name.endswith("nesting"):
+            self._lenders.add((run, event.call))
+        if isinstance(event, events.Intent | events.Began) and (run, event.call) not in self._lenders:
             self._attempts.add((run, event.call, event.attempt))
         elif isinstance(event, _ATTEMPT_ENDS):
             self._attempts.discard((run, event.call, event.attempt))

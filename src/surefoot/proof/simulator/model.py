@@ -3,17 +3,18 @@
 An operation is named by its caller, in the call's one argument, so that the model need not trust Surefoot's keys.
 """
 
+import contextlib
 import enum
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from surefoot.core import chain, events
 from surefoot.core.events import Event
 from surefoot.core.listing import Summary
-from surefoot.proof.simulator import healing, runaway
+from surefoot.proof.simulator import going_back, healing, runaway
 from surefoot.proof.simulator.alerts import Alerts, Stored
 from surefoot.proof.simulator.limits import Bounds, Usage
 from surefoot.proof.simulator.world import World, process_of
@@ -28,6 +29,7 @@ _OPEN_TO_ALL = (
     *(events.Started, events.Claimed, events.OwnerLost, events.Blocked, events.Retried, events.CancelRequested),
     *(events.Signalled, events.Watched, events.Told, events.Nudged, events.Rechecked, events.Returned, events.Raised),
     *(events.Queued, events.Invited, events.Admitted),
+    *(events.Rewound, events.Dropped, events.Allowed, events.Undone, events.Reached, events.Shared),
 )
 
 
@@ -52,6 +54,10 @@ class Rule(enum.StrEnum):
     HEALS = "a parked effect is checked again, and with `heal` is settled once its provider is back"
     HEAL_ASKED = "without `heal`, a worker's recheck sends nothing"
     TRANSACTED = "a transaction writes its row once, and is never parked"
+    REWOUND = "a rewind has steps run again and waits asked again, under new ids"
+    RIVAL_HELD = "while a receipt is unclaimed, no other call of that effect is sent without a yes to it"
+    UNDONE = "an undo reverses what was applied, once and latest first, or says what it left; it sends nothing else"
+    NOT_HANDED_OUT = "an undone run's result is never handed out"
     LIMITED = "no limit is exceeded"
     REPLAYS = "unchanged code fits its history"
     ENDS = "every run ends or parks once faults stop"
@@ -96,7 +102,7 @@ class _Attempts:
     def starts_early(self, event: Event, time: float) -> float | None:
         """By how many seconds, if the event shows a new attempt that did."""
         early = None
-        if isinstance(event, events.Retried | events.Rechecked | events.Settled):  # a person or a lookup has spoken
+        if isinstance(event, events.Retried | events.Rechecked | events.Settled | events.Rewound):  # someone spoke
             self._not_before.clear()
         elif isinstance(event, events.OwnerLost | events.Released):
             self._running.clear()
@@ -108,14 +114,21 @@ class _Attempts:
                 self._running.add(attempt)
                 began = getattr(event, "at", None) or getattr(event, "began", None) or time
                 early = self._not_before.pop(event.call, 0) - began
-            if isinstance(event, events.Raised) and attempt in self._running:  # a late error decides nothing
+            # A late error decides nothing, and nor does one that a body only passed on from a run that is stuck.
+            if isinstance(event, events.Raised) and attempt in self._running and event.verdict != "void":
                 advice = event.failure.message
                 self._not_before[event.call] = math.inf if FINAL in advice else time + PAUSE * (SLOW_DOWN in advice)
         return early if early and early > 0.001 else None
 
 
 class Model:
-    def __init__(self, world: World, has_budgets: bool = False) -> None:
+    def __init__(self, world: World, has_budgets: bool = False, goes_back: bool = False) -> None:
+        self.goes_back = goes_back
+        self.past = going_back.Past()
+        self.rewinds, self.undos = going_back.Rewinds(self.past), going_back.Undos(self.past)
+        self.statuses: dict[str, str] = {}  # as last listed
+        self._renewed: set[str] = set()  # the steps and approvals, whose results a rewind drops
+        self._dropped: set[tuple[str, object]] = set()  # results of steps
         self.has_budgets = has_budgets
         self._begun: Counter[str] = Counter()  # steps and first attempts of effects, by run
         self.violations: list[Violation] = []
@@ -170,6 +183,7 @@ class Model:
                 self._stored(append.key.name, event)
                 stored.append((append.key.name, event, envelope.time))
         for run, summary in listed:
+            self.statuses[run] = summary.status
             is_parked = any(name == run and isinstance(event, events.Parked) for name, event, _ in stored)
             if is_parked and summary.status == "unknown" and healing.is_transaction(summary.reason.partition(" ")[0]):
                 self.require(False, Rule.TRANSACTED, f"{run} was parked: {summary.reason}")
@@ -180,16 +194,20 @@ class Model:
         history, owner = self.histories[run], self._owners.get(run)
         is_late_receipt = isinstance(event, events.Flagged) and event.reason.endswith("after its generation had ended")
         is_persons = isinstance(event, events.Settled) and event.by
-        if not (isinstance(event, _OPEN_TO_ALL) or is_late_receipt or is_persons):
+        is_persons = is_persons or (isinstance(event, events.Failed) and "refused it after" in event.failure.message)
+        is_copy = going_back.is_inquiry(run) and len(history) == 2
+        if not (isinstance(event, _OPEN_TO_ALL) or is_late_receipt or is_persons or is_copy):
             detail = f"{self._actor} wrote {type(event).__name__} to {run}, which belongs to {owner or 'nobody'}"
             self.require(owner == self._actor, Rule.FENCED, detail)
         if isinstance(event, events.Claimed):
             self._owners[run] = process_of(event.owner)
         elif isinstance(event, events.Blocked) and owner == self._actor:  # a claimant blocks a run only for its crashes
-            self.require(False, Rule.REPLAYS, f"{run}: {event.reason}")
+            is_refused_reversal = self.goes_back and self.past.starts[run].undoes and "undo_" in event.reason
+            is_refused_reversal = is_refused_reversal and self.operations[self.past.name_of(run, 1)].refused
+            self.require(is_refused_reversal, Rule.REPLAYS, f"{run}: {event.reason}")
         elif isinstance(event, events.OwnerLost | events.Released | events.Finished | events.Continued):
             self._owners.pop(run, None)
-        elif isinstance(event, events.Intent):
+        elif isinstance(event, events.Intent) and not is_copy:
             self._intents[event.key, event.attempt] = self._world.time
             is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
@@ -200,9 +218,38 @@ class Model:
             self.require(False, Rule.HEAL_ASKED, f"{run} sent an effect again that nobody had asked for")
         elif isinstance(event, events.Intent) and event.attempt > 1 and self.doubts[run].rechecked_at is not None:
             self.counts["healing"] += 1
-        if self._usage and (excess := self._usage.excess(run, event, self.counts["clock jump"] > 0)):
+        if self._usage and not is_copy and (excess := self._usage.excess(run, event, self.counts["clock jump"] > 0)):
             self.require(False, Rule.LIMITED, excess)
+        if self.goes_back:
+            self._judge_going_back(run, event)
         history.append(event)
+
+    def _judge_going_back(self, run: str, event: Event) -> None:
+        self.past.follow(run, event)
+        for fault in self.undos.faults_in(run, event):
+            self.require(False, Rule.UNDONE, fault)
+        if isinstance(event, events.Intent) and not going_back.is_inquiry(run):
+            rivals = self.rewinds.rivals_passed(name := self.past.name_of(run, event.call))
+            self.require(not rivals, Rule.RIVAL_HELD, f"{name} is sent, with {rivals} unclaimed")
+        elif isinstance(event, events.Rewound):
+            dropped, unsure = self.rewinds.on_rewind(run, event.call)
+            for name in (dropped | unsure) & self._renewed:
+                result = self.handed.pop(name, None)
+                if name in dropped:
+                    self.answers.pop(name, None)
+                    self._dropped.update([(name, result)] if isinstance(result, str) else [])
+
+    def call_made(self, name: str, place: going_back.Place, is_renewed: bool = False) -> None:
+        """`is_renewed` says that a rewind drops its result."""
+        if self.goes_back and self.is_heard:
+            self.past.places.setdefault(name, place)
+            self._renewed.update([name] * is_renewed)
+            self.rewinds.on_call(name)
+
+    def _is_outdated(self, name: str) -> bool:
+        """Whether the caller is a replaced owner, which may be playing the history from before a rewind."""
+        place = self.past.places.get(name)
+        return place is not None and place.run in self.rewinds.rewound and self._owners.get(place.run) != self._actor
 
     def call_began(self, run: str) -> None:
         self._begun[run] += 1
@@ -237,7 +284,9 @@ class Model:
         operation.sends.append(send)
 
     def was_given(self, name: str, value: object) -> None:
-        if self.is_heard:
+        if self.is_heard and not self._is_outdated(name):
+            self.require((name, value) not in self._dropped, Rule.REWOUND, f"{name} gave its result from before")
+            self.require(not self.rewinds.is_barred(name), Rule.NOT_HANDED_OUT, f"{name} gave {value!r}")
             first = self.handed.setdefault(name, value)
             self.require(first == value, Rule.NOTHING_LOST, f"{name} gave {first!r}, and later {value!r}")
 
@@ -253,7 +302,15 @@ class Model:
 
     def was_given_approval(self, name: str, answer: bool) -> None:
         self.was_given(name, answer)
-        self.require(answer in self.answers[name], Rule.APPROVED, f"{name} got {answer}, which nobody answered")
+        is_answered = answer in self.answers[name] or not self.is_heard or self._is_outdated(name)
+        self.require(is_answered, Rule.APPROVED, f"{name} got {answer}, which nobody answered")
+
+    @contextlib.contextmanager
+    def asking_for(self, run: str) -> Iterator[None]:
+        """Around a call that no history records, and that ends with the run's result or else raises."""
+        was_undone = run in self.past.undone
+        yield
+        self.require(not (was_undone and self.is_heard), Rule.NOT_HANDED_OUT, f"{run} gave its result")
 
     def was_told(self, run: str, stored: type[Event]) -> None:
         if self.is_heard:

@@ -7,14 +7,16 @@ from typing import Any
 
 import surefoot
 from surefoot.core import events
-from surefoot.proof.simulator import healing, runaway
+from surefoot.proof.simulator import going_back, healing, runaway
 from surefoot.proof.simulator.agent import APPROVAL, FAILURES, SIGNAL, Agent, Caller, finish
-from surefoot.proof.simulator.model import Model
+from surefoot.proof.simulator.model import Model, Rule
 from surefoot.proof.simulator.plans import Instruction
 from surefoot.proof.simulator.world import Process, World
 
 _REFUSALS = (surefoot.Conflict, surefoot.StoreError)
-_UNFINISHED = set(surefoot.Status) - {surefoot.Status.SUCCEEDED, surefoot.Status.CANCELLED}
+_OVER = ("succeeded", "cancelled")
+_UNFINISHED = [each for each in surefoot.Status if each not in _OVER]
+_HOLDS = (*runaway.APPROVALS, going_back.APPROVAL)
 _NO_RESULT = (*FAILURES, *_REFUSALS, surefoot.OutcomeUnknown, surefoot.Blocked)
 
 
@@ -27,15 +29,17 @@ def call(agent: Agent, process: Process, id: str, job: Instruction) -> None:
 
 
 async def _call(agent: Agent, world: World, id: str, job: Instruction, caller: Caller) -> None:
-    function = agent.functions[job.kind, job.is_def]
+    function = agent.workflow_for(job) if job.parts else agent.functions[job.kind, job.is_def]
     with contextlib.suppress(*_NO_RESULT):
         if not job.parts:
-            agent.model.was_given_receipt(id, await caller.use(function, "once", id, id))
+            with agent.model.asking_for(id):
+                agent.model.was_given_receipt(id, await caller.use(function, "once", id, id))
         elif world.chance(0.4):
             await caller.use(function, "start", id, job.parts[0])
             agent.model.was_told(id, events.Started)
         else:
-            agent.model.was_given(id, await caller.use(function, "run", id, job.parts[0]))
+            with agent.model.asking_for(id):
+                agent.model.was_given(id, await caller.use(function, "run", id, job.parts[0]))
 
 
 async def work(agent: Agent, world: World, shift: float) -> None:
@@ -67,19 +71,63 @@ class Operator:
                     self._model.note("repeated signal", f"{name} to {run_id}")
                     await self._deliver(await agent.app.aio.get(run_id), name, value, id)
             with contextlib.suppress(surefoot.StoreError):
-                for run in await agent.app.aio.runs(status=None if self._model.has_budgets else _UNFINISHED):
+                runs = list(await agent.app.aio.runs(status=_UNFINISHED))
+                over = [id for id, status in self._model.statuses.items() if status in _OVER and self._is_asking(id)]
+                for run in runs + [await agent.app.aio.get(id) for id in over]:
                     with contextlib.suppress(*_REFUSALS):
                         await self._attend(run)
+            if self._model.goes_back and self.is_meddling and self._world.chance(0.3):
+                with contextlib.suppress(*_REFUSALS):
+                    await self._undo(agent)
+
+    def _is_asking(self, run: str) -> bool:
+        """Whether Surefoot may have a request open there, which it can even in a run that has ended."""
+        return any(isinstance(each, events.Held) for each in self._model.histories[run])
+
+    async def _undo(self, agent: Agent) -> None:
+        model = self._model
+        if ended := [id for id in model.past.starts if model.statuses.get(id) in (*_OVER, "failed")]:
+            run = await agent.app.aio.get(self._world.random.choice(ended))
+            await run.aio.undo(by="operator")
+            model.was_told(run.id, events.Undone)
+            with contextlib.suppress(*_NO_RESULT), model.asking_for(run.id):
+                await run.aio.result(timeout=0)
+
+    async def _rewind(self, run: surefoot.Handle[Any]) -> bool:
+        """Returns whether it was done. The call may be one that an earlier rewind or generation has left behind."""
+        calls = sorted({each.call for each in self._model.histories[run.id] if isinstance(each, events.CallEvent)})
+        with contextlib.suppress(surefoot.Conflict, surefoot.NotFound):
+            await run.aio.rewind(self._world.random.choice(calls or [1]), by="operator")
+            self._model.was_told(run.id, events.Rewound)
+            return True
+        return False
+
+    async def _pending(self, run: surefoot.Handle[Any]) -> list[surefoot.Pending]:
+        found = [each for each in await run.aio.pending() if each.run_id == run.id]
+        for each in found if self._model.goes_back and self._model.is_heard else ():
+            if each.kind == "wait" and each.name not in runaway.APPROVALS:
+                is_reused = self._model.rewinds.is_id_reused(run.id, each.id, each.details)
+                self._model.require(not is_reused, Rule.REWOUND, f"{run.id} asks as {each.id} again")
+        return found
 
     async def _attend(self, run: surefoot.Handle[Any]) -> None:
         world, model = self._world, self._model
         status = await run.aio.status()
-        for asked in await run.aio.pending() if model.has_budgets else ():  # even of a run that has ended
-            if asked.run_id == run.id and asked.name in runaway.APPROVALS:
-                await run.aio.signal(asked.id, not self.is_meddling or world.chance(0.9), by="operator")
-                return model.was_told(run.id, events.Answered)
-        if status in ("succeeded", "cancelled"):
+        may_rewind = model.goes_back and self.is_meddling and status in ("failed", "blocked", "waiting")
+        if may_rewind and world.chance(0.5) and await self._rewind(run):
             return
+        for asked in await self._pending(run) if self._is_asking(run.id) else ():
+            if asked.name in _HOLDS:
+                is_rival = asked.name == going_back.APPROVAL
+                answer = world.chance(0.6) if is_rival else not self.is_meddling or world.chance(0.9)
+                if is_rival and answer:
+                    model.rewinds.allowed.add(going_back.operation_of(asked.details["new"]["arguments"]))
+                await run.aio.signal(asked.id, answer, by="operator")
+                return model.was_told(run.id, events.Answered)
+        if status in _OVER:
+            return
+        if status == "blocked" and model.goes_back and model.past.starts[run.id].undoes and world.chance(0.2):
+            return await run.aio.resolve("fail", by="operator")  # gives up a reversal that was refused
         if status == "blocked" or (status == "failed" and self.is_meddling and world.chance(0.5)):
             await run.aio.retry(by="operator")
             model.was_told(run.id, events.Retried)
@@ -89,16 +137,16 @@ class Operator:
         elif self.is_meddling and world.chance(0.03):
             await run.aio.cancel(by="operator")
             model.was_told(run.id, events.CancelRequested)
-        for pending in await run.aio.pending():
-            if pending.run_id == run.id and pending.name == APPROVAL:
+        for pending in await self._pending(run):
+            if pending.name == APPROVAL:
                 model.answers[pending.details].add(answer := world.chance(0.7))
                 await self._deliver(run, pending.id if world.chance(0.9) else APPROVAL, answer)
-            elif pending.run_id == run.id and pending.kind == "wait" and pending.name not in runaway.APPROVALS:
+            elif pending.kind == "wait" and pending.name not in _HOLDS:
                 number = next(self._numbers)
                 await self._deliver(run, world.random.choice((pending.id, SIGNAL)), number, str(number))
                 if self._signals_early and self.is_meddling:  # for a later wait, perhaps in a later generation
                     await self._deliver(run, SIGNAL, early := next(self._numbers), str(early))
-            elif pending.run_id == run.id and pending.kind == "effect" and self._settles(pending):
+            elif pending.kind == "effect" and self._settles(pending):
                 await self._resolve(run, pending)
                 model.was_told(run.id, events.Settled)
 
@@ -117,7 +165,7 @@ class Operator:
     async def _resolve(self, run: surefoot.Handle[Any], pending: surefoot.Pending) -> None:
         """Ask the provider, and say what it said."""
         assert pending.attempt is not None
-        operation = self._model.operations[pending.details["name"]]
+        operation = self._model.operations[going_back.operation_of(pending.details)]
         which: dict[str, Any] = {"call": pending.call, "attempt": pending.attempt, "by": "operator"}
         if self._world.chance(0.1):
             await run.aio.resolve("fail", **which)

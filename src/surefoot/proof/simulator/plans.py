@@ -21,12 +21,14 @@ class Instruction(msgspec.Struct, omit_defaults=True):
     seconds: float = 0.0
     is_fatal: bool = False  # its failure fails the run
     is_def: bool = False  # the function that it calls is a `def`
+    goes_back: bool = False  # a workflow has `undo=True`, and a step calls `.once`
 
 
 class Planner:
     """Code that blocks, in a `def` workflow or a thread, calls only `def` functions. Async code calls both kinds."""
 
-    def __init__(self, chance: random.Random) -> None:
+    def __init__(self, chance: random.Random, goes_back: bool) -> None:
+        self._goes_back = goes_back
         self._chance = chance
         # Each seed favours some kinds of instruction, since an even mix seldom puts the same few together.
         self._weights: dict[str, int] = defaultdict(lambda: chance.choice((1, 1, 3, 12)))
@@ -42,7 +44,8 @@ class Planner:
         plan = past + self._plan(0, is_def)
         while self._chance.random() < 0.25:
             plan.insert(self._chance.randint(0, len(plan)), Instruction("continue"))
-        return Instruction("hurried" if self._chance.random() < 0.2 else "follow", [plan], is_def=is_def)
+        kind = "hurried" if self._chance.random() < 0.2 else "follow"
+        return Instruction(kind, [plan], is_def=is_def, goes_back=self._may_go_back())
 
     def _plan(self, depth: int, blocks: bool) -> list[Instruction]:
         return [self._instruction(depth, blocks) for _ in range(self._chance.randint(1, 2 if depth else 6))]
@@ -64,10 +67,13 @@ class Planner:
         chance = self._chance
         seconds = round(chance.uniform(0, chance.choice((0.1, 1.5))), 3)
         [kind] = chance.choices(kinds, [self._weights[each] for each in kinds])
-        made = Instruction(kind, [], seconds, chance.random() < 0.3, blocks or self._is_def())
+        made = Instruction(kind, [], seconds, chance.random() < 0.3, blocks or self._is_def(), self._may_go_back())
         if made.kind == "thread":  # only plain calls of effects are recorded there
             made.parts = [[self._one_of(EFFECTS, True) for _ in range(chance.randint(0, 2))]]
         return made
+
+    def _may_go_back(self) -> bool:
+        return self._goes_back and self._chance.random() < 0.35
 
     def _is_def(self) -> bool:
         return self._chance.random() < self._share_of_defs

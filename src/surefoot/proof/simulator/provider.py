@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import surefoot
+from surefoot.proof.simulator.going_back import REVERSAL, is_inquiry
 from surefoot.proof.simulator.model import FINAL, PAUSE, SLOW_DOWN, Model, Rule
 from surefoot.proof.simulator.world import World
 
@@ -44,6 +45,7 @@ class Provider:
         model, current = self._model, surefoot.current()
         if not model.is_heard:
             return ""
+        model.require(not is_inquiry(current.run_id), Rule.UNDONE, f"{name} was sent in order to settle it")
         model.effect_began(name, current.attempt, current.key, window)
         if current.attempt == 1:
             model.call_began(current.run_id)
@@ -71,6 +73,13 @@ class Provider:
             model.note("decline", name)
             raise Declined(f"The card was declined. {FINAL}")
         return receipt
+
+    async def reverse(self, receipt: str, name: str, window: float | None) -> str:
+        if self._model.is_heard:
+            self._model.counts["reversal"] += 1
+            is_applied = receipt in self._model.operations[name].receipts
+            self._model.require(is_applied, Rule.UNDONE, f"{name} is reversed with {receipt!r}, which it never gave")
+        return await self.send(REVERSAL + name, window)
 
     async def find(self, name: str) -> str | None:
         await self._travel()

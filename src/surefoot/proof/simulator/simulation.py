@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot.engine.system import log
-from surefoot.proof.simulator import alerts, audit, healing, limits, people, runaway
+from surefoot.proof.simulator import alerts, audit, going_back, healing, limits, people, runaway
 from surefoot.proof.simulator.agent import Agent
 from surefoot.proof.simulator.connection import Connection
 from surefoot.proof.simulator.faults import Faults
@@ -48,10 +48,10 @@ def simulate(seed: int) -> Outcome:
 class _Simulation:
     def __init__(self, seed: int, path: str) -> None:
         self._seed = seed
-        self._planner = Planner(random.Random(f"plans {seed}"))
+        self._planner = Planner(random.Random(f"plans {seed}"), going_back.is_on(seed))
         world = self._world = World(seed)
         self._store = SqliteStore(path, clock=world.wall)
-        self._model = Model(world, runaway.is_on(seed))
+        self._model = Model(world, runaway.is_on(seed), going_back.is_on(seed))
         self._model.has_outage = healing.has_outage(seed)
         self._faults = Faults(world, self._model, self._replace)
         self._provider = Provider(world, self._model, self._faults.provider_is_unreliable)
