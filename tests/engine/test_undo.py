@@ -233,6 +233,31 @@ def test_a_lookups_not_applied_ends_a_cancelled_run_with_nothing_to_undo(clock, 
     assert (handle.status(), travel.log) == ("cancelled", REVERSED)
 
 
+def test_a_cancelled_run_is_undone_when_the_child_that_it_was_stuck_on_is_settled(app):
+    travel = Travel(app)
+    travel.trouble["book car"] = TimeoutError()
+    tool = app.step(name="tool")(lambda: travel.book.once("car", "car"))
+    flow = app.workflow(name="trip", undo=True)(lambda: [travel.book("flight"), travel.book("hotel"), tool()])
+    with pytest.raises(OutcomeUnknown):
+        flow.run("id")
+    app.get("id").cancel()
+    app.get("car").resolve("applied", result={"id": "CAR"})
+    with app.worker():
+        app.get("surefoot.undo/id").result(30)
+    assert travel.log == [*BOOKED, "cancel CAR", "cancel HOTEL", "cancel FLIGHT"]
+
+
+def test_a_workflow_that_ships_with_surefoot_can_be_undone_by_a_worker(sqlite_app):
+    travel = Travel(sqlite_app)
+
+    def shipped():
+        return travel.book("flight")
+
+    shipped.__module__ = "surefoot.proof.demo"
+    sqlite_app.workflow(name="trip")(shipped).run("id")
+    assert "trip.undo" in sqlite_app._registry
+
+
 def test_an_undo_queues_at_the_runs_limit_and_is_exempt_from_budgets_and_unknown_effects(app):
     bank, one = app.limit("bank", max_unknown=1), app.limit("one", concurrency=1)
     travel = Travel(app, limit=bank)

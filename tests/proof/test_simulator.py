@@ -8,15 +8,16 @@ import sqlalchemy
 from msgspec import structs
 
 import surefoot
-from surefoot.core import admission, alerts, budgets, commands, events, generations, moves, repeats
+from surefoot.core import admission, alerts, budgets, commands, events, generations, moves, repeats, rewind
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.messages import Append
 from surefoot.core.open_calls import OpenCalls
 from surefoot.core.run import wait_id
 from surefoot.engine import holds
+from surefoot.engine.undoing import Survey
 from surefoot.integrations.sqlalchemy import transaction
-from surefoot.proof.simulator import Rule, agent, healing, plans, simulate
+from surefoot.proof.simulator import Rule, agent, going_back, healing, plans, simulate
 from surefoot.proof.simulator import alerts as simulator_alerts
 from surefoot.proof.simulator.provider import Provider
 from surefoot.store import committer
@@ -34,6 +35,7 @@ def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
     work = {"effect", "step", "lookup", "run.settled", "run.retried", "run.detached", "run.called", "run.woke"}
     work |= {"run.continued", "timed out", "tick", "row", "unknown alert", "waiting alert"}
     work |= {"run.queued", "run.invited", "run.admitted", "run.rechecked"}
+    work |= {"rewind", "rival held", "run.undone", "run.reached", "reversal"}
     rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
     assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
 
@@ -119,6 +121,25 @@ def a_transaction_taken_for_any_effect(monkeypatch):
     monkeypatch.setattr(moves, "_settle", lambda run, call, policy, now: moves.Move.PARK)
 
 
+def receipts_dropped_by_a_rewind(monkeypatch):
+    acts = rewind.acts
+    monkeypatch.setattr(rewind, "acts", lambda call: call.intent is None and acts(call))
+
+
+def rivals_never_held(monkeypatch):
+    monkeypatch.setattr(rewind, "rivals", lambda run, effect: [])
+
+
+def undone_earliest_first(monkeypatch):
+    items = Survey.items
+    monkeypatch.setattr(Survey, "items", lambda self: items(self)[::-1])
+
+
+def undone_results_handed_out(monkeypatch):
+    monkeypatch.setattr(commands, "refuse_if_undone", lambda run, verb="": None)
+
+
+GOING_BACK = [seed for seed in range(300) if going_back.is_on(seed)]
 ALERTING = [seed for seed in range(300) if simulator_alerts.is_on(seed)]
 OUTAGES = [seed for seed in range(600) if healing.has_outage(seed)]
 
@@ -134,10 +155,14 @@ OUTAGES = [seed for seed in range(600) if healing.has_outage(seed)]
         (everything_heals, Rule.HEAL_ASKED, OUTAGES, ("keyed",)),
         (the_key_committed_after_the_row, Rule.TRANSACTED, range(100), ("transacted",)),
         (a_transaction_taken_for_any_effect, Rule.TRANSACTED, range(100), ("transacted",)),
+        (receipts_dropped_by_a_rewind, Rule.NO_REPEAT, GOING_BACK, ("plain",)),
+        (rivals_never_held, Rule.RIVAL_HELD, GOING_BACK, ("plain",)),
+        (undone_earliest_first, Rule.UNDONE, GOING_BACK, ("plain",)),
+        (undone_results_handed_out, Rule.NOT_HANDED_OUT, GOING_BACK, ("plain",)),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
-def test_a_planted_fault_in_alerts_healing_or_transactions_is_caught(monkeypatch, plant, rule, seeds, kinds):
+def test_a_planted_fault_in_one_feature_is_caught(monkeypatch, plant, rule, seeds, kinds):
     only(monkeypatch, *kinds)
     with monkeypatch.context() as planted:
         plant(planted)

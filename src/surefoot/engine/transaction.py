@@ -207,14 +207,14 @@ class Transaction:
 
     def save(self) -> None:
         """Store what was recorded, and tell the runs that wait on those that changed, and so on up."""
-        for draft in [each for each in self.drafts.values() if each.is_dirty and each.run.start.undo]:
-            if draft.run.undo is None and status_of(draft.run) in (Status.FAILED, Status.CANCELLED):
-                self.undo(draft, "its workflow")
+        for draft in [each for each in self.drafts.values() if each.is_dirty]:
+            self._undo_if_asked(draft)
         limited = [draft for draft in self.drafts.values() if draft.is_dirty and draft.is_limited]
         if limited or self._limiter:
             self.limiter.settle(limited)
         while dirty := [draft for draft in self.drafts.values() if draft.is_dirty]:
             for draft in dirty:
+                self._undo_if_asked(draft)  # a nudge ends a cancelled run that was only stuck on its child
                 told = _news_for(draft.run)
                 if told:
                     draft.record(events.Told(watchers=[watcher.by for watcher in told]))
@@ -224,6 +224,11 @@ class Transaction:
                 self.revisions[key] = draft.history.link.revision
                 for watcher in told:
                     self._nudge(watcher, draft.run.ref)
+
+    def _undo_if_asked(self, draft: Draft) -> None:
+        run = draft.run
+        if run.start.undo and run.undo is None and status_of(run) in (Status.FAILED, Status.CANCELLED):
+            self.undo(draft, "its workflow")
 
     def _nudge(self, watcher: events.Watched, child: RunRef) -> None:
         key, nudge = run_key(watcher.by), events.Nudged(child=child)

@@ -21,7 +21,7 @@ def main(
 ) -> None:
     """Simulate one seed after another. Exit 1 if any breaks a rule."""
     first = seed if seed is not None else start if start is not None else random.randrange(10**9)
-    until, failures, counts = time.monotonic() + seconds, 0, Counter[str]()
+    until, failed, counts = time.monotonic() + seconds, list[int](), Counter[str]()
     for current in itertools.islice(itertools.count(first), 1 if seed is not None else seeds):
         try:
             outcome = simulate(current)
@@ -32,13 +32,13 @@ def main(
         if trace:
             print("\n".join(outcome.trace))
         if outcome.violations:
-            failures += 1
+            failed.append(current)
             print(outcome, flush=True)
-        if (failures and not keep_going) or time.monotonic() > until:
+        if (failed and not keep_going) or time.monotonic() > until:
             break
     print(", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()) if "." not in kind))
-    print(f"Seeds {first} to {current}: {failures} failed.")
-    raise typer.Exit(1 if failures else 0)
+    print(f"Seeds {first} to {current}: {len(failed)} failed.", *failed)
+    raise typer.Exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

@@ -199,7 +199,9 @@ class Agent:
         return self.functions[EFFECTS[zlib.crc32(name.encode()) % len(EFFECTS)], is_def]
 
     def workflow_for(self, call: Instruction) -> Any:
-        return self.functions["undoing" if call.goes_back else "hurried" if call.kind == "hurried" else "follow", call.is_def]
+        return self.functions[
+            "undoing" if call.goes_back else "hurried" if call.kind == "hurried" else "follow", call.is_def
+        ]
 
     @contextlib.contextmanager
     def expecting_conflict(self, run: str) -> Iterator[None]:
@@ -241,7 +243,7 @@ class _Interpreter:
         functions, is_def = agent.functions, instruction.is_def
         model.counts[f"plan.{kind}"] += 1
         result: Any = None
-        model.call_made(name, self._locate(place), is_renewed=kind in ("step", "approval"))
+        model.call_made(name, self._locate(place), is_renewed=kind in ("step", "judge", "approval"))
         match kind:
             case "step" if instruction.goes_back:
                 model.was_given(name, result := await use(functions["nesting", is_def], "__call__", name))
@@ -249,6 +251,10 @@ class _Interpreter:
                 model.was_given(name, result := await use(functions["by_name", is_def], "__call__", name, agent.prompt))
             case "step":
                 model.was_given(name, result := await use(functions[kind, is_def], "__call__", name))
+            case "judge":  # a bad reply, which no retry gets past
+                model.was_given(name, result := await use(functions["step", is_def], "__call__", name))
+                if zlib.crc32(result.encode()) % 4:
+                    raise ValueError("The reply makes no sense.")
             case "plain" | "keyed" | "looked_up" | "transacted":
                 model.was_given_receipt(name, result := await use(functions[kind, is_def], "__call__", name))
             case "once":

@@ -58,6 +58,8 @@ class Alerts:
             update = codec.decode(event.arguments)["update"]
             call = None if update["kind"] in ("blocked", "failed") else update.get("call")
             self.heard[update["kind"], update["run_id"], call] += 1
+        elif isinstance(event, events.Started) and event.parent and event.parent.id in self._handlers:
+            self._handlers.add(run)  # the undo of a handler's run is the handler's own
         elif isinstance(event, events.Intent):
             self._effects[run].add(event.call)
         elif isinstance(event, events.CancelRequested):

@@ -1,7 +1,7 @@
 """A simulated process's way to the real store. It fails on demand, and shows the model every commit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar, cast
 
 from surefoot.core.chain import Key
@@ -26,7 +26,7 @@ class Connection:
 
     def read(self, work: Callable[[Reader], T]) -> T:
         self._pass("refused read")
-        return self._store.read(work)
+        return self._store.read(lambda reader: work(cast(Reader, _Narrowed(reader, self._model.workflows))))
 
     def write(self, work: Callable[[Writer], T]) -> T:
         stored: list[Append] = []
@@ -60,6 +60,20 @@ class Connection:
     def _pass(self, fault: str) -> None:
         if not self._process.is_alive or self._fails(self._process, fault):
             raise StoreError(f"Simulated: {fault}.", transient=True)
+
+
+class _Narrowed:
+    """A worker's poll costs a query for each workflow that it knows. Most have no run that could be due."""
+
+    def __init__(self, session: Reader, workflows: Collection[str]) -> None:
+        self._session = session
+        self._workflows = workflows
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session, name)
+
+    def due(self, workflows: Sequence[str], *others: Any) -> list[Key]:
+        return self._session.due([each for each in workflows if each in self._workflows], *others)
 
 
 class _Watched:

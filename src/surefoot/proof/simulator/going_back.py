@@ -209,7 +209,9 @@ class Undos:
             if start.undoes and not start.once and statuses[run] == "failed":
                 yield f"{run} has failed"
         for run, report in self._reports.items():
-            undone, left = ({json.loads(each["arguments"])["name"] for each in report[part]} for part in ("undone", "left"))
+            undone, left = (
+                {json.loads(each["arguments"])["name"] for each in report[part]} for part in ("undone", "left")
+            )
             for name in sorted(undone):
                 if REVERSAL + name not in applied:
                     yield f"the undo of {run} says that {name} was reversed, and it was not"

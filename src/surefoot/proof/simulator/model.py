@@ -127,6 +127,7 @@ class Model:
         self.past = going_back.Past()
         self.rewinds, self.undos = going_back.Rewinds(self.past), going_back.Undos(self.past)
         self.statuses: dict[str, str] = {}  # as last listed
+        self.workflows: set[str] = set()  # that have a run
         self._renewed: set[str] = set()  # the steps and approvals, whose results a rewind drops
         self._dropped: set[tuple[str, object]] = set()  # results of steps
         self.has_budgets = has_budgets
@@ -184,6 +185,7 @@ class Model:
                 stored.append((append.key.name, event, envelope.time))
         for run, summary in listed:
             self.statuses[run] = summary.status
+            self.workflows.add(summary.workflow)
             is_parked = any(name == run and isinstance(event, events.Parked) for name, event, _ in stored)
             if is_parked and summary.status == "unknown" and healing.is_transaction(summary.reason.partition(" ")[0]):
                 self.require(False, Rule.TRANSACTED, f"{run} was parked: {summary.reason}")
@@ -193,8 +195,8 @@ class Model:
     def _stored(self, run: str, event: Event) -> None:
         history, owner = self.histories[run], self._owners.get(run)
         is_late_receipt = isinstance(event, events.Flagged) and event.reason.endswith("after its generation had ended")
-        is_persons = isinstance(event, events.Settled) and event.by
-        is_persons = is_persons or (isinstance(event, events.Failed) and "refused it after" in event.failure.message)
+        is_refusal = isinstance(event, events.Failed) and "refused it after a rewind" in event.failure.message
+        is_persons = is_refusal or (isinstance(event, events.Settled) and event.by)
         is_copy = going_back.is_inquiry(run) and len(history) == 2
         if not (isinstance(event, _OPEN_TO_ALL) or is_late_receipt or is_persons or is_copy):
             detail = f"{self._actor} wrote {type(event).__name__} to {run}, which belongs to {owner or 'nobody'}"
@@ -202,9 +204,9 @@ class Model:
         if isinstance(event, events.Claimed):
             self._owners[run] = process_of(event.owner)
         elif isinstance(event, events.Blocked) and owner == self._actor:  # a claimant blocks a run only for its crashes
-            is_refused_reversal = self.goes_back and self.past.starts[run].undoes and "undo_" in event.reason
-            is_refused_reversal = is_refused_reversal and self.operations[self.past.name_of(run, 1)].refused
-            self.require(is_refused_reversal, Rule.REPLAYS, f"{run}: {event.reason}")
+            name = self.past.name_of(run, 1)  # a reversal that is refused blocks its run, by design
+            is_refused = name.startswith(going_back.REVERSAL) and self.operations[name].refused
+            self.require(is_refused, Rule.REPLAYS, f"{run}: {event.reason}")
         elif isinstance(event, events.OwnerLost | events.Released | events.Finished | events.Continued):
             self._owners.pop(run, None)
         elif isinstance(event, events.Intent) and not is_copy:
@@ -231,7 +233,10 @@ class Model:
         if isinstance(event, events.Intent) and not going_back.is_inquiry(run):
             rivals = self.rewinds.rivals_passed(name := self.past.name_of(run, event.call))
             self.require(not rivals, Rule.RIVAL_HELD, f"{name} is sent, with {rivals} unclaimed")
+        elif isinstance(event, events.Held) and event.name == going_back.APPROVAL:
+            self.counts["rival held"] += 1
         elif isinstance(event, events.Rewound):
+            self.counts["rewind"] += 1
             dropped, unsure = self.rewinds.on_rewind(run, event.call)
             for name in (dropped | unsure) & self._renewed:
                 result = self.handed.pop(name, None)

@@ -64,7 +64,8 @@ class Operator:
 
     async def make_rounds(self, agent: Agent) -> None:
         while True:
-            await asyncio.sleep(self._world.random.uniform(0.1, 1))
+            is_eager = self._model.goes_back and self.is_meddling  # a rewind needs a second look within the storm
+            await asyncio.sleep(self._world.random.uniform(0.1, 0.4 if is_eager else 1))
             with contextlib.suppress(*_REFUSALS):
                 if self._repeats and self._world.chance(0.7):
                     run_id, name, value, id = self._repeats.pop(0)
@@ -76,7 +77,7 @@ class Operator:
                 for run in runs + [await agent.app.aio.get(id) for id in over]:
                     with contextlib.suppress(*_REFUSALS):
                         await self._attend(run)
-            if self._model.goes_back and self.is_meddling and self._world.chance(0.3):
+            if is_eager and self.is_meddling and self._world.chance(0.15):
                 with contextlib.suppress(*_REFUSALS):
                     await self._undo(agent)
 
@@ -95,7 +96,10 @@ class Operator:
 
     async def _rewind(self, run: surefoot.Handle[Any]) -> bool:
         """Returns whether it was done. The call may be one that an earlier rewind or generation has left behind."""
-        calls = sorted({each.call for each in self._model.histories[run.id] if isinstance(each, events.CallEvent)})
+        history = self._model.histories[run.id]
+        calls = sorted({each.call for each in history if isinstance(each, events.CallEvent)})
+        first = max((each.first_call for each in history if isinstance(each, events.Continued)), default=1)
+        calls = [each for each in calls if each >= first - 1][: self._world.random.choice((1, 99))]
         with contextlib.suppress(surefoot.Conflict, surefoot.NotFound):
             await run.aio.rewind(self._world.random.choice(calls or [1]), by="operator")
             self._model.was_told(run.id, events.Rewound)
@@ -114,7 +118,7 @@ class Operator:
         world, model = self._world, self._model
         status = await run.aio.status()
         may_rewind = model.goes_back and self.is_meddling and status in ("failed", "blocked", "waiting")
-        if may_rewind and world.chance(0.5) and await self._rewind(run):
+        if may_rewind and world.chance(0.5 if status == "waiting" else 0.8) and await self._rewind(run):
             return
         for asked in await self._pending(run) if self._is_asking(run.id) else ():
             if asked.name in _HOLDS:

@@ -42,6 +42,8 @@ class Planner:
             return Instruction(self._chance.choice(EFFECTS), is_def=is_def)
         past = [Instruction("age")] if is_def and self._chance.random() < 0.15 else []
         plan = past + self._plan(0, is_def)
+        if self._goes_back and self._chance.random() < 0.5:  # a rewind to the step changes every later call
+            plan = [Instruction("step", is_def=is_def), *plan, Instruction("judge", is_fatal=True, is_def=is_def)]
         while self._chance.random() < 0.25:
             plan.insert(self._chance.randint(0, len(plan)), Instruction("continue"))
         kind = "hurried" if self._chance.random() < 0.2 else "follow"
