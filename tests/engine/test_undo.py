@@ -8,7 +8,9 @@ import pytest
 
 import surefoot
 from surefoot import Blocked, Cancelled, Conflict, Invalid, NotApplied, OutcomeUnknown, StepFailed
-from tests.support.programs import eventually, is_suspended
+from surefoot.api import previews
+from surefoot.api.client import Client
+from tests.support.programs import PATIENCE, eventually, is_suspended
 
 
 class Travel:
@@ -178,6 +180,50 @@ def test_a_refused_undo_stops_the_rest_and_names_what_is_still_applied(app, reme
         eventually(lambda: undoing.status() == "succeeded")
     assert travel.log == (REVERSED if remedy == "retry" else [*BOOKED, "cancel FLIGHT"])
     assert len(undoing.result()["left"]) == (remedy == "fail")
+
+
+@pytest.mark.parametrize("by", ["lookup", "recheck"])
+@pytest.mark.parametrize("is_child", [False, True])
+def test_the_next_caller_settles_an_unknown_undo_without_a_worker(sqlite_app, by, is_child):
+    app, is_down = sqlite_app, [True]
+    book = app.effect(name="book")(lambda: "booked")
+
+    @book.undo(dedupe_window=3600 if by == "recheck" else None, backoff=0)
+    def cancel(booking) -> bool:
+        if is_down:
+            raise TimeoutError
+        return True
+
+    if by == "lookup":
+        cancel.lookup(lambda booking: None if is_down else True)
+    inner = app.workflow(name="inner", undo=True)(lambda: (book(), 1 / 0))
+    outer = app.workflow(name="outer")(lambda: inner.run("trip"))
+    flow, id = (outer, "id") if is_child else (inner, "trip")
+    with pytest.raises(OutcomeUnknown):
+        flow.run(id)
+    is_down.clear()
+    if by == "recheck":
+        app.get("surefoot.undo/trip").recheck()
+    with pytest.raises(ZeroDivisionError if is_child else Conflict):
+        flow.run(id)
+    assert app.get("surefoot.undo/trip").status() == "succeeded"
+
+
+def test_the_command_says_what_was_reversed_already_and_who_keeps_a_result(sqlite_app):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    with pytest.raises(ZeroDivisionError):
+        app.workflow(name="flow")(lambda: (travel.book.once("child", "hotel"), 1 / 0)).run("id")
+
+    def preview(id):
+        client = Client(app._place())
+        sections = client.read(lambda reader: previews.of_undo(reader, client.look(reader, id).verified()))
+        return {each.title: each.lines for each in sections}
+
+    assert preview("child")["Not told, and may go on as if nothing was reversed"] == ["run 'id', which is failed"]
+    with app.worker():
+        app.get("child").undo().result(PATIENCE)
+    assert preview("id") == {"Reversed already": ["""book({"what":"hotel"}) in run 'child'"""]}
+    assert preview("child") == {"Nothing new is sent": ["Its undo was asked for before: run 'surefoot.undo/child'."]}
 
 
 def test_an_unknown_undo_parks_and_is_not_sent_again(app):

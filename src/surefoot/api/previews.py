@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from surefoot.core import commands, rewind, undo, words
 from surefoot.core.run import Call, Run, is_approval
-from surefoot.core.status import named
+from surefoot.core.status import Status, named
 from surefoot.engine import rewinding
 from surefoot.engine.undoing import Survey
 from surefoot.store.contract import Reader
@@ -44,9 +44,14 @@ def _wait(call: Call) -> str:
 def of_undo(reader: Reader, run: Run) -> list[Section]:
     """It goes by the code that sent each effect. An undo that was declared since counts as well, when it runs."""
     commands.check_undo(run)
+    if run.undo == undo.run_ref(run.ref):
+        return [Section("Nothing new is sent", [f"Its undo was asked for before: run {run.undo.id!r}."])]
     survey = Survey(reader, run.ref, lambda call: bool(call.intent and call.intent.has_undo))
     items, id = survey.items(), run.ref.id
     doubts = {each.call.intent.key for each in survey.in_doubt() if each.call.intent}
+    to_reverse = [each for each in items if not each.why_left]
+    done = {each.key for each in to_reverse if rewinding.is_reversed(reader, each.run, each.key)}
+    to_reverse = [each for each in to_reverse if each.key not in done]
 
     def left() -> Iterator[str]:
         for item in items:
@@ -58,7 +63,16 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
         Section(
             "Settled first, and reversed if applied", [undo.in_words(e, id) for e in items if e.key in doubts], True
         ),
-        Section("Reversed once, in this order", [undo.in_words(e, id) for e in items if not e.why_left], True),
+        Section("Reversed once, in this order", [undo.in_words(each, id) for each in to_reverse], True),
+        Section("Reversed already", [undo.in_words(each, id) for each in items if each.key in done]),
         Section("Left applied", list(left())),
+        Section("Not told, and may go on as if nothing was reversed", list(_users(reader, run)) if to_reverse else []),
     ]
     return [each for each in sections if each.lines] or [Section("Nothing to reverse", ["It has applied no effect."])]
+
+
+def _users(reader: Reader, run: Run) -> Iterator[str]:
+    """The other runs that may have its result in their history, and can still run."""
+    for ref in filter(None, [undo.creator(run), *run.users]):
+        if (status := rewinding.listed_status(reader, ref)) not in (None, Status.SUCCEEDED, Status.CANCELLED):
+            yield f"run {ref.id!r}, which is {status}"

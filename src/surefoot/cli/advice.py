@@ -11,6 +11,7 @@ from surefoot.api.describe import RunView
 from surefoot.cli import words
 from surefoot.cli.common import plain
 from surefoot.cli.target import Target
+from surefoot.core import codec
 from surefoot.core.run import Run
 from surefoot.core.timeline import Timeline
 from surefoot.store.contract import Reader
@@ -68,7 +69,7 @@ def _command(target: Target, need: Need, option: Option) -> str:
 
 def _stored(value: Raw, whole: bool) -> str:
     if whole or len(value) <= _ARGUMENTS_SHOWN:
-        return words.value(value, None)
+        return words.value(codec.without_notes(value), None)
     return f"{words.value(value, _ARGUMENTS_SHOWN)} ({len(value):,} bytes; `show --all` prints them all)"
 
 

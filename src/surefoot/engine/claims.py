@@ -134,7 +134,8 @@ class _Claims:
             has_arguments,
             request.is_resident,
             is_calling_again=self._is_first_look and request.has_caller and not request.is_replayed,
-            has_lookup=self._is_first_look and has_arguments and may_have_lookup,
+            # A caller that sees an undo through is resident, and has no arguments for it.
+            has_lookup=self._is_first_look and (has_arguments or request.is_resident) and may_have_lookup,
             is_woken=self._is_first_look and request.is_woken,
         )
 

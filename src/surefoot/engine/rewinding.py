@@ -51,15 +51,15 @@ def _has_receipt(call: Call) -> bool:
 def _receipts(reader: Reader, act: Act, via: RunRef) -> Iterator[Receipt]:
     run, call, arguments = act
     commands.refuse_if_in_doubt(run, call)
-    if _has_receipt(call) and not (call.intent and run.undo and _is_reversed(reader, run, call.intent.key)):
+    if _has_receipt(call) and not (call.intent and run.undo and is_reversed(reader, run.ref, call.intent.key)):
         yield rewind.receipt(run, call, via, arguments)
 
 
-def _is_reversed(reader: Reader, run: Run, key: str) -> bool:
-    return _status(reader, undo.reversal_ref(run.ref, key)) == Status.SUCCEEDED
+def is_reversed(reader: Reader, holder: RunRef, key: str) -> bool:
+    return listed_status(reader, undo.reversal_ref(holder, key)) == Status.SUCCEEDED
 
 
-def _status(reader: Reader, ref: RunRef) -> str | None:
+def listed_status(reader: Reader, ref: RunRef) -> str | None:
     head = reader.heads([run_key(ref)]).get(run_key(ref))
     return head.summary.status if head and head.summary and not head.deleted else None
 
@@ -69,7 +69,7 @@ def _check_ended(reader: Reader, run: Run, member: Member) -> None:
     if member.run is None:
         status: str | None = "unfinished" if any(each.child == ref for each in run.children.values()) else None
     elif member.run.undo is not None and status_of(member.run) in ENDED:
-        ref, status = member.run.undo, _status(reader, member.run.undo)
+        ref, status = member.run.undo, listed_status(reader, member.run.undo)
     else:
         status = status_of(member.run)
     if status is not None and status not in ENDED:
