@@ -159,3 +159,18 @@ def test_limits_are_refused_by_name():
     ]:
         with pytest.raises(Invalid, match=message):
             codec.encode(value, "it")
+
+
+@pytest.mark.parametrize(
+    ("part", "is_json"),
+    [
+        *((each, True) for each in ("é", "$5", 2**63 - 1, 0.5, None, True, [[]], {"a-b": 1, "é": {}})),
+        *((each, False) for each in ("\ud800", 2**63, float("nan"), b"", (1,), {1: 2}, {"$map": 1}, {"\ud800": 1})),
+    ],
+    ids=ascii,
+)
+def test_the_short_way_takes_only_what_the_walk_would_store_alike(part, is_json):
+    value = {"b": [part], "a": part}
+    walked = codec.encode(collections.OrderedDict(value), "it")
+    assert codec.encode_if_json(value, 1000) == (walked if is_json else None)
+    assert codec.encode_if_json(value, len(walked) - 1) is None
