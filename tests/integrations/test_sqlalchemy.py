@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from surefoot import Invalid, NotApplied, OutcomeUnknown
 from surefoot.integrations.sqlalchemy import receipts_table, transaction
+from tests.support.programs import eventually
 
 INSERT = sa.text("INSERT INTO orders VALUES (:name)")
 
@@ -193,6 +194,23 @@ def test_a_deferred_constraint_that_fails_the_commit_leaves_nothing(app, engine)
     with pytest.raises(NotApplied, match="IntegrityError"):
         book.once("id")
     assert orders(engine) == []
+
+
+def test_a_cancelled_run_learns_from_the_table_of_a_commit_that_returned_none(app, engine):
+    @transaction(app, engine, backoff=0)
+    def book(session) -> Booked | None:
+        session.execute(INSERT, {"name": "a"})
+        sa.event.listen(engine, "checkin", cancel_and_lose_the_reply, once=True)
+
+    def cancel_and_lose_the_reply(*_):
+        app.get("id").cancel()
+        raise TimeoutError
+
+    with app.worker():
+        run = app.workflow(name="flow")(lambda: book()).start("id")
+        eventually(lambda: run.status() == "cancelled")
+    [call] = run.describe()["calls"]
+    assert ([each["outcome"] for each in call["settlements"]], orders(engine)) == (["applied"], ["a"])
 
 
 def test_a_transaction_can_be_the_undo_of_another(app, engine):

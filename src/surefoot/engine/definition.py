@@ -126,6 +126,7 @@ class Definition:
         )
         self.listed: ExceptionTypes = (*_exception_types(raises, "raises"), *self.not_applied)
         self.lookup: Callable[..., Any] | None = None
+        self.found_none = object()  # a lookup's answer for a receipt of None, which itself would be no answer
         self.lookup_origin: reloads.Origin | None = None
         if make_id is not None and not callable(make_id):
             raise Invalid(f"id= must be a function of the arguments of {self.name}, but it is {make_id!r}.")

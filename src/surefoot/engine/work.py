@@ -136,7 +136,8 @@ class Work(Invocation):
         try:
             value = await self._look_up(scope, bytes(run.run.arguments_of(call)), run, threads)
             if value is not None:
-                result = None if self.definition.returns is type(None) else value  # any answer means "applied"
+                is_none = value is self.definition.found_none or self.definition.returns is type(None)
+                result = None if is_none else value  # any answer means "applied"
                 stored = Raw(self.definition.encode_result(result, run.max_value_bytes))
                 event = events.Settled(call.number, attempt=attempt, outcome="applied", value=stored)
         except NotApplied:

@@ -211,5 +211,5 @@ class _Receipts:
     def look_up(self, connection: sa.Connection) -> Any:
         if (stored := self.claim(connection)) is None:
             raise surefoot.NotApplied
-        result, returns = self.decode(stored), self._app._registry[self._name].returns
-        return True if returns is type(None) else result  # None would be no answer
+        result = self.decode(stored)
+        return self._app._registry[self._name].found_none if result is None else result
