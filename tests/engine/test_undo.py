@@ -395,3 +395,22 @@ def test_the_command_says_what_it_sends_and_a_moved_or_pruned_undo_sends_nothing
         programs.surefoot("undo", "id", **store)
         assert "was undone" in programs.run(agent, **store).stdout
     assert ([each.path for each in provider.calls[2:]], programs.surefoot("verify").returncode) == (["/cancel"] * 2, 0)
+
+
+@pytest.mark.parametrize("how", ["once", "child"])
+def test_a_dropped_child_that_is_undone_after_the_rewind_gives_no_receipt(sqlite_app, how):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    child = app.workflow(name="child")(lambda: travel.book("flight"))
+    ways = {"once": lambda: travel.book.once("flight", "flight"), "child": lambda: child.run("flight")}
+    verdicts = ["bad", "good"]
+    judge = app.step(name="judge")(lambda: verdicts.pop(0))
+    flow = app.workflow(name="trip")(lambda: [ways[how](), {"good": 1}[judge()]])
+    with pytest.raises(KeyError):
+        flow.run("id")
+    app.get("id").rewind(1)
+    undoing = app.get("flight").undo()
+    with pytest.raises(Conflict, match="was undone"):
+        flow.run("id")
+    with app.worker():
+        undoing.result(30)
+    assert travel.log == ["book flight", "cancel FLIGHT"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from surefoot.core import events, generations, holds, shapes, undo
+from surefoot.core import events, failures, generations, holds, shapes, undo
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, Event, RunRef
 from surefoot.core.run import Call, Run, is_approval, wait_id
@@ -35,6 +35,16 @@ def refuse_if_undone(run: Run, verb: str = "used again") -> None:
             f"It had ended as {status_of(run)}{failure.rstrip('.')}. Use a new id for new work.",
             _has_own_undo=undo.run_ref(run.ref) == run.undo,
         )
+
+
+def withdraw_result(holder: Run, undone: Run) -> list[Event]:
+    """A rewind kept the undone run's result for the same call, which must now be refused like any other."""
+    kept = [call for call in holder.calls.values() if call.child == undone.ref and call.is_rewound and call.outcome]
+    try:
+        refuse_if_undone(undone)
+    except Conflict as conflict:
+        return [events.Failed(call.number, failure=failures.capture(conflict.with_traceback(None))) for call in kept]
+    return []
 
 
 def retry(run: Run, by: str) -> list[Event]:

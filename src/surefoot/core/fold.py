@@ -235,6 +235,8 @@ def _failed(run: Run, call: Call, event: events.Failed, time: float) -> None:
     if call.outcome is None:
         call.is_undone = event.is_undone
         _conclude(run, call, Outcome(failure=event.failure), time)
+    elif call.is_rewound and call.child is not None:  # the child was undone before the same call came for its result
+        call.outcome = Outcome(failure=event.failure)
 
 
 def _noted(run: Run, call: Call, event: events.Noted, time: float) -> None:

@@ -193,11 +193,20 @@ class Transaction:
         linked = self.lock(run_key(undo.run_ref(draft.run.ref)))
         if draft.run.undo == linked.history.ref:
             return
-        draft.record(*[events.Undone(run=linked.history.ref, by=by)] * (draft.run.undo is None))
+        if draft.run.undo is None:
+            draft.record(events.Undone(run=linked.history.ref, by=by))
+            self._withdraw_result(draft.run)
         if linked.history.head is None and not linked.history.exists:
             linked.record(undo.started(draft.run))
             if draft.run.uses:
                 self.limiter.admit_run(linked, draft.run.uses, may_start=False)
+
+    def _withdraw_result(self, undone: Run) -> None:
+        users = (undone.start.parent, *undone.users) if status_of(undone) is Status.SUCCEEDED else ()
+        for ref in filter(None, users):
+            with contextlib.suppress(Blocked, NotFound, NewerRelease):
+                holder = self.existing(run_key(ref))
+                holder.record(*commands.withdraw_result(holder.run, undone))
 
     def refuse_if_undone(self, caller: RunRef) -> None:
         """Before a body's run is created: a process may have been paused since it asked its own run."""

@@ -26,7 +26,7 @@ class Connection:
 
     def read(self, work: Callable[[Reader], T]) -> T:
         self._pass("refused read")
-        return self._store.read(lambda reader: work(cast(Reader, _Narrowed(reader, self._model.workflows))))
+        return self._store.read(lambda reader: work(cast(Reader, _Narrowed(reader, self._model.takeable.values()))))
 
     def write(self, work: Callable[[Writer], T]) -> T:
         stored: list[Append] = []
@@ -73,7 +73,8 @@ class _Narrowed:
         return getattr(self._session, name)
 
     def due(self, workflows: Sequence[str], *others: Any) -> list[Key]:
-        return self._session.due([each for each in workflows if each in self._workflows], *others)
+        some = [each for each in workflows if each in self._workflows]
+        return self._session.due(some, *others) if some else []
 
 
 class _Watched:

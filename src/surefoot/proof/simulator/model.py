@@ -23,6 +23,8 @@ from surefoot.store.contract import Append
 # What the provider's errors may ask of the caller.
 FINAL, SLOW_DOWN, PAUSE = "Do not try again.", "Slow down.", 0.8
 
+# With these, a person's no or an undo fails a call that a rewind had left open or kept.
+_REFUSALS = ("refused it after a rewind", "was undone, by run")
 # Events that anyone may append. A result may come late, from an owner that was replaced.
 _OPEN_TO_ALL = (
     *(events.Spent, events.Charged, events.Held, events.Holding, events.HeldBy, events.Answered),
@@ -127,7 +129,7 @@ class Model:
         self.past = going_back.Past()
         self.rewinds, self.undos = going_back.Rewinds(self.past), going_back.Undos(self.past)
         self.statuses: dict[str, str] = {}  # as last listed
-        self.workflows: set[str] = set()  # that have a run
+        self.takeable: dict[str, str] = {}  # the workflows of the runs that are listed with an owner or a due time
         self._renewed: set[str] = set()  # the steps and approvals, whose results a rewind drops
         self._dropped: set[tuple[str, object]] = set()  # results of steps
         self.has_budgets = has_budgets
@@ -185,7 +187,9 @@ class Model:
                 stored.append((append.key.name, event, envelope.time))
         for run, summary in listed:
             self.statuses[run] = summary.status
-            self.workflows.add(summary.workflow)
+            self.takeable[run] = summary.workflow
+            if summary.due is None and summary.owner is None:
+                del self.takeable[run]
             is_parked = any(name == run and isinstance(event, events.Parked) for name, event, _ in stored)
             if is_parked and summary.status == "unknown" and healing.is_transaction(summary.reason.partition(" ")[0]):
                 self.require(False, Rule.TRANSACTED, f"{run} was parked: {summary.reason}")
@@ -195,7 +199,7 @@ class Model:
     def _stored(self, run: str, event: Event) -> None:
         history, owner = self.histories[run], self._owners.get(run)
         is_late_receipt = isinstance(event, events.Flagged) and event.reason.endswith("after its generation had ended")
-        is_refusal = isinstance(event, events.Failed) and "refused it after a rewind" in event.failure.message
+        is_refusal = isinstance(event, events.Failed) and any(each in event.failure.message for each in _REFUSALS)
         is_persons = is_refusal or (isinstance(event, events.Settled) and event.by)
         is_copy = going_back.is_inquiry(run) and len(history) == 2
         if not (isinstance(event, _OPEN_TO_ALL) or is_late_receipt or is_persons or is_copy):

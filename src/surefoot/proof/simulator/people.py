@@ -57,6 +57,7 @@ class Operator:
         self._signals_early = 500 <= seed % 1000 < 700
         self._world = world
         self._model = model
+        self._last_rewound = ""
         self._numbers = itertools.count(1)
         self._repeats: list[tuple[str, str, object, str | None]] = []
         self.resolves = world.chance(0.9) and not model.has_outage  # otherwise unknown effects stay parked
@@ -88,7 +89,8 @@ class Operator:
     async def _undo(self, agent: Agent) -> None:
         model = self._model
         if ended := [id for id in model.past.starts if model.statuses.get(id) in (*_OVER, "failed")]:
-            run = await agent.app.aio.get(self._world.random.choice(ended))
+            strays = [id for id in ended if id.startswith(f"{self._last_rewound}.")]  # it may have dropped them
+            run = await agent.app.aio.get(self._world.random.choice(ended + 3 * strays))
             await run.aio.undo(by="operator")
             model.was_told(run.id, events.Undone)
             with contextlib.suppress(*_NO_RESULT), model.asking_for(run.id):
@@ -103,6 +105,7 @@ class Operator:
         with contextlib.suppress(surefoot.Conflict, surefoot.NotFound):
             await run.aio.rewind(self._world.random.choice(calls or [1]), by="operator")
             self._model.was_told(run.id, events.Rewound)
+            self._last_rewound = run.id
             return True
         return False
 
