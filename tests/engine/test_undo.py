@@ -414,3 +414,14 @@ def test_a_dropped_child_that_is_undone_after_the_rewind_gives_no_receipt(sqlite
     with app.worker():
         undoing.result(30)
     assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+def test_a_failed_lone_effect_of_an_undone_run_is_sent_again_only_by_a_new_caller(app):
+    travel = Travel(app)
+    travel.trouble["book car"] = NotApplied("no cars")
+    flow = app.workflow(name="trip", undo=True)(lambda: travel.book.once("car", "car"))
+    with pytest.raises(NotApplied):
+        flow.run("id")
+    with pytest.raises(Conflict, match="an effect of run 'id', which was undone"):
+        app.get("car").retry()
+    assert (flow.run("another"), travel.log) == ({"id": "CAR"}, ["book car"])

@@ -1,15 +1,17 @@
 """What a person or another program does to a run: each is a job that runs in one transaction."""
 
+import contextlib
 import socket
 from collections.abc import Callable
 
 from msgspec import Raw
 
 from surefoot.core import commands
-from surefoot.core.errors import Conflict
+from surefoot.core.errors import Blocked, Conflict, NewerRelease, NotFound
 from surefoot.core.events import ABSENT, Answered, RunRef
 from surefoot.core.limits import check_id
 from surefoot.core.status import Status
+from surefoot.core.undo import creator as creator_of
 from surefoot.engine import holds, rewinding
 from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
@@ -47,6 +49,9 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
     """A run that is blocked only by a child passes the retry down. Returns whether only new code can help it."""
     while (children := transaction.fence_off(draft).run.awaited_children(Status.BLOCKED)) and not draft.run.blocked:
         draft = transaction.existing(run_key(children[0]))
+    if draft.run.start.once and draft.run.end is not None and (creator := creator_of(draft.run)):
+        with contextlib.suppress(Blocked, NewerRelease, NotFound):
+            commands.refuse_if_part_of_undone(draft.run, transaction.existing(run_key(creator)).run)
     is_futile = commands.is_retry_futile(draft.run)
     draft.record(*commands.retry(draft.run, by))
     return is_futile

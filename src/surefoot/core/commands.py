@@ -60,6 +60,15 @@ def retry(run: Run, by: str) -> list[Event]:
     raise Conflict(f"Run {run.ref.id!r} is {status}. {remedy}", expected="failed or blocked", found=status.value)
 
 
+def refuse_if_part_of_undone(effect: Run, creator: Run) -> None:
+    """An undo leaves a lone effect that failed free for a new caller. A retry has none, and nobody would reverse it."""
+    if creator.undo is not None:
+        raise Conflict(
+            f"Run {effect.ref.id!r} is an effect of run {creator.ref.id!r}, which was undone, so it cannot be retried. "
+            "If it is still wanted, call it again."
+        )
+
+
 def is_retry_futile(run: Run) -> bool:
     """Its own code raised, on results that a retry would give it again."""
     return run.end is not None and run.end.failure is not None and not run.causes and bool(run.calls)
