@@ -279,11 +279,12 @@ def test_a_lookups_not_applied_ends_a_cancelled_run_with_nothing_to_undo(clock, 
     assert (handle.status(), travel.log) == ("cancelled", REVERSED)
 
 
-def test_a_cancelled_run_is_undone_when_the_child_that_it_was_stuck_on_is_settled(app):
-    travel = Travel(app)
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_a_cancelled_run_is_undone_when_the_child_that_it_was_stuck_on_is_settled(app, is_limited):
+    travel, limit = Travel(app), app.limit("one", concurrency=1) if is_limited else None
     travel.trouble["book car"] = TimeoutError()
     tool = app.step(name="tool")(lambda: travel.book.once("car", "car"))
-    flow = app.workflow(name="trip", undo=True)(lambda: [travel.book("flight"), travel.book("hotel"), tool()])
+    flow = app.workflow(name="trip", undo=True, limit=limit)(lambda: [*map(travel.book, ("flight", "hotel")), tool()])
     with pytest.raises(OutcomeUnknown):
         flow.run("id")
     app.get("id").cancel()

@@ -223,7 +223,9 @@ class Transaction:
             self.limiter.settle(limited)
         while dirty := [draft for draft in self.drafts.values() if draft.is_dirty]:
             for draft in dirty:
-                self._undo_if_asked(draft)  # a nudge ends a cancelled run that was only stuck on its child
+                # A nudge ends a cancelled run that was only stuck on its child.
+                if self._undo_if_asked(draft) and self._limiter:
+                    self.limiter.settle([self.lock(run_key(undo.run_ref(draft.run.ref)))])
                 told = _news_for(draft.run)
                 if told:
                     draft.record(events.Told(watchers=[watcher.by for watcher in told]))
@@ -234,10 +236,11 @@ class Transaction:
                 for watcher in told:
                     self._nudge(watcher, draft.run.ref)
 
-    def _undo_if_asked(self, draft: Draft) -> None:
+    def _undo_if_asked(self, draft: Draft) -> bool:
         run = draft.run
-        if run.start.undo and run.undo is None and status_of(run) in (Status.FAILED, Status.CANCELLED):
+        if is_due := run.start.undo and run.undo is None and status_of(run) in (Status.FAILED, Status.CANCELLED):
             self.undo(draft, "its workflow")
+        return is_due
 
     def _nudge(self, watcher: events.Watched, child: RunRef) -> None:
         key, nudge = run_key(watcher.by), events.Nudged(child=child)
