@@ -110,6 +110,52 @@ def test_a_desk_for_one_tenant_shows_and_touches_no_other(serve, queued):
     assert queued.status() == "queued"
 
 
+def test_no_preview_on_a_desk_for_one_tenant_tells_of_another(app, serve):
+    def refuse(card):
+        raise surefoot.NotApplied
+
+    charge, mail = app.effect(name="secret-charge")(refuse), app.effect(name="secret-mail")(lambda to: None)
+
+    card = "secret-card"  # not on a line of the traceback, which is the parent's own
+
+    @app.workflow(name="child")
+    def child():
+        try:
+            charge(card)
+        finally:
+            mail("secret-address")
+
+    @app.workflow(name="top")
+    def top():
+        try:
+            with app.using(tenant="europe"):
+                child.run("child")
+        finally:
+            surefoot.now()
+
+    with pytest.raises(surefoot.NotApplied):
+        top.run("top")
+    whole, limited, run = serve(), serve(tenant="default"), {"id": "top"}
+    for path, ask, status in (
+        ("view/run/rewind/preview", run | {"call": 1}, 409),
+        ("view/run/undo/preview", run, 409),
+        ("api/run/resends", run, 200),
+        ("view/runs/plan", {"verb": "retry", "workflow": "top"}, 200),
+        ("view/run", run, 200),
+    ):
+        reply = limited.get(path, params=ask)
+        assert (reply.status_code, re.findall("secret-(?:mail|card|address)", reply.text)) == (status, []), path
+        assert "secret-mail" in whole.get(path, params=ask).text
+    as_child = {"id": "child", "tenant": "europe"}
+    assert whole.get("view/run/undo/preview", params=as_child).status_code == 200
+    assert serve(tenant="europe").get("view/run/undo/preview", params=as_child).status_code == 409
+    at = run | {"revision": app.get("top").describe()["revision"]}
+    for path, ask in (("view/run/rewind", at | {"call": 1}), ("view/run/undo", at), ("api/run/retry", run)):
+        reply = limited.post(path, json=ask)
+        assert (reply.status_code, "another tenant" in reply.text, "secret" in reply.text) == (409, True, False)
+    assert limited.post("view/run/rewind", json=at | {"call": 2}).status_code == 200  # this keeps the child
+
+
 @pytest.mark.parametrize("options", [{"token": ""}, {"token": "short"}, {"hosts": ["ops.example"]}, {"hosts": ["a/b"]}])
 def test_an_unsafe_setup_is_refused(app, options):
     with pytest.raises(surefoot.Invalid, match=r"token|bare name"):

@@ -1,4 +1,4 @@
-"""The overview, the list of runs and the actions on many, in Chromium."""
+"""The overview, the list of runs and the actions on many, in Chromium, and a night on call by each way in."""
 
 import contextlib
 import re
@@ -49,47 +49,118 @@ def rows(page):
     [
         ("sqlite_store", "open", 200),
         ("postgres_store", "token", 200),
-        ("sqlite_store", "tenant", 3),
+        ("postgres_store", "tenant", 3),
         ("sqlite_store", "mounted", 3),
     ],
 )
-class TestSettlingMany:
+class TestANightOnCall:
     @pytest.fixture
     def store(self, request, kind):
         return request.getfixturevalue(kind)
 
-    def test_unknown_effects_are_found_by_cause_and_each_settled_once(self, app, page, bank, way, many):
-        ids = [f"inv-{number}" for number in range(many)]
-        bank.park(bank.settle, *ids)
-        bank.park(bank.other, "unrelated")
-        with app.using(tenant="europe"):
-            bank.park(bank.settle if way == "tenant" else bank.other, "abroad")
+    @pytest.fixture
+    def url(self, app, page, way):
+        """Of a desk that the page has been let into."""
         options = {"token": {"token": TOKEN}, "tenant": {"tenant": "default"}, "mounted": {"identify": lambda _: "ada"}}
+        app.runs()
         desk = Desk(app, **options.get(way, {}))
-        with in_background(desk, Starlette(routes=[Mount("/ops", desk)]) if way == "mounted" else None) as url:
-            page.goto(url + "ops/" * (way == "mounted"))
+        with in_background(desk, Starlette(routes=[Mount("/ops", desk)]) if way == "mounted" else None) as root:
+            url = root + "ops/" * (way == "mounted")
+            page.goto(url)
             if way == "token":
                 page.get_by_label("Token").fill(TOKEN)
                 button(page, "Open the desk").click()
-            page.get_by_role("link", name=re.compile(f"{many} runs of settle.*pay may or may not.*since")).click()
-            button(page, "Resolve all…").click()
-            dialog = page.get_by_role("dialog")
-            expect(dialog.get_by_role("list", name="Listed").get_by_role("listitem")).to_have_count(many)
-            dialog.get_by_label("It was applied").check()
-            expect(button(dialog, f"Resolve {many}")).to_be_disabled()  # until giving None is agreed to
+            yield url
 
-            app.get("inv-1").resolve("applied", result="by hand")
+    def test_an_outage_a_failed_run_and_a_blocked_run_are_sorted_out(self, app, page, url, bank, way, many):
+        """One test, since a desk and a tab for each part would treble its time."""
+        self.settle_by_label(app, page, bank, way, many)
+        self.rewind_a_failed_run(app, page, url, way)
+        self.mend_a_blocked_run(app, page, url)
+
+    def settle_by_label(self, app, page, bank, way, many):
+        ids = [f"inv-{number}" for number in range(many)]
+        with app.using(labels={"batch": "night"}):
+            bank.park(bank.settle, *ids)
+        with app.using(labels={"batch": "day"}):
+            bank.park(bank.settle, "unrelated")
+        with app.using(tenant="europe", labels={"batch": "night" if way == "tenant" else "day"}):
+            bank.park(bank.settle, "abroad")
+        seen = many + 1 + (way != "tenant")
+        page.get_by_role("link", name=re.compile(f"{seen} runs of settle.*pay may or may not.*since")).click()
+        page.get_by_role("searchbox").fill("batch=night")
+        expect(page.get_by_role("link", name=f"unknown {many}")).to_be_visible()
+        button(page, "Resolve all…").click()
+        dialog = page.get_by_role("dialog")
+        expect(dialog.get_by_role("list", name="Listed").get_by_role("listitem")).to_have_count(many)
+        dialog.get_by_label("It was applied").check()
+        expect(button(dialog, f"Resolve {many}")).to_be_disabled()  # until giving None is agreed to
+
+        app.get("inv-1").resolve("applied", result="by hand")
+        with app.using(labels={"batch": "night"}):
             bank.park(bank.settle, "late")
-            dialog.get_by_label("It was not applied").check()
-            button(dialog, f"Resolve {many} and allow resends").click()
-            expect(page.get_by_role("status")).to_contain_text(
-                re.compile(f"Resolved {many - 1} of {many} effects.*Skipped inv-1: It has changed")
-            )
-            expect(rows(page)).to_have_text([re.compile("late")])
+        dialog.get_by_label("It was not applied").check()
+        button(dialog, f"Resolve {many} and allow resends").click()
+        expect(page.get_by_role("status")).to_contain_text(
+            re.compile(f"Resolved {many - 1} of {many} effects.*Skipped inv-1: It has changed")
+        )
+        expect(rows(page)).to_have_text([re.compile("late")])
         assert Counter(bank.settle.run(id, id) for id in ids) == {"paid": many - 1, "by hand": 1}
         assert bank.sent == dict.fromkeys(ids, 2) | dict.fromkeys(("inv-1", "late", "unrelated", "abroad"), 1)
         [settled] = app.get("inv-0").describe()["calls"][0]["settlements"]
         assert (settled["by"] == "ada") == (way == "mounted")
+
+    def rewind_a_failed_run(self, app, page, url, way):
+        replies, paid = ["nonsense", "7"], []
+        think = app.step(name="think")(lambda: replies.pop(0))
+        refund = app.effect(name="refund")(lambda cents: paid.append(cents))
+        agent = app.workflow(name="agent")(lambda: int([think(), refund(500)][0]))
+        with pytest.raises(ValueError, match="nonsense"):
+            agent.run("ticket")
+        page.goto(url + "#/run?id=ticket")
+        button(region(page, "Needs a person"), "Rewind…").click()
+        dialog = page.get_by_role("dialog")
+        expect(button(dialog, "Rewind")).to_be_disabled()
+        choose(dialog, "Rewind to before", "1")
+        expect(dialog.get_by_role("list", name="Applied, and not sent again")).to_have_text('refund({"cents":500})')
+        expect(dialog.get_by_role("list", name="Made again")).to_have_text("think (call 1)")
+        button(dialog, "Rewind").click()
+        expect(region(page, "Unclaimed receipts")).to_contain_text('refund({"cents":500})')
+        expect(page.get_by_role("button", name="effect 2 · rewound")).to_be_visible()
+        assert (agent.run("ticket"), paid) == (7, [500])
+        expect(page.get_by_role("heading", level=1)).to_have_text("ticket succeeded")
+        expect(region(page, "Unclaimed receipts")).to_have_count(0)
+        by = {"mounted": "ada", "token": "a holder of the desk's token"}.get(way, "")
+        expect(region(page, "Decisions")).to_contain_text(f"Rewound by {by}")
+
+    def mend_a_blocked_run(self, app, page, url):
+        @app.effect(name="count")
+        def count() -> list[int]:
+            raise TimeoutError
+
+        flow, needs = app.workflow(name="total")(lambda: sum(count())), region(page, "Needs a person")
+
+        def blocks():
+            with pytest.raises(surefoot.Blocked):
+                flow.run("sum")
+
+        with pytest.raises(surefoot.OutcomeUnknown):
+            flow.run("sum")
+        with contextlib.closing(surefoot.App(app._place().address)) as without_the_code:
+            without_the_code.get("sum").resolve("applied", result=["many"])
+        blocks()
+        page.goto(url + "#/run?id=sum")
+        expect(needs).to_contain_text(re.compile("It is blocked.*count.*Restore or mend the code"))
+        button(page, "Retry…").click()
+        button(page, "Retry").click()
+        expect(needs).to_have_count(0)
+        blocks()
+        expect(needs).to_contain_text(re.compile("retried 1 time, last by .* blocked again"))
+        button(page, "Supply a result…").click()
+        page.get_by_role("dialog").get_by_label("Result").fill("[2, 3]")
+        button(page, "Resolve").click()
+        expect(needs).to_have_count(0)
+        assert flow.run("sum") == 5
 
 
 def test_the_overview_follows_the_store_and_failed_runs_are_retried_together(app, page):
@@ -113,16 +184,16 @@ def test_the_overview_follows_the_store_and_failed_runs_are_retried_together(app
 
 
 def test_a_search_looks_everywhere_in_any_case_and_finds_an_effects_key(app, page, bank):
-    bank.park(bank.settle, "parked", "ÜNÏ-7")
-    key = app.get("ÜNÏ-7").pending()[0].key
-    app.get("ÜNÏ-7").resolve("applied", result="r")
-    bank.settle.run("ÜNÏ-7", "ÜNÏ-7")
+    bank.park(bank.settle, "parked", "ÜNÏ=7")
+    key = app.get("ÜNÏ=7").pending()[0].key
+    app.get("ÜNÏ=7").resolve("applied", result="r")
+    bank.settle.run("ÜNÏ=7", "ÜNÏ=7")
     bank.other.start("holds-the-key-as-a-value", {"key": key})
     page.goto("#/runs?show=")
-    for text in (" ünï-7 ", f" {key.upper()}"):
+    for text in (" ünï=7 ", f" {key.upper()}"):
         expect(rows(page)).to_have_text([re.compile("parked")])
         page.get_by_role("searchbox").fill(text)
-        expect(rows(page)).to_have_text([re.compile("ÜNÏ-7")])
+        expect(rows(page)).to_have_text([re.compile("ÜNÏ=7")])
         for counted in ("All runs 1", "succeeded 1", "unknown 0"):
             expect(page.get_by_role("link", name=counted)).to_be_visible()
         page.get_by_role("searchbox").clear()

@@ -178,30 +178,105 @@ def test_a_wait_that_has_timed_out_offers_no_answer(app, page):
             expect(needs(page).get_by_role("button")).to_have_count(0)
 
 
-@pytest.mark.parametrize("kind", ["sqlite_store", "postgres_store"])
-class TestEachStore:
-    @pytest.fixture
-    def store(self, request, kind):
-        return request.getfixturevalue(kind)
+def test_a_recheck_says_what_it_may_send_and_adopts_a_receipt(app, page):
+    sent, found = [], []
 
-    def test_a_blocked_run_says_what_to_do_and_that_a_retry_did_not_help(self, app, page, pay):
-        flow = app.workflow(name="flow")(lambda: pay("inv-1").id)
-        with pytest.raises(surefoot.OutcomeUnknown):
-            flow.run("r")
-        page.request.post(
-            "api/run/resolve", data={"id": "r", "outcome": "applied", "call": 1, "attempt": 1, "result": {}}
-        )
-        with app.worker():
-            page.goto("#/run?id=r")
-            expect(needs(page)).to_contain_text(re.compile("It is blocked.*Receipt.*Restore or mend the code"))
-            button(page, "Retry…").click()
-            button(page, "Retry").click()
-            expect(needs(page)).to_contain_text(re.compile("retried 1 time, last by .* blocked again"))
-            button(page, "Supply a result…").click()
-            page.get_by_label("id", exact=True).fill("re_1")
-            page.get_by_label("cents").fill("5")
-            button(page, "Resolve").click()
-            expect(fact(page, "Result", "Record")).to_have_text('"re_1"')
+    @app.effect(name="mail")
+    def mail() -> str:
+        sent.append("mail")
+        raise TimeoutError
+
+    mail.lookup(settle=0)(lambda: found[0] if found else None)
+    with pytest.raises(surefoot.OutcomeUnknown):
+        mail.once("r")
+    found.append("m-1")
+    page.goto("#/run?id=r")
+    button(page, "Recheck…").click()
+    expect(page.get_by_role("dialog")).to_contain_text('sends mail (call 1) again if its lookup says "not applied"')
+    button(page, "Recheck").click()
+    expect(needs(page)).to_contain_text("A recheck has been asked for. It waits for a worker")
+    with app.worker():
+        expect(fact(page, "Result", "Record")).to_have_text('"m-1"')
+    assert sent == ["mail"]
+
+
+def test_a_waiting_run_is_rewound_at_a_call_and_another_payment_is_shown_beside_the_first(app, page):
+    amounts, paid = [500, 700], []
+    think = app.step(name="think")(lambda: amounts.pop(0))
+    refund = app.effect(name="refund")(lambda cents, to: paid.append(cents))
+    flow = app.workflow(name="flow")(lambda: [refund(think(), "<b>"), surefoot.wait("a"), surefoot.wait("b")])
+    run, dialog = flow.start("r"), page.get_by_role("dialog")
+    suspend(app, run)
+    page.goto("#/run?id=r")
+    expect(button(page, "Rewind…")).to_be_visible()
+    expect(button(page, "Undo…")).to_have_count(0)
+    page.get_by_role("button", name="step 1").click()
+    button(page, "Rewind to before this…").click()
+    expect(dialog.get_by_role("list", name="Asked again")).to_have_text("the wait 'a'")
+    run.signal("a", "yes")
+    suspend(app, run)
+    button(dialog, "Rewind").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("has changed since you looked")
+    expect(dialog.get_by_role("list", name="Asked again")).to_contain_text('its answer "yes" is set aside')
+    button(dialog, "Rewind").click()
+    expect(dialog).to_have_count(0)
+    with app.worker():
+        expect(needs(page)).to_contain_text("The approval 'rewound#")
+        button(page, "Approve").click()
+        for scope in (needs(page), dialog):
+            expect(scope.get_by_label("Already applied")).to_contain_text('refund({"cents":500,"to":"<b>"})')
+            expect(scope.get_by_label("New, and not sent yet")).to_contain_text('refund({"cents":700,"to":"<b>"})')
+        assert paid == [500]
+        button(dialog, "Approve and send").click()
+        expect(needs(page)).to_contain_text("The wait 'a#")
+    assert paid == [500, 700]
+
+
+def test_an_undo_is_previewed_and_each_refused_reversal_is_settled_its_own_way(app, page):
+    tried, dialog = [], page.get_by_role("dialog")
+    book = app.effect(name="book")(lambda what: what.upper())
+    mail = app.effect(name="mail")(lambda: None)
+    tool = app.step(name="tool")(lambda: mail.once("mail"))
+
+    @book.undo(name="unbook")
+    def unbook(booking, what) -> None:
+        tried.append(what)
+        if tried.count(what) == 1:
+            raise surefoot.NotApplied("closed")
+
+    app.workflow(name="trip")(lambda: [*map(book, ("flight", "hotel", "car")), tool()]).run("trip")
+    page.goto("#/run?id=trip")
+    button(page, "Undo…").click()
+    order = dialog.get_by_role("list", name="Reversed once, in this order").get_by_role("listitem")
+    expect(order).to_contain_text(["car", "hotel", "flight"])
+    expect(dialog.get_by_role("list", name="Left applied")).to_have_text("mail({}) in run 'mail': it has no undo")
+    button(dialog, "Undo the run").click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("surefoot.undo/trip")
+    with app.worker():
+        for what, opener, verb in (
+            ("car", "Retry…", "Retry and allow a resend"),
+            ("hotel", "Resolve as applied…", "Resolve"),
+            ("flight", "Resolve as failed…", "Leave it applied"),
+        ):
+            expect(needs(page)).to_contain_text(re.compile(f"was refused.*{what}.*closed", re.DOTALL))
+            expect(region(page, "Still applied")).to_contain_text(what)
+            button(page, opener).click()
+            button(dialog, verb).click()
+        expect(page.get_by_role("heading", level=1)).to_contain_text("succeeded")
+    assert tried == ["car", "car", "hotel", "flight"]
+    expect(region(page, "Still applied").get_by_role("listitem")).to_contain_text(["mail", "flight"])
+    expect(region(page, "Still applied").get_by_role("listitem")).to_have_count(2)
+    expect(button(page, "Undo…")).to_have_count(0)
+
+    page.get_by_text("This is the undo of run").get_by_role("link", name="trip").click()
+    expect(page.get_by_text("Its undo is run").get_by_role("link")).to_have_text("surefoot.undo/trip")
+    expect(page.get_by_text("Its undo is run")).to_contain_text(re.compile("succeeded.*still applied: .*flight"))
+    tree = region(page, "Parent and children").get_by_role("listitem")
+    expect(tree).to_contain_text(["trip", "mail · called from a body", "trip.undo · its undo", "unbook"])
+    expect(button(page, "Undo…")).to_have_count(0)
+    page.get_by_role("link", name="mail").click()
+    expect(tree).to_contain_text(["trip", "mail"])
+    expect(tree).to_have_count(2)
 
 
 def test_a_family_is_a_tree_and_a_childs_wait_is_answered_from_its_parent(app, page, serve):

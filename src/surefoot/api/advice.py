@@ -1,7 +1,7 @@
 """What a run needs from a person, and what that person can do. The command prints it, and the desk draws it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -10,18 +10,19 @@ from msgspec import Raw
 from surefoot.api.client import Client
 from surefoot.api.describe import RunView
 from surefoot.api.retry_preview import RetryPreview
-from surefoot.core import commands, deadlock, holds, json_schema, report, verdicts, words
+from surefoot.core import commands, deadlock, holds, json_schema, report, undo, verdicts, words
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.json_schema import Schema
 from surefoot.core.limits import shorten
 from surefoot.core.listing import Summary
 from surefoot.core.run import Call, Run, is_approval, wait_id
-from surefoot.core.status import STUCK, Status, has_stopped, named, status_of
+from surefoot.core.status import ENDED, STUCK, Status, has_stopped, named, status_of
 from surefoot.core.timeline import Timeline
 from surefoot.store.contract import Reader
 
 MOST_OTHER_RUNS = 20
+ELSEWHERE = "an effect in another tenant"
 _SENDS_SHOWN = 5
 
 
@@ -74,7 +75,7 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
         found.append(Need(kind="failed", title="", options=[Option(label, "retry"), *_rewind_option(run)]))
         with contextlib.suppress(Conflict):  # it cannot be retried just yet, and `retry` will say so
             found[-1].warnings.extend(
-                retry_warnings(client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id), run.ref)
+                retry_warnings(client, client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id), run.ref)
             )
     elif run.start.once and run.start.undoes and run.blocked and run.blocked.call in run.troubled:
         found.append(_refused_undo(run, run.calls[1]))
@@ -83,9 +84,25 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
     return found
 
 
+def offers_rewind(run: Run) -> bool:
+    """It may still be refused for now, as while an effect is in doubt."""
+    is_barred = run.start.once or run.start.undoes or run.cancelled_at or run.undo
+    is_at_rest = status_of(run) in (Status.FAILED, Status.BLOCKED, Status.WAITING)
+    return is_at_rest and not is_barred and any(not call.is_rewound for call in run.calls.values())
+
+
+def offers_undo(run: Run) -> bool:
+    """From its own history alone, so a child or an earlier generation counts as if it had applied something."""
+    if status_of(run) not in ENDED or run.undo or undo.is_ours(run.ref):
+        return False
+    acted = (
+        call.child or (call.intent and (call.receipt is not None or call.is_in_doubt)) for call in run.calls.values()
+    )
+    return bool(run.nested or run.unclaimed) or run.generation > 1 or any(acted)
+
+
 def _rewind_option(run: Run) -> list[Option]:
-    can = run.calls and not (run.start.once or run.start.undoes or run.cancelled_at)
-    return [Option("To go back to before a call, keeping what was applied:", "rewind")] * bool(can)
+    return [Option("To go back to before a call, keeping what was applied:", "rewind")] * offers_rewind(run)
 
 
 def _refused_undo(run: Run, call: Call) -> Need:
@@ -100,15 +117,13 @@ def _refused_undo(run: Run, call: Call) -> Need:
     return need
 
 
-def awaited(
-    reader: Reader, client: Client, run: Run, most: int | None, may_open: Callable[[RunRef], bool] = lambda ref: True
-) -> tuple[list[Awaited], int]:
+def awaited(reader: Reader, client: Client, run: Run, most: int | None) -> tuple[list[Awaited], int]:
     """The runs that hold this one up, at any depth and stuck ones first, and how many more were left unread."""
     found: list[Awaited] = []
     seen, unread = {run.ref}, _held_up_by(run)
     while unread and (most is None or len(found) < most):
         ref = unread.pop()
-        if ref in seen or not may_open(ref):  # runs may wait on each other
+        if ref in seen or not client.may_open(ref):  # runs may wait on each other
             continue
         seen.add(ref)
         timeline = Timeline()
@@ -157,7 +172,9 @@ def effect_need(run: Run, call: Call) -> Need:
         return need
     assert call.intent is not None
     need = _about_effect(run, call, "effect", f"{named(call)} may or may not have happened.")
-    if not run.parked and run.cancelled_at is None and (call.intent.window or call.intent.has_lookup):
+    if call.recheck == "person" and not run.parked and run.owner is None:
+        need.notes.append("A recheck has been asked for. It waits for a worker, or for your program to run again.")
+    elif not run.parked and run.cancelled_at is None and (call.intent.window or call.intent.has_lookup):
         means = "its key" if call.intent.window else "its lookup"
         need.notes.append(f"It may yet be settled without you, by {means}, as the run goes on.")
     elif run.parked and (call.intent.window or call.intent.has_lookup):
@@ -232,13 +249,14 @@ def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
     return need
 
 
-def retry_warnings(preview: RetryPreview, ref: RunRef) -> Iterator[str]:
+def retry_warnings(client: Client, preview: RetryPreview, ref: RunRef) -> Iterator[str]:
     if preview.is_futile:
         yield commands.about_futile_retry(ref)
     for run, call in preview.left_applied:
         where = "" if run.ref == ref else f" of run {run.ref.id!r}"
+        what = f"{named(call)}{where}" if client.may_open(run.ref) else ELSEWHERE
         yield (
-            f"Warning: {named(call)}{where} was applied after the failed call. "
+            f"Warning: {what} was applied after the failed call. "
             "A retry does not undo it, and goes on as if that call had never failed."
         )
 

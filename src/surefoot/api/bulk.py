@@ -72,14 +72,7 @@ class Plan(NamedTuple):
         return hashlib.sha256(repr(sorted(acts, key=repr)).encode()).hexdigest()[:12]
 
 
-def plan(
-    reader: Reader,
-    client: Client,
-    verb: Verb,
-    selection: Selection,
-    most: int = 2**31,
-    may_open: Callable[[RunRef], bool] = lambda ref: True,
-) -> Plan:
+def plan(reader: Reader, client: Client, verb: Verb, selection: Selection, most: int = 2**31) -> Plan:
     """Oldest first. Runs in a status that the verb does not apply to are passed over."""
     statuses, make_items = _VERBS[verb]
     wanted = [status.value for status in statuses if status in (selection.statuses or statuses)]
@@ -104,7 +97,7 @@ def plan(
             result.skipped.append(Skipped(ref.id, str(refusal)))
             continue
         for child, saw in run.awaiting.items() if verb in ("resolve", "recheck") else ():  # the effect may be a child's
-            if saw in STUCK and child not in seen and may_open(child):
+            if saw in STUCK and child not in seen and client.may_open(child):
                 seen.add(child)
                 queue.append(child)
     result.items[:0] = reversed(
@@ -153,9 +146,11 @@ def _to_retry(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[
     resent = [(holder, call, call.intent.key) for holder, call in preview.resent if call.intent]
     warnings = [
         f"It can send {named(call)} again: {words.value(holder.arguments_of(call), _ARGUMENTS_SHOWN)}"
+        if client.may_open(holder.ref)
+        else f"It can send {advice.ELSEWHERE} again."
         for holder, call, _ in resent
     ]
-    warnings += advice.retry_warnings(preview, run.ref)
+    warnings += advice.retry_warnings(client, preview, run.ref)
     yield msgspec.structs.replace(item, warnings=warnings, resend=[key for _, _, key in resent])
 
 

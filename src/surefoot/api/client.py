@@ -31,14 +31,18 @@ Check = Callable[[Reader], object]
 
 
 class Client:
-    """One store, and the tenant in which a run's id is looked up."""
+    """One store, and the tenant in which a run's id is looked up. `only_tenant` limits what a person is shown."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, only_tenant: str | None = None) -> None:
         self.place = place
         self.tenant = place.tenant
+        self.only_tenant = only_tenant
 
     def in_tenant(self, tenant: str) -> "Client":
-        return Client(self.place._replace(tenant=tenant))
+        return Client(self.place._replace(tenant=tenant), self.only_tenant)
+
+    def may_open(self, ref: RunRef) -> bool:
+        return self.only_tenant in (None, ref.tenant)
 
     # The store
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from surefoot.core import commands, rewind, undo, words
 from surefoot.core.run import Call, Run, is_approval
 from surefoot.core.status import Status, named
-from surefoot.engine import rewinding
+from surefoot.engine import family, rewinding
 from surefoot.engine.undoing import Survey
 from surefoot.store.contract import Reader
 
@@ -15,6 +15,9 @@ class Section(NamedTuple):
     title: str
     lines: list[str]
     sends: bool = False  # it is about effects that will or may be sent
+
+
+NOTHING_TO_UNDO = Section("Nothing to reverse", ["It has applied no effect."])
 
 
 def of_rewind(reader: Reader, run: Run, call: int) -> list[Section]:
@@ -68,7 +71,7 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
         Section("Left applied", list(left())),
         Section("Not told, and may go on as if nothing was reversed", list(_users(reader, run)) if to_reverse else []),
     ]
-    return [each for each in sections if each.lines] or [Section("Nothing to reverse", ["It has applied no effect."])]
+    return [each for each in sections if each.lines] or [NOTHING_TO_UNDO]
 
 
 def _users(reader: Reader, run: Run) -> Iterator[str]:
@@ -76,3 +79,21 @@ def _users(reader: Reader, run: Run) -> Iterator[str]:
     for ref in filter(None, [undo.creator(run), *run.users]):
         if (status := rewinding.listed_status(reader, ref)) not in (None, Status.SUCCEEDED, Status.CANCELLED):
             yield f"run {ref.id!r}, which is {status}"
+
+
+def leaves_tenant(reader: Reader, run: Run, call: int | None) -> bool:
+    """Whether a rewind to that call, or else an undo, reaches a run of another tenant. It reads no such run."""
+    tenants = {run.ref.tenant}
+    if call is None:
+        roots = [run.ref]
+        tenants.update(each.tenant for each in (undo.creator(run), *run.users) if each)  # the preview names them
+    else:
+        _, dropped, nested = rewind.cut(run, commands.call_to_rewind(run, call))
+        roots = [each.child for each in dropped if each.child and rewind.acts(each)] + nested
+
+    def enters(link: family.Link) -> bool:
+        tenants.add(link.child.tenant)
+        return len(tenants) == 1
+
+    list(family.walk(reader, [family.Link(each, True) for each in roots], enters))
+    return len(tenants) > 1

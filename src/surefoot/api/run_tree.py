@@ -1,11 +1,11 @@
-"""A run among its relatives: the runs that led to it, and those that it called, with theirs."""
+"""A run among its relatives: the runs that led to it, and those that it called or that undo it, with theirs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot.api.client import Client
-from surefoot.core import chain, events
+from surefoot.core import chain, events, undo
 from surefoot.core.errors import NewerRelease
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
@@ -28,17 +28,11 @@ class Node(NamedTuple):
 
 
 class RunTree:
-    def __init__(
-        self,
-        reader: Reader,
-        client: Client,
-        *,
-        whole: bool = False,
-        may_open: Callable[[RunRef], bool] = lambda _: True,
-    ) -> None:
-        self._reader, self._client, self._may_open = reader, client, may_open
+    def __init__(self, reader: Reader, client: Client, *, whole: bool = False) -> None:
+        self._reader, self._client, self._may_open = reader, client, client.may_open
         self._runs_left, self._events_left = (2**62, 2**62) if whole else (_MOST_RUNS, _MOST_EVENTS)
         self._seen: set[RunRef] = set()
+        self._remarks: dict[RunRef, str] = {}  # for those that are no ordinary child
 
     def around(self, run: Run, summary: Summary) -> list[Node]:
         """From the top down. Empty for a run with neither parent nor child."""
@@ -50,23 +44,24 @@ class RunTree:
     def _heads(self, refs: list[RunRef]) -> dict[RunRef, Head]:
         keys = [self._client.in_tenant(ref.tenant).key(ref.id) for ref in refs if self._may_open(ref)]
         heads = self._reader.heads(keys).values()
-        return {RunRef(head.key.tenant, head.key.name): head for head in heads if not head.deleted}
+        return {RunRef(head.key.tenant, head.key.name): head for head in heads}
 
     def _node(self, depth: int, ref: RunRef, head: Head | None, remark: str = "") -> Node:
-        if head is None:
+        if head is None or head.deleted:
             return Node(depth, ref, None, "pruned" if self._may_open(ref) else f"in tenant {ref.tenant!r}")
+        remark = "; ".join(filter(None, (self._remarks.get(ref), remark)))
         return Node(depth, ref, self._client.listed(self._reader, head).summary, remark)
 
     def _ancestors(self, run: Run) -> list[Node]:
         found: list[Node] = []
-        parent = run.start.parent
+        parent = undo.creator(run)
         while parent and parent not in self._seen:
             if len(found) == _MOST_ANCESTORS:
                 return [*found, Node(0, None, remark="earlier runs")]
             self._seen.add(parent)
             head = self._heads([parent]).get(parent)
             found.append(self._node(0, parent, head))
-            parent = head and self._parent_of(head)
+            parent = self._parent_of(head) if head and not head.deleted else None
         return found
 
     def _parent_of(self, head: Head) -> RunRef | None:
@@ -74,7 +69,7 @@ class RunTree:
         for _, body, _ in self._reader.events(head.key, 0, 1):
             with contextlib.suppress(ValueError, chain.Inconsistent, NewerRelease):
                 first = events.unwrap(chain.decode_envelope(body))
-                return first.parent if isinstance(first, events.Started) else None
+                return (first.parent or first.caller) if isinstance(first, events.Started) else None
         return None
 
     def _descendants(self, run: Run, depth: int) -> Iterator[Node]:
@@ -84,21 +79,26 @@ class RunTree:
             level, ref, head = stack.pop()
             if isinstance(ref, int):
                 yield Node(level, None, remark=f"{ref:,} more")
-            elif head is None or head.link.revision > self._events_left:
+            elif head is None or head.deleted or head.link.revision > self._events_left:
                 yield self._node(level, ref, head, "not searched for children")
             else:
                 self._events_left -= head.link.revision
                 view = self._client.in_tenant(ref.tenant).look(self._reader, ref.id)
-                yield Node(level, ref, view.summary)
+                yield Node(level, ref, view.summary, self._remarks.get(ref, ""))
                 stack += self._children(view.run, level + 1) if view.run else []
 
     def _children(self, run: Run, depth: int) -> list[tuple[int, RunRef | int, Head | None]]:
         """Last first. Where not all fit, those that need a person are kept, and the rest become a number."""
-        refs = list(
-            dict.fromkeys(each.child for each in run.calls.values() if each.child and each.child not in self._seen)
-        )
+        called = {each.child: "" for each in run.calls.values() if each.child}
+        others = {ref: "called from a body" for ref in run.nested if ref not in called}
+        if run.undo == undo.run_ref(run.ref):  # and not an ancestor's undo
+            others[undo.run_ref(run.ref)] = "its undo"
+        refs = [ref for ref in called | others if ref not in self._seen]
         heads = self._heads(refs)
-        ranks = {ref: urgency(head.summary) for ref, head in heads.items() if head.summary}
+        # A body may have died between naming a run and creating it.
+        refs = [ref for ref in refs if ref in called or ref in heads or not self._may_open(ref)]
+        self._remarks |= {ref: others[ref] for ref in refs if ref in others}
+        ranks = {ref: urgency(head.summary) for ref, head in heads.items() if head.summary and not head.deleted}
         kept = set(sorted(refs, key=lambda ref: ranks.get(ref, (True, 99)))[: self._runs_left])
         self._seen |= kept
         self._runs_left -= len(kept)

@@ -75,7 +75,7 @@ def _stored(value: Raw, whole: bool) -> str:
 
 def retry_warnings(target: Target) -> list[Text]:
     preview = target.client.read(lambda reader: target.client.preview_retry(reader, target.id))
-    return [plain(warning, "yellow") for warning in advice.retry_warnings(preview, target.ref)]
+    return [plain(warning, "yellow") for warning in advice.retry_warnings(target.client, preview, target.ref)]
 
 
 def after_cancel(seen: RunView) -> Iterator[Text]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from surefoot.api import bulk
+from surefoot.api import advice, bulk
 from surefoot.api.handle import AsyncHandle
 from surefoot.core import codec, words
 from surefoot.core.errors import Conflict, Invalid, StoreError
@@ -70,24 +70,31 @@ async def retry(source: Source, ask: Retry, by: str) -> None:
 
     def check(reader: Reader) -> None:
         if unseen := [each for each in resends(reader, source, ask)["effects"] if each["key"] not in ask.resend]:
-            named = ", ".join(f"{each['name']} in run {each['id']!r} (key {each['key']})" for each in unseen)
+            named = ", ".join(f"{_in_words(each)} (key {each['key']})" for each in unseen)
             raise Conflict(f"A retry could send again: {named}. To allow that, list each key in `resend`.")
 
     await asyncio.to_thread(source.client(ask).retry_if, ask.id, check_id(by, "person's name"), check)
 
 
+def _in_words(effect: Json) -> str:
+    return f"{effect['name']} in run {effect['id']!r}" if effect["id"] else advice.ELSEWHERE
+
+
 def resends(reader: Reader, source: Source, ask: RunRequest) -> Json:
     preview = source.client(ask).preview_retry(reader, ask.id)
     effects = [
-        _about(run, call)
-        | {"key": call.intent.key, "arguments": words.value(run.arguments_of(call), 2000), "unknown": call.is_unknown}
+        _about(source, run, call)
+        | {"key": call.intent.key, "unknown": call.is_unknown}
+        | {"arguments": words.value(run.arguments_of(call), 2000) if source.home.may_open(run.ref) else None}
         for run, call in preview.resent
         if call.intent
     ]
-    return {"effects": effects, "left_applied": [_about(*each) for each in preview.left_applied]}
+    return {"effects": effects, "left_applied": [_about(source, *each) for each in preview.left_applied]}
 
 
-def _about(run: Run, call: Call) -> Json:
+def _about(source: Source, run: Run, call: Call) -> Json:
+    if not source.home.may_open(run.ref):
+        return dict.fromkeys(("id", "tenant", "call", "name"))
     return {"id": run.ref.id, "tenant": run.ref.tenant, "call": call.number, "name": call.site.name}
 
 
@@ -102,7 +109,7 @@ class Many(Ask, kw_only=True):
 
 
 def plan(reader: Reader, source: Source, ask: PlanAsk) -> Json:
-    return bulk.plan(reader, source.home, ask.verb, ask.selection(source), _MOST_AT_ONCE, source.may_open)._asdict()
+    return bulk.plan(reader, source.home, ask.verb, ask.selection(reader, source), _MOST_AT_ONCE)._asdict()
 
 
 async def act_on_many(source: Source, ask: Many, by: str) -> Json:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from surefoot.api import describe, overview
 from surefoot.api.selection import EFFECT_KEY, Selection, count_by_status
 from surefoot.core import labels, report
+from surefoot.core.errors import Invalid
 from surefoot.core.status import BY_URGENCY, Status
 from surefoot.desk.source import Ask, Json, PageSize, Source
 from surefoot.store import is_url
@@ -26,19 +27,31 @@ class Filters(Ask):
     label: str | None = None  # KEY=VALUE
     cause: str | None = None
 
-    def selection(self, source: Source) -> Selection:
-        text = self.search.strip() or None
+    def selection(self, reader: Reader, source: Source) -> Selection:
+        text, tenant = self.search.strip() or None, source.tenant_filter(self)
+        wanted = [self.label] if self.label else []
+        if text and _is_label_in_use(reader, tenant, text):
+            wanted, text = [*wanted, text], None
         key = text if text and EFFECT_KEY.fullmatch(text) else None
         return Selection(
-            tenant=source.tenant_filter(self),
+            tenant=tenant,
             statuses=[self.status.value] if self.status else (),
             attention=self.attention,
             workflow=self.workflow,
-            labels=labels.parse([self.label] if self.label else []),
+            labels=labels.parse(wanted),
             text=None if key else text,
             key=key,
             cause=self.cause,
         )
+
+
+def _is_label_in_use(reader: Reader, tenant: str | None, text: str) -> bool:
+    """Otherwise the text is looked for in ids, which may hold a "=" too."""
+    try:
+        label = labels.parse([text])
+    except Invalid:
+        return False
+    return bool(reader.search(Query(tenant, "run", labels=label, limit=1)))
 
 
 class RunsAsk(Filters):
@@ -62,7 +75,7 @@ class RunsReader:
         self._query: Query | None = None
 
     def __call__(self, reader: Reader, source: Source, ask: RunsAsk) -> Json:
-        client, selection = source.home, ask.selection(source)
+        client, selection = source.home, ask.selection(reader, source)
         query = self._query = self._query or selection.query(reader, client)
         groups = [(ask.status,)] if ask.status else BY_URGENCY if ask.attention else [()]
         first, before = map(int, ask.page.split(".")) if ask.page else (0, None)

@@ -9,7 +9,7 @@ import msgspec
 from surefoot.api import advice, describe
 from surefoot.api.client import Client
 from surefoot.api.run_tree import RunTree
-from surefoot.core import chain, events, fold, report
+from surefoot.core import chain, events, fold, report, rewind, undo
 from surefoot.core.chain import Envelope, Validator
 from surefoot.core.errors import Blocked, NotFound
 from surefoot.core.events import Event, RunRef
@@ -78,10 +78,16 @@ def _advice(reader: Reader, source: Source, seen: describe.RunView, timeline: Ti
         return {"needs": [], "awaited": [], "more_awaited": 0, "tree": []}
     own = advice.needs(reader, client, run, timeline)
     own += [advice.after_cancel(seen)] if run.cancelled_at is not None and run.end is None else []
-    others, unread = advice.awaited(reader, client, run, advice.MOST_OTHER_RUNS, source.may_open)
-    tree = RunTree(reader, client, may_open=source.may_open).around(run, seen.summary)
+    others, unread = advice.awaited(reader, client, run, advice.MOST_OTHER_RUNS)
+    tree = RunTree(reader, client).around(run, seen.summary)
+    undone = run.start.parent
     return {
         "needs": list(map(_need, own)),
+        "offers_rewind": advice.offers_rewind(run),
+        "offers_undo": advice.offers_undo(run),
+        "undo": _listed(reader, client, run.undo) if run.undo else None,
+        "undoes": _brief(undone, None) if undone and run.ref == undo.run_ref(undone) else None,
+        "unclaimed_lines": [rewind.in_words(each, run.ref) for each in rewind.unclaimed(run)],
         "awaited": [
             _brief(each.ref, each.summary)
             | {"needs": list(map(_need, each.needs)), "cancel": bool(each.run and each.run.cancelled_at is not None)}
@@ -95,6 +101,12 @@ def _advice(reader: Reader, source: Source, seen: describe.RunView, timeline: Ti
 def _need(need: advice.Need) -> Json:
     options = [option._asdict() for option in need.options]
     return msgspec.structs.asdict(need) | {"details": report.shown(need.details, 2**62), "options": options}
+
+
+def _listed(reader: Reader, client: Client, ref: RunRef) -> Json:
+    key = client.in_tenant(ref.tenant).key(ref.id)
+    head = reader.heads([key]).get(key) if client.may_open(ref) else None
+    return _brief(ref, client.listed(reader, head).summary if head and not head.deleted else None)
 
 
 def _brief(ref: RunRef | None, summary: Summary | None) -> Json:

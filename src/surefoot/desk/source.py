@@ -7,7 +7,6 @@ import msgspec
 
 from surefoot.api.client import Client
 from surefoot.core.errors import NotFound
-from surefoot.core.events import RunRef
 from surefoot.core.limits import check_tenant
 
 Json = dict[str, Any]
@@ -24,7 +23,10 @@ class Ask(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 @dataclass(frozen=True)
 class Source:
     home: Client
-    only_tenant: str | None
+
+    @property
+    def only_tenant(self) -> str | None:
+        return self.home.only_tenant
 
     def tenant_filter(self, ask: Ask) -> str | None:
         """The tenant to list, or None for all."""
@@ -33,9 +35,6 @@ class Source:
         if self.only_tenant not in (None, ask.tenant):
             raise NotFound(f"This desk shows only the tenant {self.only_tenant!r}, not {ask.tenant!r}.")
         return check_tenant(ask.tenant)
-
-    def may_open(self, ref: RunRef) -> bool:
-        return self.only_tenant in (None, ref.tenant)
 
     def client(self, ask: Ask) -> Client:
         return self.home.in_tenant(self.tenant_filter(ask) or self.home.tenant)

@@ -16,7 +16,7 @@ from surefoot.api.app import App
 from surefoot.api.client import Client
 from surefoot.core.errors import Error, Invalid, NotFound, StoreError
 from surefoot.core.limits import check_tenant
-from surefoot.desk import actions, lab, listing, pages, runs, streams
+from surefoot.desk import actions, going_back, lab, listing, pages, runs, streams
 from surefoot.desk.auth import Auth, Identify
 from surefoot.desk.feeds import Feeds, UpdatesAsk
 from surefoot.desk.source import Ask, Json, Source
@@ -49,7 +49,7 @@ class Desk:
     ) -> None:
         if not isinstance(app, App):
             raise Invalid(f"Desk takes a surefoot.App, but it was given a {type(app).__name__}. Try App(address).")
-        self._source = Source(Client(app._place()), None if tenant is None else check_tenant(tenant))
+        self._source = Source(Client(app._place(), None if tenant is None else check_tenant(tenant)))
         self._auth = Auth(token, identify, hosts)
         self._read_only = read_only
         self._feeds = Feeds()
@@ -77,6 +77,11 @@ class Desk:
                 self._action("/view/runs/act", actions.Many, actions.act_on_many),
                 self._document("/view/run", runs.RunAsk, runs.RunReader),
                 self._document("/view/run/history", runs.RunRequest, lambda: runs.whole_history),
+                self._document("/view/run/calls", runs.RunRequest, lambda: going_back.calls),
+                self._document("/view/run/rewind/preview", going_back.RewindAsk, lambda: going_back.preview_rewind),
+                self._action("/view/run/rewind", going_back.Rewind, going_back.rewind),
+                self._document("/view/run/undo/preview", runs.RunRequest, lambda: going_back.preview_undo),
+                self._action("/view/run/undo", going_back.Undo, going_back.undo_run),
                 self._document("/view/stream", streams.StreamAsk, lambda: streams.for_page),
                 self._document("/view/stream/changes", streams.Comparison, lambda: streams.compared),
                 self._document("/view/stream/history", streams.StreamRequest, lambda: streams.whole_history),

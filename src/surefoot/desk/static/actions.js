@@ -3,6 +3,7 @@ import { post, useDocument } from "./api.js";
 import { Confirm } from "./dialog.js";
 import { useForm } from "./form.js";
 import { moment } from "./format.js";
+import { OldAndNew, isRewoundApproval } from "./going-back.js";
 import { Check, Facts, Notice, Pending, Value } from "./parts.js";
 import { html, useState } from "./ui.js";
 
@@ -14,14 +15,14 @@ const OUTCOMES = [
 
 const target = ({ id, tenant }) => ({ id, tenant });
 
-const Effect = ({ effect }) => html`<p><b><bdi>${effect.name}</bdi></b>, call ${effect.call} of run <bdi>${effect.id}</bdi></p>`;
+const Effect = ({ effect }) => effect.id === null ? html`<p>An effect in another tenant</p>` : html`<p><b><bdi>${effect.name}</bdi></b>, call ${effect.call} of run <bdi>${effect.id}</bdi></p>`;
 
 const Resends = ({ effects }) => html`
   <${Notice} tone="warn">
     <b>This can send again:</b>
     ${effects.map((effect) => html`
       <${Effect} effect=${effect} />
-      <pre class="value">${effect.arguments}</pre>
+      ${effect.arguments && html`<pre class="value">${effect.arguments}</pre>`}
       ${effect.unknown && html`<p>An earlier attempt may have been applied.</p>`}`)}
   <//>`;
 
@@ -38,6 +39,9 @@ export function SentFacts({ need }) {
   return html`<${Facts} facts=${facts} />`;
 }
 
+export const Details = ({ need }) =>
+  isRewoundApproval(need) ? html`<${OldAndNew} details=${need.details} />` : need.details != null && html`<${Value} value=${need.details} label="Details" />`;
+
 export const Outcomes = ({ outcome, onChange, isCancelled }) => html`
   <fieldset class="choices">
     <legend>What does the provider say?</legend>
@@ -50,7 +54,7 @@ export const Note = ({ note, onInput }) => html`
   <label class="field"><span>Note</span>
     <input maxlength="4000" placeholder="How you know" value=${note} onInput=${(event) => onInput(event.target.value)} /></label>`;
 
-export function Resolve({ run, need, onClose }) {
+export function Resolve({ run, need, says, onClose }) {
   const isUnknown = need.kind === "effect";
   const [outcome, setOutcome] = useState(isUnknown ? null : "applied");
   const [form, readResult] = useForm(need.schema, "Result");
@@ -66,6 +70,7 @@ export function Resolve({ run, need, onClose }) {
   return html`
     <${Confirm} title="Resolve ${need.name} (call ${need.call})" verb=${isResent ? "Resolve and allow a resend" : "Resolve"} isRisky=${isResent}
       isReady=${outcome !== null} onConfirm=${send} onClose=${onClose}>
+      ${says && html`<p>${says}</p>`}
       <${SentFacts} need=${need} />
       ${isUnknown && html`<${Outcomes} outcome=${outcome} onChange=${setOutcome} isCancelled=${Boolean(run.cancel)} />`}
       ${outcome === "applied" && html`
@@ -78,16 +83,30 @@ export function Resolve({ run, need, onClose }) {
     <//>`;
 }
 
+// For a reversal that was refused.
+export function LeaveApplied({ run, need, onClose }) {
+  const [note, setNote] = useState("");
+  const send = () => post("api/run/resolve", { ...target(run), outcome: "fail", call: need.call, attempt: need.attempt, note });
+  return html`
+    <${Confirm} title="Leave it applied" verb="Leave it applied" isRisky onConfirm=${send} onClose=${onClose}>
+      <p><b><bdi>${need.name}</bdi></b> is not sent again, so what it reverses stays applied. The undo goes on with the rest.</p>
+      <${SentFacts} need=${need} />
+      <${Note} note=${note} onInput=${setNote} />
+    <//>`;
+}
+
 export function Answer({ run, need, verb, value, onClose }) {
   const [form, read] = useForm(need.schema, "Answer");
+  const sends = isRewoundApproval(need) && value === "true";
   function send() {
     const answer = value ?? read();
     if (answer === undefined) throw new Error("The answer is empty. To send nothing, enter the JSON null.");
     return post("api/run/signal", { ...target(run), name: need.wait }, { value: answer });
   }
   return html`
-    <${Confirm} title="${verb}: ${need.name}" verb=${verb} onConfirm=${send} onClose=${onClose}>
-      ${need.details != null && html`<${Value} value=${need.details} label="Details" />`}
+    <${Confirm} title="${verb}: ${need.name}" verb=${sends ? "Approve and send" : verb} isRisky=${sends} isWide=${isRewoundApproval(need)} onConfirm=${send} onClose=${onClose}>
+      <${Details} need=${need} />
+      ${need.notes.map((note) => html`<p>${note}</p>`)}
       ${!value && form}
       <p class="hint">Run <bdi>${run.id}</bdi> goes on with this answer. It cannot be taken back.</p>
     <//>`;

@@ -2,7 +2,10 @@
 import { moment, progress, span, withDigits, words } from "./format.js";
 import { Badge, Facts, Value } from "./parts.js";
 import { runLink } from "./route.js";
-import { html } from "./ui.js";
+import { createContext, html, useContext } from "./ui.js";
+
+// Gives the buttons for a call. The lab has none.
+export const CallTools = createContext(() => null);
 
 function attemptFact(attempt) {
   const remarks = [
@@ -17,6 +20,7 @@ function attemptFact(attempt) {
 export function CallDetails({ call }) {
   const shown = (name, value) => value != null && [name, html`<${Value} value=${value} label=${name} />`];
   const facts = [
+    call.rewound && ["Rewound", "A rewind dropped it, and it has not been called again."],
     shown("Arguments", call.arguments) || (call.preview && ["Arguments", html`<pre class="value">${withDigits(call.preview)}</pre>`]),
     shown("Details", call.details),
     shown("Result", call.result),
@@ -32,5 +36,5 @@ export function CallDetails({ call }) {
     ...call.attempts.map(attemptFact),
     ...(call.settlements ?? []).map(({ outcome, by, note }) => ["Resolved", `${words(outcome)}, by ${by}${note && `: ${note}`}`]),
   ];
-  return html`<div class="call-details"><${Facts} facts=${facts} /></div>`;
+  return html`<div class="call-details"><${Facts} facts=${facts} />${useContext(CallTools)(call)}</div>`;
 }

@@ -2,7 +2,7 @@
 import { Notice } from "./parts.js";
 import { html, useLayoutEffect, useRef, useState } from "./ui.js";
 
-export function Confirm({ title, verb, isRisky, isWide, isReady = true, onConfirm, onClose, children }) {
+export function Confirm({ title, verb, isRisky, isWide, isReady = true, dismiss = "Go back", onConfirm, onClose, children }) {
   const dialog = useRef();
   const [state, setState] = useState({});
   useLayoutEffect(() => dialog.current.showModal(), []);
@@ -26,7 +26,7 @@ export function Confirm({ title, verb, isRisky, isWide, isReady = true, onConfir
         ${children}
         <footer>
           <${Notice}>${state.error}<//>
-          <button type="button" onClick=${() => dialog.current.close()}>Go back</button>
+          <button type="button" onClick=${() => dialog.current.close()}>${dismiss}</button>
           <button class=${isRisky ? "danger" : "primary"} disabled=${state.isBusy || !isReady}>${verb}</button>
         </footer>
       </form>

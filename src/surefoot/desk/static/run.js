@@ -1,7 +1,9 @@
 // One stored run: what it needs from a person, then its history.
 import { Cancel, Retry } from "./actions.js";
 import { get, useDocument, usePast } from "./api.js";
+import { CallTools } from "./call.js";
 import { count, json, labelsOf, moment, offset } from "./format.js";
+import { Aftermath, Rewind, Undo } from "./going-back.js";
 import { BackLink } from "./listing.js";
 import { Needs } from "./needs.js";
 import { Badge, Facts, Notice, Panel, Pending, Select, Value, useTitle } from "./parts.js";
@@ -21,7 +23,7 @@ const Family = ({ run }) => html`
         const name = isThis ? html`<b><bdi>${node.id}</bdi></b>` : node.status ? html`<a href=${runLink(node)}><bdi>${node.id}</bdi></a>` : html`<bdi>${node.id ?? "…"}</bdi>`;
         return html`
           <li style=${{ "--depth": Math.min(node.depth, 12) }} aria-level=${node.depth + 1} aria-current=${isThis ? "true" : null}>
-            <span>${name} <small><bdi>${node.workflow}</bdi> ${node.remark}</small></span>${node.status && html`<${Badge} state=${node.status} />`}</li>`;
+            <span>${name} <small><bdi>${node.workflow}</bdi>${node.workflow && node.remark && " · "}${node.remark}</small></span>${node.status && html`<${Badge} state=${node.status} />`}</li>`;
       })}
     </ol>
   <//>`;
@@ -78,6 +80,9 @@ export default function Run({ parameters: { id, tenant } }) {
   const act = (label, Dialog, given, style) => html`
     <button class=${style} disabled=${read_only} title=${read_only ? "This desk is read-only" : null}
       onClick=${() => setDialog({ Dialog, run: latest, ...given })}>${label}</button>`;
+  const canRewind = canAct && latest.offers_rewind;
+  const isRewindAdvised = latest.needs.some((need) => need.options.some(({ verb }) => verb === "rewind"));
+  const callTools = (call) => canRewind && !call.rewound && act("Rewind to before this…", Rewind, { call: call.call });
   const isDrawn = Boolean(run.paging);
   const steps = run.transitions.map((step) => ({ ...step, when: offset(step.time - latest.created) }));
   return html`
@@ -95,12 +100,15 @@ export default function Run({ parameters: { id, tenant } }) {
         </div>
         <div class="cluster">
           ${canAct && latest.status === "blocked" && !latest.needs.length && !latest.awaited.length && act("Retry…", Retry, {}, "primary")}
+          ${canRewind && !isRewindAdvised && act("Rewind…", Rewind)}
+          ${canAct && latest.offers_undo && act("Undo…", Undo)}
           ${canAct && !latest.cancel && !["succeeded", "failed"].includes(latest.status) && act("Cancel run…", Cancel)}
         </div>
       </div>
       <${Notice}>${error}<//>
       ${player.isLive && html`
         <${Needs} run=${latest} act=${act} />
+        <${Aftermath} run=${latest} />
         ${(latest.tree.length > 0 || latest.decisions?.length > 0) && html`
           <div class="pair fills">
             ${latest.tree.length > 0 && html`<${Family} run=${latest} />`}${latest.decisions.length > 0 && html`<${Decisions} run=${latest} />`}
@@ -110,8 +118,10 @@ export default function Run({ parameters: { id, tenant } }) {
         snapshot=${isDrawn ? snapshotOf(run) : [["Status", run.status]]}
         loadHistory=${async () => ({ settings: { id, tenant: latest.tenant, updates }, ...(await get("view/run/history", { id, tenant })) })}>
         ${isDrawn && html`
-          <${Scene} run=${run} timelineTools=${html`<${CallPages} paging=${run.paging} onPage=${setLastCall} />`}
-            productTools=${html`<${Select} bare label="Update policy" value=${updates} choices=${POLICIES} onChange=${setUpdates} />`} />
+          <${CallTools.Provider} value=${callTools}>
+            <${Scene} run=${run} timelineTools=${html`<${CallPages} paging=${run.paging} onPage=${setLastCall} />`}
+              productTools=${html`<${Select} bare label="Update policy" value=${updates} choices=${POLICIES} onChange=${setUpdates} />`} />
+          <//>
           <${Record} run=${run} />`}
         ${run.damaged && run.verified > 0 && html`<p class="hint">The history is sound up to revision ${run.verified}, and can be played that far.</p>`}
       <//>

@@ -73,7 +73,7 @@ export default function Runs({ parameters }) {
             <h1>${title}</h1>
             <p class="hint">${data && (data.workers ? `${plural(data.workers, "worker")} running` : "No worker is running")}</p>
           </div>
-          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Id, workflow or key" />
+          <${Narrow} view="runs" parameters=${parameters} tenants=${data?.tenants} placeholder="Id, workflow, label=value or key" />
         </div>
         ${(workflow || cause) && html`
           <p class="hint">Only runs of <b><bdi>${workflow}</bdi></b>${cause && html`, with the cause <b>${reasonOf({ status: show, reason: cause })}</b>`}.
@@ -82,6 +82,7 @@ export default function Runs({ parameters }) {
           <p class="hint">Only runs with the label <b><bdi>${label}</bdi></b>.
             ${" "}<a href=${link("runs", { ...parameters, ...FIRST_PAGE, label: null })}>Show those without it too</a></p>`}
         ${!read_only && html`<${Many} key=${query(filters)} filters=${filters} hasRuns=${isCurrent && data.runs.length > 0} />`}
+        ${!read_only && !chosen.status && isCurrent && data.runs.length > 1 && html`<p class="hint">To act on many at once, choose a status.</p>`}
         ${!data ? html`<${Pending} error=${error} />` : html`
           <${Notice}>${error}<//>
           <div class="panel flush">

@@ -42,10 +42,10 @@ function Lane({ call, attempt, scale, run }) {
 function Call({ call, scale, run }) {
   const [isOpen, setOpen] = useState(false);
   return html`
-    <div class="call">
+    <div class=${call.rewound ? "call rewound" : "call"}>
       <button class="label" aria-expanded=${isOpen} onClick=${() => setOpen(!isOpen)}>
         <b><bdi>${call.name}</bdi></b>
-        <small>${call.kind} ${call.call} · <span class="tinted ${toneOf(call.state)}">${words(call.state)}</span></small>
+        <small>${call.kind} ${call.call} · ${call.rewound && "rewound · "}<span class="tinted ${toneOf(call.state)}">${words(call.state)}</span></small>
       </button>
       <div class="lanes">
         ${(call.attempts.length ? call.attempts.slice(-12) : [null]).map((attempt) => html`

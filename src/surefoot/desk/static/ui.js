@@ -2,7 +2,7 @@
 import { createContext, h } from "preact";
 import htm from "./vendor/htm.js";
 
-export { render } from "preact";
+export { createContext, render } from "preact";
 export { useContext, useEffect, useErrorBoundary, useLayoutEffect, useRef, useState } from "./vendor/preact-hooks.js";
 export const html = htm.bind(h);
 export const About = createContext({});
