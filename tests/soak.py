@@ -193,7 +193,7 @@ class Soak:
             "no run was blocked or left behind": sorted(set(before) - {"succeeded", "failed", "unknown", "waiting"}),
             "every run succeeded once resolved, or was undone": self.server.sql(
                 "SELECT name, status, reason FROM surefoot.streams WHERE space = 'run' AND status <> 'succeeded' "
-                "AND NOT (workflow = 'undone' AND reason LIKE '%%undone by%%')"
+                "AND NOT (workflow = 'undone' AND reason LIKE '%%its undo is%%')"
             ),
             "every receipt is the provider's": [
                 handle.id

@@ -335,6 +335,9 @@ def test_a_rewound_run_undoes_its_unclaimed_receipts_and_gets_no_reversed_one(sq
         with pytest.raises(IndexError):
             handle.result(30)
         app.get("flight").undo().result(30)
+        for go_on in (handle.retry, lambda: handle.rewind(3)):
+            with pytest.raises(Conflict, match="result of run 'flight', which was undone"):
+                go_on()
         handle.rewind(1)
         with pytest.raises(Conflict, match="was undone"):
             handle.result(30)

@@ -12,7 +12,7 @@ from surefoot.core.events import ABSENT, Answered, RunRef
 from surefoot.core.limits import check_id
 from surefoot.core.status import Status
 from surefoot.core.undo import creator as creator_of
-from surefoot.engine import holds, rewinding
+from surefoot.engine import family, holds, rewinding
 from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
@@ -53,7 +53,9 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
         with contextlib.suppress(Blocked, NewerRelease, NotFound):
             commands.refuse_if_part_of_undone(draft.run, transaction.existing(run_key(creator)).run)
     is_futile = commands.is_retry_futile(draft.run)
-    draft.record(*commands.retry(draft.run, by))
+    retried = commands.retry(draft.run, by)
+    family.refuse_undone_results(transaction.writer, draft.run, draft.run.calls.values())
+    draft.record(*retried)
     return is_futile
 
 

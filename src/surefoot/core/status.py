@@ -88,7 +88,7 @@ def summarize(run: Run) -> Summary:
     if run.end is not None and holds.requests(run):
         reason, attention = "; ".join(filter(None, (reason, f"its children wait {holds.reason(run)}"))), True
     if run.undo is not None:
-        reason = "; ".join(filter(None, (reason, f"undone by run {run.undo.id!r}")))
+        reason = "; ".join(filter(None, (reason, f"its undo is run {run.undo.id!r}")))
     elif run.start.undoes and (status in STUCK or status in ENDED):
         reason = "; ".join(filter(None, (reason, undo.remark(run))))
     if found := (run.findings or run.unclaimed) and findings(run):

@@ -25,6 +25,7 @@ def plan(reader: Reader, run: Run, number: int, by: str) -> Rewinding:
     """Raises if the rewind is refused."""
     target = commands.call_to_rewind(run, number)
     _, dropped, nested = rewind.cut(run, target)
+    family.refuse_undone_results(reader, run, {*run.calls.values()} - {*dropped})
     receipts = [rewind.receipt(run, c, c.number, run.arguments_of(c)) for c in dropped if _has_receipt(c)]
     links = [Link(call.child, False) for call in dropped if call.child and rewind.acts(call)]
     failed, undone = [], []
