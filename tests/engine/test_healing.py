@@ -148,3 +148,37 @@ def test_the_parked_message_recommends_heal_and_the_command_rechecks(app, progra
     listed = programs.surefoot("recheck", "--workflow", "flow", "--yes")
     assert "sends pay (call 1) again under its key" in listed.stdout
     assert "Recheck asked for by" in programs.surefoot("show", "id").stdout
+
+
+PARKED_WITH_ONE_IN_FLIGHT = """
+    app = surefoot.App()
+    is_first = sys.argv[1:] == ["first"]
+
+    @app.effect
+    async def lost():
+        raise TimeoutError
+
+    @app.effect
+    async def slow():
+        while await (await app.aio.get("id")).aio.status() != "unknown":
+            await asyncio.sleep(0.01)
+        die()
+
+    for each in (lost, slow):
+        each.lookup(lambda: None if is_first else "found")
+
+    @app.workflow
+    async def flow():
+        return await asyncio.gather(slow(), lost())
+
+    if is_first:
+        asyncio.run(flow.run("id"))
+    with app.worker():
+        while app.get("id").status() != "succeeded":
+            time.sleep(0.01)
+"""
+
+
+def test_a_worker_checks_a_run_whose_owner_died_after_parking_it(programs):
+    agent = programs.write(PARKED_WITH_ONE_IN_FLIGHT)
+    assert [programs.run(agent, turn).returncode for turn in ("first", "second")] == [-9, 0]

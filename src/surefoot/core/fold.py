@@ -352,7 +352,7 @@ def _parked(run: Run, event: events.Parked, time: float) -> None:
     for call in _edit(run, run.troubled):
         if call.is_unknown and call.number not in run.in_flight:
             call.recheck, call.parked_after = "", len(call.attempts)
-            call.parks += event.until is not None
+            call.parks += bool(event.until)
             call.first_parked = call.first_parked or run.revision
 
 

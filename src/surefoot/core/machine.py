@@ -392,7 +392,8 @@ class RunMachine:
             self._outbox.send(m.StopChildren(Stop.INTERRUPTED if self._own.is_interrupted else reason))
             self._calls.revisit_all()
         if reason is Stop.PARKED and self._attempts.running and not self._own.is_interrupted:
-            self._outbox.write(Append((events.Parked(),)))  # others should not have to wait for those to learn of it
+            # Others should not have to wait for those to learn of it. Should this owner die first, a check is due.
+            self._outbox.write(Append((events.Parked(until=0.0),)))
 
     def _release(self) -> None:
         own, stop = self._own, self._own.stop

@@ -11,6 +11,7 @@ from surefoot.engine.system import Pacer, System, log
 from surefoot.store.contract import Store
 
 POLL_SECONDS = 0.08
+_MOST_REMEMBERED = 1000
 
 
 class Owner(Protocol):
@@ -26,6 +27,7 @@ class Watcher:
         self._system = system
         self._lock = threading.Lock()
         self._waiters: dict[Key, dict[Promise[None], int]] = {}
+        self._latest: dict[Key, int] = {}
         self._owners: dict[Owner, Key] = {}
         self._owners_of: dict[Key, tuple[Owner, ...]] = {}
         self._workers: dict[Callable[[], object], None] = {}
@@ -40,8 +42,9 @@ class Watcher:
         with self._lock:
             self._waiters.setdefault(key, {})[promise] = revision
         try:
-            self._pacer.wake()
-            await first(promise, *others, timeout=timeout, clock=self._system)
+            if self._latest.pop(key, 0) <= revision:  # or this process has appended since the caller looked
+                self._pacer.wake()
+                await first(promise, *others, timeout=timeout, clock=self._system)
         finally:
             with self._lock:
                 del self._waiters[key][promise]
@@ -66,6 +69,9 @@ class Watcher:
         self._workers.pop(wake, None)
 
     def notify(self, key: Key, revision: int) -> None:
+        if len(self._latest) >= _MOST_REMEMBERED:
+            self._latest = {}
+        self._latest[key] = revision
         for owner in self._owners_of.get(key, ()):
             owner.notice(revision)
         if key in self._waiters:
