@@ -81,8 +81,8 @@ class Delivery:
 
         The call of a thread job that the history called off is never matched, if the workflow cancels it again.
         """
-        if self._jobs.was_called_off(ticket.job):
-            if self._jobs.is_cancelled(ticket.job) or self._own.stop is not None:
+        if self._jobs.was_called_off(ticket.thread_job):
+            if self._jobs.is_cancelled(ticket.thread_job) or self._own.stop is not None:
                 self._outbox.send(Refuse(ticket))
             else:
                 self._jobs.hold(ticket)
@@ -125,8 +125,8 @@ class Delivery:
         attaches = ticket.nth > detaches or (call is not None and ticket.nth == detaches and not call.awaited)
         if attaches:
             self._held_back.append(events.Attached(ticket.number))
-        if ticket.job is not None and (
-            ticket.nth < detaches or (self._jobs.is_cancelled(ticket.job) and (call is None or attaches))
+        if ticket.thread_job is not None and (
+            ticket.nth < detaches or (self._jobs.is_cancelled(ticket.thread_job) and (call is None or attaches))
         ):
             self._detach_thread(ticket)
         if ticket.caller is Caller.OWN_THREAD:
@@ -261,7 +261,7 @@ class Delivery:
         self._jobs.cancelled(handle, timer.id)
         for ticket in self._jobs.take_held(handle):
             self._outbox.send(Refuse(ticket))
-        for ticket in [each for each in self._replay.waiting.values() if each.job is handle]:
+        for ticket in [each for each in self._replay.waiting.values() if each.thread_job is handle]:
             self._detach_thread(ticket)
         if self._jobs.was_called_off(handle) or not self._expects_a_thread():
             self._outbox.send(CancelJob(handle))

@@ -139,7 +139,7 @@ class RunMachine:
             self._own.returned()
 
     def _call_made(self, ticket: Ticket, may_put_off: bool = True) -> None:
-        if (ticket.spec.by_name or ticket.job) and may_put_off and self._delivery.puts_off(ticket):
+        if (ticket.spec.by_name or ticket.thread_job) and may_put_off and self._delivery.puts_off(ticket):
             return
         call = self._delivery.match(ticket)
         if ticket.spec.kind == "note":

@@ -1,6 +1,6 @@
 """What a run's machine is told (inputs), and what it asks for in return (commands).
 
-A `handle`, `waiter`, `job` or `reply` belongs to the engine. The machine only hands it back.
+A `handle`, `waiter`, `thread_job`, `job` or `reply` belongs to the engine. The machine only hands it back.
 """
 
 import enum
@@ -57,7 +57,7 @@ class Ticket(Struct, eq=False):
     spec: CallSpec
     caller: Caller
     waiter: Any = None
-    job: Any = None  # the handle of the thread job that made the call
+    thread_job: Any = None  # the handle of the one that made the call
     number: int = 0  # this and the next two are assigned when it is matched
     site: Site = Site("step", "", "", 0)
     nth: int = 0

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from surefoot.core import budgets, codec, commands, labels, permits, rewind, run_timeout, undo
+from surefoot.core import budgets, codec, commands, holds, labels, permits, rewind, run_timeout, undo
 from surefoot.core.events import Receipt, RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Attempt, Call, Run, Signal, wait_id
@@ -137,7 +137,8 @@ def call_state(run: Run, call: Call, pulse: Pulse | None, now: float) -> str:
         return "needs_result" if call.problem else "unknown"
     if run.end or run.cancelled_at is not None or not (call.awaited or call.outlives_await):
         return "abandoned"
-    return "waiting" if call.waiting or call.child or permits.wait_of(run, call.number) else "unfinished"
+    is_held = call.is_postponed and holds.is_held(run)
+    return "waiting" if call.waiting or call.child or is_held or permits.wait_of(run, call.number) else "unfinished"
 
 
 def lookup_answer(call: Call) -> str | None:

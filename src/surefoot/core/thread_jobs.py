@@ -44,7 +44,7 @@ class ThreadJobs:
         return handle in self._held
 
     def hold(self, ticket: Ticket) -> None:
-        self._held[ticket.job].append(ticket)
+        self._held[ticket.thread_job].append(ticket)
 
     def take_held(self, handle: object) -> list[Ticket]:
         """Those so far. The job is still known as called off."""
