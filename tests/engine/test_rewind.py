@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 
 import pytest
 
@@ -372,3 +373,39 @@ def test_the_command_says_what_is_kept_and_a_kill_afterwards_pays_nothing_more(p
     assert programs.run(agent, CENTS="5", DIE="1").returncode == -9
     assert programs.run(agent, VERDICT="good").stdout == "effect-1\n"
     assert (len(provider.calls), programs.surefoot("verify").returncode) == (1, 0)
+
+
+def test_a_timer_that_fires_while_a_threads_settled_effect_is_still_looked_up_keeps_its_place(sqlite_app):
+    app, noted = sqlite_app, threading.Event()
+    note = app.step(name="note")(lambda order: noted.set())
+    verdicts = ["bad", "good"]
+    judge = app.step(name="judge")(lambda: verdicts.pop(0))
+
+    @app.effect
+    def pay():
+        raise TimeoutError
+
+    @pay.lookup(settle=0)
+    def find():
+        app.get("id").resolve("applied")
+        noted.wait(30)
+
+    @app.workflow
+    async def flow():
+        order = []
+
+        async def in_thread():
+            await asyncio.to_thread(pay)
+            order.append("paid")
+
+        async def on_timer():
+            await asyncio.sleep(0.3)
+            await note.aio(list(order))
+
+        await asyncio.gather(in_thread(), on_timer())
+        return {"good": order}[await judge.aio()]
+
+    with pytest.raises(KeyError):
+        asyncio.run(flow.run("id"))
+    app.get("id").rewind(3)
+    assert asyncio.run(flow.run("id")) == ["paid"]

@@ -335,7 +335,7 @@ class Delivery:
         elif delay > 1e-6:
             self._outbox.wake_by(self._own.monotonic + delay)
         elif is_idle:
-            self._fire_unrecorded(timer, is_live=turn is None and not self.unmatched)
+            self._fire_unrecorded(timer, is_live=not self.is_replaying)
             return self.review(False)
         else:
             self.ask_idle()
