@@ -429,3 +429,11 @@ def test_a_failed_lone_effect_of_an_undone_run_is_sent_again_only_by_a_new_calle
     with pytest.raises(Conflict, match="an effect of run 'id', which was undone"):
         app.get("car").retry()
     assert (flow.run("another"), travel.log) == ({"id": "CAR"}, ["book car"])
+
+
+def test_a_worker_reports_a_lone_effect_that_has_no_undo_whoever_asked(tmp_path):
+    app, operator = (surefoot.App(str(tmp_path / "store.db")) for _ in range(2))
+    Travel(app).mail.once("id", "ann")
+    undoing = operator.get("id").undo()
+    with app.worker():
+        assert [each["why"] for each in undoing.result(30)["left"]] == ["it has no undo"]

@@ -30,8 +30,9 @@ def register_all(app: Home) -> None:
     """An app that declares no undo gets no such workflows."""
     definitions = list(app._registry.values())
     if any(each.undo or each.is_undone_on_failure for each in definitions):
+        reversals = {each.undo for each in definitions}
         for each in definitions:
-            if each.undo or (each.kind == "workflow" and not _is_an_undo(each)):
+            if each.kind != "step" and each not in reversals and not _is_an_undo(each):
                 workflow_for(app, each)
 
 

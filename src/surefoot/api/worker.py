@@ -12,7 +12,7 @@ from typing import Self
 
 import msgspec
 
-from surefoot.api import describe
+from surefoot.api import describe, undoing
 from surefoot.api.alerter import Alerter
 from surefoot.api.place import Place
 from surefoot.api.scheduler import Scheduler
@@ -112,6 +112,7 @@ class Worker:
 
     def _start(self) -> None:
         self._has_started = True
+        undoing.register_all(self._place.app)  # for the effects that were declared last
         self._engine.watcher.add_worker(self._call)
         self._taking = launch(self._take_runs())
         launch(self._beat())
