@@ -437,3 +437,30 @@ def test_a_worker_reports_a_lone_effect_that_has_no_undo_whoever_asked(tmp_path)
     undoing = operator.get("id").undo()
     with app.worker():
         assert [each["why"] for each in undoing.result(30)["left"]] == ["it has no undo"]
+
+
+def test_a_parked_run_names_the_effect_that_parked_it_and_not_one_that_is_being_sent_again(sqlite_app):
+    app, resent, go = sqlite_app, threading.Event(), threading.Event()
+
+    @app.effect(name="keyed", dedupe_window=3600, retries=1, backoff=0.01)
+    def keyed():
+        if surefoot.current().attempt == 1:
+            raise TimeoutError
+        resent.set()
+        go.wait(30)
+
+    @app.effect(name="plain")
+    def plain():
+        resent.wait(30)
+        raise TimeoutError
+
+    @app.workflow
+    async def flow():
+        await asyncio.gather(keyed.aio(), plain.aio())
+
+    handle = asyncio.run(flow.start("id"))
+    with app.worker():
+        eventually(lambda: handle.status() == "unknown")
+        reason = handle.describe()["reason"]
+        go.set()
+    assert reason.startswith("plain (call 2)")

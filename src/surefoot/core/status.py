@@ -131,7 +131,8 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
         return (Status.FAILED, str(run.end.failure)[:200], False) if run.end.failure else (Status.SUCCEEDED, "", False)
     if unknown := run.unknown_calls():
         if run.parked or (run.owner is None and not _is_pausing(run)):
-            return Status.UNKNOWN, f"{named(unknown[0])} may or may not have happened", True
+            cause = min(unknown, key=lambda call: call.number in run.in_flight)  # not one that is being sent again
+            return Status.UNKNOWN, f"{named(cause)} may or may not have happened", True
     elif children := run.awaited_children(Status.UNKNOWN):
         return Status.UNKNOWN, f"an effect in run {children[0].id!r} may or may not have happened", True
     elif run.cancelled_at is not None and not run.effects_in_flight():
