@@ -269,8 +269,10 @@ def test_an_undo_is_previewed_and_each_refused_reversal_is_settled_its_own_way(a
     expect(button(page, "Undo…")).to_have_count(0)
 
     page.get_by_text("This is the undo of run").get_by_role("link", name="trip").click()
-    expect(page.get_by_text("Its undo is run").get_by_role("link")).to_have_text("surefoot.undo/trip")
-    expect(page.get_by_text("Its undo is run")).to_contain_text(re.compile("succeeded.*still applied: .*flight"))
+    expect(page.get_by_text(re.compile("^Its undo is run")).get_by_role("link")).to_have_text("surefoot.undo/trip")
+    expect(page.get_by_text(re.compile("^Its undo is run"))).to_contain_text(
+        re.compile("succeeded.*still applied: .*flight")
+    )
     tree = region(page, "Parent and children").get_by_role("listitem")
     expect(tree).to_contain_text(["trip", "mail · called from a body", "trip.undo · its undo", "unbook"])
     expect(button(page, "Undo…")).to_have_count(0)
