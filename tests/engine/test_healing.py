@@ -182,3 +182,18 @@ PARKED_WITH_ONE_IN_FLIGHT = """
 def test_a_worker_checks_a_run_whose_owner_died_after_parking_it(programs):
     agent = programs.write(PARKED_WITH_ONE_IN_FLIGHT)
     assert [programs.run(agent, turn).returncode for turn in ("first", "second")] == [-9, 0]
+
+
+def test_a_lookup_that_needs_no_settling_time_is_believed_though_the_clock_went_back(clock, sqlite_app):
+    bank = Bank(clock, takes_while_down=False)
+    pay = sqlite_app.effect(name="pay")(lambda: bank.pay())
+    pay.lookup(settle=0)(lambda: bank.find())
+    handle = sqlite_app.workflow(name="flow")(lambda: pay()).start("id")
+    with sqlite_app.worker():
+        clock.advance(1)
+        handle.cancel()
+        bank.is_down = False
+        clock.shift(-3600)
+        handle.recheck()
+        clock.advance(1)
+    assert (handle.status(), len(bank.sends)) == ("cancelled", 1)

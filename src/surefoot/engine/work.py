@@ -129,6 +129,8 @@ class Work(Invocation):
         if task.prepares:
             return await self._prepare(task, threads)
         call, asked_at = task.call, threads.system.now()
+        if not self.policy.settle:  # only the order counts then, which a clock that was set back would hide
+            asked_at = max(asked_at, run.run.latest)
         assert call is not None and call.intent is not None
         attempt = len(call.attempts)
         scope = Scope(run.key.tenant, run, None, call.site, None, call.intent.key, attempt)
