@@ -226,3 +226,10 @@ def test_an_event_that_does_not_follow_is_refused(story, message):
 def test_a_run_begins_with_its_start():
     with pytest.raises(Inconsistent, match="must begin"):
         fold.begin(ME, CLAIM, 0)
+
+
+def test_a_recheck_limits_only_an_effect_that_was_parked():
+    recheck = events.Rechecked(by="ann")
+    crashed = owned(intent(), DIED, recheck)
+    parked = owned(intent(), raised("unknown"), events.Parked(), events.Released(why="parked"), recheck)
+    assert (crashed.calls[1].recheck, parked.calls[1].recheck) == ("", "person")

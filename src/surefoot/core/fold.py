@@ -306,7 +306,7 @@ def _claimed(run: Run, event: events.Claimed, time: float) -> None:
     run.recheck_at = None
     for call in _edit(run, run.troubled):
         call.asked = None
-        if event.rechecks and call.is_unknown:
+        if event.rechecks and _was_parked(call):
             call.recheck = "worker"
     # To the workflow's clock, whatever came while nobody was running it comes now.
     run.began = run.began or time
@@ -359,8 +359,13 @@ def _parked(run: Run, event: events.Parked, time: float) -> None:
 def _rechecked(run: Run, event: events.Rechecked, time: float) -> None:
     run.parked, run.recheck_at = False, None
     for call in _edit(run, run.troubled):
-        if call.is_unknown:
+        if _was_parked(call):
             call.recheck, call.parked_after = "person", len(call.attempts)
+
+
+def _was_parked(call: Call) -> bool:
+    """One that a crash has only just left unknown is settled in full, and not merely checked."""
+    return call.is_unknown and (bool(call.recheck) or call.parked_after == len(call.attempts))
 
 
 def _blocked(run: Run, event: events.Blocked, time: float) -> None:
