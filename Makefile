@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 unexport PYTHONDONTWRITEBYTECODE
 EXTRAS := postgres,desk,otel,pydantic-ai,langgraph,adk,openai-agents,http,sqlalchemy,mcp
 
-.PHONY: demo test lint bench soak soak-limits simulate constraints
+.PHONY: demo test quick lint bench soak soak-limits simulate constraints
 
 demo: .venv/.base
 	$(BIN)/surefoot demo
@@ -14,6 +14,11 @@ demo: .venv/.base
 test: .venv/.dev
 	bash .ci/tools
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# The rules and the engine, on SQLite, less the files that spend their time on real processes and real seconds.
+quick: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/core tests/engine -k "not postgres and not soak" $(ARGS) \
+		$(foreach slow,crashes healing timers damage capacity interrupts isolation,--ignore tests/engine/test_$(slow).py)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

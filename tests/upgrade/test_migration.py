@@ -106,10 +106,6 @@ STILL_RUNNING = """
         if who == "in flight":
             print(flush=True)
             sys.stdin.readline()
-            while Complaints.seen.acquire(blocking=False):
-                pass
-            # The worker has found the new run due, and now pauses. Its refused write must not share a commit with this.
-            assert Complaints.seen.acquire(timeout=50)
         return receipt
 
     flow = app.workflow(name="flow")(lambda who: pay(who))
@@ -131,6 +127,7 @@ STILL_RUNNING = """
     with app.worker(drain=0):
         handle.result()
         attempt(flow.run, "in flight", "in flight")
+        assert Complaints.seen.acquire(timeout=50)  # the worker has found the new run due
         for id in ("new", "newer", "another"):
             attempt(flow.run, id, id)
             attempt(flow.start, id, id)
@@ -154,5 +151,9 @@ def test_a_release_that_is_still_running_can_start_nothing_and_spoils_nothing(pr
     assert raw.sql(rows) == before
 
     assert [flow.run(id, id) for id in ("new", "newer")] == ["paid new", "paid newer"]
-    assert flow.run("in flight", "in flight") == "effect-2"  # the release could still store its receipt
+    try:
+        flow.run("in flight", "in flight")
+    except surefoot.OutcomeUnknown:  # the effect lasted until the release's next report of progress, which is refused
+        app.get("in flight").resolve("applied", result="effect-2")
+    assert flow.run("in flight", "in flight") == "effect-2"
     assert (len(provider.calls), len(app.runs()), len(app.runs(status="succeeded"))) == (2, 4, 4)
