@@ -409,3 +409,13 @@ def test_a_timer_that_fires_while_a_threads_settled_effect_is_still_looked_up_ke
         asyncio.run(flow.run("id"))
     app.get("id").rewind(3)
     assert asyncio.run(flow.run("id")) == ["paid"]
+
+
+def test_repeats_before_the_rewind_still_count(sqlite_app):
+    made = []
+    ping = sqlite_app.step(name="ping")(lambda: made.append(1))
+    handle = sqlite_app.workflow(name="flow", max_repeats=2)(lambda: [ping() for _ in range(3)]).start("id")
+    with sqlite_app.worker():
+        eventually(lambda: is_suspended(handle))
+        handle.rewind(2)
+        assert (question(handle).name, len(made)) == ("repeats", 3)

@@ -59,6 +59,16 @@ def on_timer(run: Run, id: str) -> None:
         reset(run)
 
 
+def recount(run: Run) -> None:
+    """After a rewind, from the turns that are left."""
+    reset(run)
+    for turn in run.turns if run.start.max_repeats else ():
+        if turn.timer:
+            on_timer(run, turn.timer)
+        elif not turn.is_cancel and run.calls[turn.call].outcome is not None:
+            on_outcome(run, run.calls[turn.call])
+
+
 def reset(run: Run) -> None:
     if run.usage.recent:
         run.usage = structs.replace(run.usage, recent=())

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec import Raw, structs
 
-from surefoot.core import budgets, codec, events, words
+from surefoot.core import budgets, codec, events, repeats, words
 from surefoot.core.events import ABSENT, Receipt, RunRef
 from surefoot.core.run import JOIN, Call, Run
 
@@ -106,7 +106,8 @@ def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
     run.awaiting.clear()
     run.stuck_on.clear()
     budget = tuple(each for each in run.usage.requests if each.event.name == budgets.APPROVAL)
-    run.usage = structs.replace(run.usage, requests=budget, holding=(), recent=())
+    run.usage = structs.replace(run.usage, requests=budget, holding=())
+    repeats.recount(run)
     latest = {_alike(call): call.site.occurrence for call in sorted(filter(_has_result, dropped), key=_occurrence)}
     changed = [call for each in dropped if (call := run.edit(each.number))]
     for call in changed:
