@@ -65,7 +65,7 @@ def test_the_backoff_has_jitter_and_the_retries_are_still_counted(clock, sqlite_
         max(times) - min(times) for key in {key for _, key in seen} for times in [[t for t, k in seen if k == key]]
     ]
     assert len(seen) == 20 and {each.status() for each in handles} == {"failed"}
-    assert all(6 <= pause <= 10.2 for pause in pauses) and max(pauses) - min(pauses) > 0.5
+    assert all(6 <= round(pause, 6) <= 10.2 for pause in pauses) and max(pauses) - min(pauses) > 0.5
 
 
 def test_retry_if_never_turns_an_unknown_outcome_into_a_resend(clock, app):
