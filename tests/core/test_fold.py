@@ -233,3 +233,9 @@ def test_a_recheck_limits_only_an_effect_that_was_parked():
     crashed = owned(intent(), DIED, recheck)
     parked = owned(intent(), raised("unknown"), events.Parked(), events.Released(why="parked"), recheck)
     assert (crashed.calls[1].recheck, parked.calls[1].recheck) == ("", "person")
+
+
+def test_an_effect_that_was_in_flight_when_its_run_parked_is_only_checked():
+    claim = events.Claimed(owner="another", fence=2, rechecks=True)
+    call = owned(intent(), events.Parked(until=0.0), DIED, claim).calls[1]
+    assert (call.recheck, call.parked_after) == ("worker", 1)

@@ -464,3 +464,13 @@ def test_a_parked_run_names_the_effect_that_parked_it_and_not_one_that_is_being_
         reason = handle.describe()["reason"]
         go.set()
     assert reason.startswith("plain (call 2)")
+
+
+def test_a_body_that_holds_the_seat_of_a_queued_undo_does_not_wait_for_it(sqlite_app):
+    app, seat = sqlite_app, sqlite_app.limit("seat", concurrency=1)
+    travel = Travel(app, limit=seat)
+    travel.book.once("flight", "flight")
+    app.get("flight").undo()
+    step = app.step(name="step", limit=seat)(lambda: travel.book.once("flight", "flight"))
+    with pytest.raises(Conflict, match="was undone"):
+        app.workflow(name="flow")(lambda: step()).run("id")

@@ -172,7 +172,8 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
     try:
         ended = await _wait(engine, key, definition, binding)
     except Conflict as conflict:
-        if getattr(conflict, "_has_own_undo", False):
+        # A body may hold the seat that the undo needs, so it does not wait for one that it did not cause.
+        if getattr(conflict, "_has_own_undo", False) and (scope is None or scope.attempt is None):
             await _finish_undo(place, key, definition)
         raise
     if (caller := binding.above.caller) and undo.is_new_user(ended.run, caller):

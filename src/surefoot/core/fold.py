@@ -306,7 +306,9 @@ def _claimed(run: Run, event: events.Claimed, time: float) -> None:
     run.recheck_at = None
     for call in _edit(run, run.troubled):
         call.asked = None
-        if event.rechecks and _was_parked(call):
+        if event.rechecks and call.is_unknown:
+            if not _was_parked(call):  # it was in flight when its run parked
+                call.parked_after = len(call.attempts)
             call.recheck = "worker"
     # To the workflow's clock, whatever came while nobody was running it comes now.
     run.began = run.began or time

@@ -24,7 +24,7 @@ from surefoot.store.contract import Append
 FINAL, SLOW_DOWN, PAUSE = "Do not try again.", "Slow down.", 0.8
 
 # With these, a person's no or an undo fails a call that a rewind had left open or kept.
-_REFUSALS = ("refused it after a rewind", "was undone, by run")
+_REFUSALS = ("refused it after a rewind", "was undone, by run", "cancelled while it waited for a limit")
 # Events that anyone may append. A result may come late, from an owner that was replaced.
 _OPEN_TO_ALL = (
     *(events.Spent, events.Charged, events.Held, events.Holding, events.HeldBy, events.Answered),
