@@ -78,7 +78,7 @@ def _binding(
 def _above(scope: Scope, context: RunContext) -> Above:
     run = context.run
     budgets = (*run.start.budgets, run.ref) if run.start.budget else run.start.budgets
-    rewound = (*run.start.rewound, run.ref) if rewind.is_watchful(run) else run.start.rewound
+    rewound = (*run.start.rewound, run.ref) if rewind.has_unclaimed_effects(run) else run.start.rewound
     is_nested = workflow_calls() is None and not (context.is_over or scope.is_over)
     return Above(context.store_id, budgets, rewound, run.ref if is_nested else None)
 

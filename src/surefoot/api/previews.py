@@ -89,7 +89,7 @@ def leaves_tenant(reader: Reader, run: Run, call: int | None) -> bool:
         tenants.update(each.tenant for each in (undo.creator(run), *run.users) if each)  # the preview names them
     else:
         _, dropped, nested = rewind.cut(run, commands.call_to_rewind(run, call))
-        roots = [each.child for each in dropped if each.child and rewind.acts(each)] + nested
+        roots = rewind.children(dropped) + nested
 
     def enters(link: family.Link) -> bool:
         tenants.add(link.child.tenant)

@@ -390,10 +390,7 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
     if run.start.undoes and run.blocked and (refused := run.edit(run.blocked.call or 0)):
         refused.round_start = len(refused.attempts)
     causes = [run.calls[number] for number in run.causes if run.end and number in run.calls]
-    if run.end is not None:  # or a late retry would only get the run cancelled, for good
-        run.times_out = None
-    run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
-    run.timers_from = None
+    run.reopen()
     _stop_awaiting(run, run.awaiting)
     numbers = {call.number for call in causes}
     awaits = {turn.call: turn.nth for turn in run.turns if turn.call in numbers}  # the last of each

@@ -79,8 +79,13 @@ def acts(call: Call) -> bool:
     return call.site.name != JOIN if call.child else is_write(call)
 
 
+def children(calls: Iterable[Call]) -> list[RunRef]:
+    """The runs that these calls started, and did not only wait for."""
+    return [call.child for call in calls if call.child and acts(call)]
+
+
 def is_write(call: Call) -> bool:
-    return call.site.name in _WRITES and call.outcome is not None and call.outcome.failure is None
+    return call.site.name in _WRITES and _has_result(call)
 
 
 def receipt(run: Run, call: Call, via: int | RunRef, arguments: Raw) -> Receipt:
@@ -96,10 +101,8 @@ def receipt(run: Run, call: Call, via: int | RunRef, arguments: Raw) -> Receipt:
 def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
     """Returns the calls that it has changed or removed."""
     turns, dropped, nested = cut(run, run.calls[event.call])
-    if run.end is not None:  # or a late rewind would only get the run cancelled, for good
-        run.times_out = None
-    run.end, run.blocked, run.crashes, run.released, run.causes = None, None, 0, "", []
-    run.timers_from, run.wakes_at, run.played = None, None, min(run.played, turns)
+    run.reopen()
+    run.wakes_at, run.played = None, min(run.played, turns)
     run.rewinds, run.first_call = run.rewinds + 1, max(run.first_call, max(run.calls) + 1)
     awaits = {turn.call: turn.nth for turn in reversed(run.turns[turns:])}
     del run.turns[turns:]
@@ -170,7 +173,7 @@ def unclaimed(run: Run) -> Iterator[Receipt]:
     return (each for group in run.unclaimed.values() for each in group)
 
 
-def is_watchful(run: Run) -> bool:
+def has_unclaimed_effects(run: Run) -> bool:
     """Whether the runs that it starts have to look at its receipts."""
     return any(not each.is_write for each in unclaimed(run))
 

@@ -237,6 +237,13 @@ class Run(Struct, eq=False):
                     index[number] = call
         return call
 
+    def reopen(self) -> None:
+        """For a retry or a rewind: it has not ended, and is not blocked."""
+        if self.end is not None:  # or a late retry would only get the run cancelled, for good
+            self.times_out = None
+        self.end, self.blocked, self.crashes, self.released, self.causes = None, None, 0, "", []
+        self.timers_from = None
+
     def unknown_calls(self) -> list[Call]:
         return [call for call in self.troubled.values() if call.is_unknown]
 

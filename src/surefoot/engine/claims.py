@@ -31,8 +31,7 @@ def create(transaction: Transaction, key: Key, binding: Binding, store_id: str, 
         commands.refuse_if_undone(draft.run)
     else:
         draft.record(binding.started(store_id, key, parent))
-        if draft.run.start.caller:
-            transaction.refuse_if_undone(draft.run.start.caller)
+        transaction.refuse_if_caller_was_undone(draft)
         if binding.uses:
             transaction.limiter.declare(binding.uses)
             transaction.limiter.admit_run(draft, binding.uses, may_start=False)
@@ -192,8 +191,7 @@ class _Claims:
         draft = transaction.lock_own(self._history, is_new=True)
         started, claimed = self._opening()
         draft.record(started)
-        if draft.run.start.caller:
-            transaction.refuse_if_undone(draft.run.start.caller)
+        transaction.refuse_if_caller_was_undone(draft)
         if not self._is_admitted(transaction, draft):
             return draft, None
         draft.record(claimed)

@@ -27,7 +27,7 @@ def plan(reader: Reader, run: Run, number: int, by: str) -> Rewinding:
     _, dropped, nested = rewind.cut(run, target)
     family.refuse_undone_results(reader, run, {*run.calls.values()} - {*dropped})
     receipts = [rewind.receipt(run, c, c.number, run.arguments_of(c)) for c in dropped if _has_receipt(c)]
-    links = [Link(call.child, False) for call in dropped if call.child and rewind.acts(call)]
+    links = [Link(child, False) for child in rewind.children(dropped)]
     failed, undone = [], []
     for link in [*links, *(Link(ref, True) for ref in nested)]:
         for found in family.walk(reader, [link]):
@@ -86,5 +86,5 @@ def carry_out(transaction: Transaction, draft: Draft, call: int, by: str) -> Non
     held = run.usage.holding
     draft.record(event)
     holds.release(transaction, run.ref, held)  # each asks again, if it still has to
-    for ref in dict.fromkeys(failed) if rewind.is_watchful(run) else ():
+    for ref in dict.fromkeys(failed) if rewind.has_unclaimed_effects(run) else ():
         transaction.existing(run_key(ref)).record(events.Dropped(run=run.ref))

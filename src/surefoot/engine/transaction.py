@@ -208,8 +208,10 @@ class Transaction:
                 holder = self.existing(run_key(ref))
                 holder.record(*commands.withdraw_result(holder.run, undone))
 
-    def refuse_if_undone(self, caller: RunRef) -> None:
+    def refuse_if_caller_was_undone(self, new: Draft) -> None:
         """Before a body's run is created: a process may have been paused since it asked its own run."""
+        if (caller := new.run.start.caller) is None:
+            return
         head = self.writer.heads([run_key(caller)]).get(run_key(caller))
         if head is not None and head.summary is not None and head.summary.status in ENDED and not head.deleted:
             commands.refuse_if_undone(self._peek(head.key), "added to")

@@ -150,8 +150,7 @@ class RunWriter:
         draft = transaction.lock_own(self.history, is_new=bool(self._opening))
         if self._opening:
             draft.record(*self._opening)
-            if draft.run.start.caller:
-                transaction.refuse_if_undone(draft.run.start.caller)
+            transaction.refuse_if_caller_was_undone(draft)
             draft.hold(self._db.settings.lease)
         draft.history.required()
         permitted = [self._write_one(transaction, draft, write) for write in writes]
