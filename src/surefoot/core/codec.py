@@ -39,8 +39,9 @@ _NOTES_KEY = rb'"\$with"(?<!\\"\$with")\s*:'  # as a key, and not as the end of 
 _WORTH_REMEMBERING = 256  # bytes
 _MAX_DEFAULT_BYTES = 1024 * 1024
 _CONTAINERS = frozenset((dict, list))
-# Shared parts multiply, so a value with very many items is left to a `_Walk`, which remembers them.
-_ROOM_TO_LOOK, _ROOM_FOR_AN_ITEM = MAX_VALUE_BYTES, 32
+# Lists that share their items can stand for billions. So the quick check stops at about the largest value that can be
+# stored, counting a usual number of bytes for each item, and leaves the rest to a `_Walk`, which sees each part once.
+_ROOM_TO_LOOK, _ROOM_FOR_AN_ITEM = MAX_VALUE_BYTES, 8
 _EXACT = (str, int, bool, type(None))  # equal values of one of these are stored alike
 
 

@@ -18,7 +18,11 @@ def of(value: Any, codecs: Codecs) -> Any:
     """`value` must be one that can be stored, and so is finite."""
     kind = type(value)
     if kind is dict:
-        return {key: item if type(item) in _ATOMS else of(item, codecs) for key, item in value.items()}
+        twin = value.copy()
+        for key, item in value.items():
+            if type(item) not in _ATOMS:
+                twin[key] = of(item, codecs)
+        return twin
     if kind is list:
         return [item if type(item) in _ATOMS else of(item, codecs) for item in value]
     if kind in _ATOMS:
