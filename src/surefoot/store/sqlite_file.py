@@ -193,6 +193,8 @@ class SqliteFile:
     def connect(self) -> apsw.Connection:
         connection = apsw.Connection(self.path, flags=apsw.SQLITE_OPEN_READWRITE, vfs=self._vfs)
         connection.set_busy_timeout(int(BUSY_SECONDS * 1000))
+        # Plans must not depend on parameters, or SQLite compiles a statement with `LIMIT ?` again at every call.
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
         try:
             connection.execute(
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; "
