@@ -1,6 +1,7 @@
 """The `surefoot` command. Exit 0: fine. 1: a finding. 2: a wrong call or unreadable input."""
 
 import contextlib
+import gc
 import importlib
 import keyword
 import os
@@ -48,7 +49,9 @@ def main(arguments: list[str] | None = None) -> None:
     _replace_closed_streams()
     try:
         try:
-            build(next(iter(arguments), None))(arguments, prog_name="surefoot")
+            command = build(next(iter(arguments), None))
+            gc.freeze()  # collections then skip all that was imported, which takes longer to scan than a page to list
+            command(arguments, prog_name="surefoot")
         finally:
             sys.stdout.flush()  # here, a failure can still be explained
     except Error as error:

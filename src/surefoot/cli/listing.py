@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, repeat
 
 from msgspec.structs import replace
 from rich.cells import cell_len
@@ -10,11 +11,14 @@ from rich.text import Text
 from surefoot.api import describe, overview
 from surefoot.api.client import Client
 from surefoot.cli import words
-from surefoot.cli.common import plain
+from surefoot.cli.common import plain, printable
 from surefoot.core import labels
 from surefoot.core.status import BY_URGENCY, urgency
 from surefoot.store.contract import Query, Reader
 
+Cell = tuple[str, str]  # its text and style
+
+_TITLES = ("TENANT", "RUN", "WORKFLOW", "STATUS", "CHANGED")
 _WIDEST_COLUMN = 40
 
 
@@ -36,22 +40,33 @@ def most_urgent(client: Client, query: Query, limit: int | None) -> list[describ
 
 
 def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
-    rows = [[Text(title, "dim") for title in ("TENANT", "RUN", "WORKFLOW", "STATUS", "CHANGED", "")]]
-    for head, summary in runs:
-        cells = [plain(head.key.tenant), plain(head.key.name, "bold" * summary.attention), plain(summary.workflow)]
-        cells += [words.status_text(summary.status), Text(f"{words.span(now - summary.changed)} ago", "dim")]
-        tags = labels.as_words(labels.from_text(summary.labels))
-        reason = plain(summary.reason, "" if summary.attention else "dim")
-        generation = Text(f"generation {summary.generation:,}" * (summary.generation > 1), "dim")
-        rows.append([*cells, Text("  ").join(each for each in (reason, generation, plain(tags, "dim cyan")) if each)])
-    rows = [row if tenants else row[1:] for row in rows]
-    widths = [min(max(cell_len(cell.plain) for cell in column), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    rows = [[(title, "dim") for title in _TITLES], *(_cells(each, now) for each in runs)]
+    rows = [[(printable(text), style) for text, style in (row if tenants else row[1:])] for row in rows]
+    widths = [min(max(cell_len(text) for text, _ in column), _WIDEST_COLUMN) for column in zip(*rows, strict=False)]
     for row in rows:
         line = Text()
-        for cell, width in zip(row, widths, strict=True):
-            line.append_text(cell).append(" " * (max(width - cell_len(cell.plain), 0) + 2))
+        for (text, style), width in zip(row, chain(widths, repeat(0)), strict=False):
+            line.append(text, style).append(" " * (max(width - cell_len(text), 0) + 2))
         line.rstrip()
         yield line
+
+
+def _cells(run: describe.Listed, now: float) -> list[Cell]:
+    """One for each title, and then any remarks."""
+    key, summary = run.head.key, run.summary
+    remarks = [
+        (summary.reason, "" if summary.attention else "dim"),
+        (f"generation {summary.generation:,}" if summary.generation > 1 else "", "dim"),
+        (labels.as_words(labels.from_text(summary.labels)), "dim cyan"),
+    ]
+    return [
+        (key.tenant, ""),
+        (key.name, "bold" if summary.attention else ""),
+        (summary.workflow, ""),
+        (summary.status, words.COLOURS.get(summary.status, "")),
+        (f"{words.span(now - summary.changed)} ago", "dim"),
+        *(each for each in remarks if each[0]),
+    ]
 
 
 def totals(reader: Reader) -> Counter[str]:
@@ -63,10 +78,9 @@ def totals(reader: Reader) -> Counter[str]:
 
 
 def about_other_tenants(totals: Counter[str], tenant: str) -> list[Text]:
-    elsewhere = totals.total() - totals[tenant]
-    return [Text(f"Other tenants have {words.counted(elsewhere, 'run')}. See them with --all-tenants.")] * bool(
-        elsewhere
-    )
+    if elsewhere := totals.total() - totals[tenant]:
+        return [Text(f"Other tenants have {words.counted(elsewhere, 'run')}. See them with --all-tenants.")]
+    return []
 
 
 def about_workers(reader: Reader, client: Client, tenant: str | None) -> list[Text]:
