@@ -362,14 +362,18 @@ def test_streams_are_found_by_bytes_in_an_event(db):
 
 def test_runs_are_counted_by_query_reason_and_time(db):
     parked = {"status": "unknown", "attention": True, "reason": "why", "workflow": "pay"}
-    add_run(db, A._replace(name="a"), **parked, changed=100.0)
+    add_run(db, A._replace(name="a"), **parked, changed=100.0, spent='{"tokens":5}')
     add_run(db, A._replace(name="b"), **parked, changed=109.9, due=500.0)
     add_run(db, A._replace(name="c"), **parked, changed=110.0, owner="me", lease=5)
     add_run(db, A._replace(name="d"), changed=99.9)
-    add_run(db, Key("other", "run", "a"), **parked, changed=101.0)
+    add_run(db, Key("other", "run", "a"), **parked, changed=101.0, spent='{"tokens":5}')
     assert db.read(lambda reader: reader.counts(Query("default", workflow="pay"))) == {("default", "unknown"): 3}
     assert db.read(lambda reader: reader.reasons("default")) == [("unknown", "pay", "why", 2, 100.0, 500.0)]
-    assert sorted(db.read(lambda reader: reader.changes(None, 100.0, 10.0))) == [(0, "unknown", 3), (1, "unknown", 1)]
+    assert sorted(db.read(lambda reader: reader.changes(None, 100.0, 10.0))) == [
+        (0, "unknown", "pay", "", 1),
+        (0, "unknown", "pay", '{"tokens":5}', 2),
+        (1, "unknown", "pay", "", 1),
+    ]
 
 
 # Leases and claims

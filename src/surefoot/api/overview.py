@@ -204,7 +204,9 @@ def alerts(reader: Reader, now: float) -> Iterator[Line]:
 def _chart(reader: Reader, tenant: str | None, now: float) -> Chart:
     start = (math.floor(now / 3600) + 1 - _HOURS_CHARTED) * 3600.0
     series = {status.value: [0] * _HOURS_CHARTED for status in CHARTED}
-    for hour, status, count in reader.changes(tenant, start, 3600.0):
-        if status in series:
-            series[status][min(hour, _HOURS_CHARTED - 1)] += count  # another host's clock may be ahead
-    return Chart(start, 3600.0, series, budgets.by_workflow(reader.spending(tenant, start)))
+    changes = reader.changes(tenant, start, 3600.0)
+    for each in changes:
+        if each.status in series:
+            series[each.status][min(each.period, _HOURS_CHARTED - 1)] += each.runs  # another host's clock may be ahead
+    spending = ((each.workflow, each.spent) for each in changes if each.spent for _ in range(each.runs))
+    return Chart(start, 3600.0, series, budgets.by_workflow(spending))

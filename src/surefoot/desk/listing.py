@@ -87,10 +87,14 @@ class RunsReader:
                 page = client.page(reader, narrowed, selection.keeps)
                 found += [(f"{number}.{each.head.serial}", each) for each in page]
         stored = reader.counts()
+        if ask.status or query.attention or ask.page or len(found) > ask.limit:
+            counts = count_by_status(reader, client, query, stored)
+        else:  # every match is on this page, and a second search would read every listing again
+            counts = {status.value: sum(each.summary.status == status for _, each in found) for status in Status}
         return {
             "runs": [report.listed(*each) for _, each in found[: ask.limit]],
             "next": found[ask.limit - 1][0] if len(found) > ask.limit else None,
-            "counts": count_by_status(reader, client, query, stored),
+            "counts": counts,
             "tenants": tenants(source, stored),
             "workers": len(client.workers(reader)),
             "now": client.now(),

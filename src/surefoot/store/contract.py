@@ -44,6 +44,14 @@ class ReasonCount(NamedTuple):
     due: float | None  # the earliest
 
 
+class ChangeCount(NamedTuple):
+    period: int  # in which the runs last changed, from 0
+    status: str
+    workflow: str
+    spent: str  # by each of them
+    runs: int
+
+
 class Query(Struct, frozen=True):
     """Selects heads, newest first. `before` is the `serial` of the last head on the previous page."""
 
@@ -75,11 +83,8 @@ class Reader(Protocol):
     def reasons(self, tenant: str | None) -> list[ReasonCount]:
         """The runs that need attention and have no owner."""
 
-    def changes(self, tenant: str | None, since: float, step: float) -> list[tuple[int, str, int]]:
-        """For each `step` seconds from `since`, numbered from 0, and each status: the runs that last changed then."""
-
-    def spending(self, tenant: str | None, since: float) -> list[tuple[str, str]]:
-        """The workflow and `spent` of each run that has spent anything, and has changed since then."""
+    def changes(self, tenant: str | None, since: float, step: float) -> list[ChangeCount]:
+        """The runs that have changed since then, counted in periods of `step` seconds. It reads every listing."""
 
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         """The next records. A page may be short of `limit` to bound memory: only an empty one means the end."""

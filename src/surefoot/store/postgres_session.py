@@ -82,6 +82,7 @@ def _dialect(sql: str) -> str:
 
 class Session(SqlSession):
     skip_locked = " FOR UPDATE SKIP LOCKED"
+    like_any_case = "ILIKE"
     body_holds = "position(? IN body) > 0"
     rounded_down = "CAST(floor({}) AS bigint)"
 

@@ -1,5 +1,6 @@
 """The statements that SQLite and PostgreSQL share. Each store supplies execution, locking and appending."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import chain, groupby
@@ -11,7 +12,7 @@ from surefoot.core.fairness import Candidate, in_turns
 from surefoot.core.listing import Head, Summary
 from surefoot.store import due_runs
 from surefoot.store.alert_tables import AlertTables
-from surefoot.store.contract import Query, ReasonCount, WorkerRow
+from surefoot.store.contract import ChangeCount, Query, ReasonCount, WorkerRow
 from surefoot.store.limit_tables import LimitTables
 
 HEAD_COLUMNS = (
@@ -35,25 +36,26 @@ def marks(values: Sequence[object]) -> str:
 
 
 def _ignoring_case(text: str) -> tuple[str, list[str]]:
-    """A test that the column `{}` holds the text, and its parameters.
+    """An expression on the column `{}`, and its parameters followed by a `LIKE` pattern that finds the text in it.
 
-    `lower` changes only ASCII letters, so each other letter of the text is put in one case by a `replace` of its own.
+    `LIKE` ignores the case of ASCII letters only, so each other letter of the text gets a `replace` of its own.
     """
     forms = ((form, char.lower()) for char in text if not char.isascii() for form in (char, char.upper()))
     swaps = list(
         {form: small for form, small in forms if len(form) == 1 and small != form and not form.isascii()}.items()
     )
-    column = "lower({})"
+    column = "{}"
     for form, small in swaps[:_MOST_LETTERS]:
         column, text = f"replace({column}, ?, ?)", text.replace(form, small)
-    pattern = "%" + text.translate({33: "!!", 37: "!%", 95: "!_"}) + "%"
-    return f"{column} LIKE lower(?) ESCAPE '!'", [*chain.from_iterable(swaps[:_MOST_LETTERS]), pattern]
+    pattern = "%" + re.sub("[!%_]", r"!\g<0>", text) + "%"
+    return column, [*chain.from_iterable(swaps[:_MOST_LETTERS]), pattern]
 
 
 class SqlSession(ABC):
     """Most of `Writer`, in SQL with `?` placeholders."""
 
     skip_locked = ""  # the clause that lets workers reserve different runs at once
+    like_any_case = "LIKE"
     body_holds = "instr(body, ?) > 0"
     rounded_down = "CAST({} AS integer)"  # of a number that is not negative
 
@@ -110,7 +112,8 @@ class SqlSession(ABC):
         return [head_from(row) for row in self.rows(sql, (*values, query.limit))]
 
     def _where(self, query: Query, statuses: Sequence[str]) -> tuple[str, list[Any]]:
-        like, text = _ignoring_case(query.contains or "")
+        column, text = _ignoring_case(query.contains) if query.contains else ("", [])
+        like = f"{column} {self.like_any_case} ? ESCAPE '!'"
         in_an_event = f"serial IN (SELECT stream FROM events WHERE {self.body_holds})"
         filters: list[tuple[object, str, Sequence[Any]]] = [
             (query.tenant is not None, "tenant = ?", (query.tenant,)),
@@ -151,16 +154,11 @@ class SqlSession(ABC):
         )
         return [ReasonCount(*row) for row in self.rows(sql, values)]
 
-    def changes(self, tenant: str | None, since: float, step: float) -> list[tuple[int, str, int]]:
+    def changes(self, tenant: str | None, since: float, step: float) -> list[ChangeCount]:
         where, values = self._where(Query(tenant, "run"), ())
-        number = self.rounded_down.format("(changed - ?) / ?")
-        sql = f"SELECT {number}, status, count(*) FROM streams WHERE changed >= ? AND {where} GROUP BY 1, 2"
-        return self.rows(sql, (since, step, since, *values))
-
-    def spending(self, tenant: str | None, since: float) -> list[tuple[str, str]]:
-        where, values = self._where(Query(tenant, "run"), ())
-        sql = f"SELECT workflow, spent FROM streams WHERE spent <> '' AND changed >= ? AND {where}"
-        return self.rows(sql, (since, *values))
+        columns = f"{self.rounded_down.format('(changed - ?) / ?')}, status, workflow, spent, count(*)"
+        sql = f"SELECT {columns} FROM streams WHERE changed >= ? AND {where} GROUP BY 1, 2, 3, 4"
+        return [ChangeCount(*row) for row in self.rows(sql, (since, step, since, *values))]
 
     def checkpoints(self, key: Key, projection: str | None, upto: int | None, limit: int) -> list[Checkpoint]:
         only = () if projection is None else (projection,)
