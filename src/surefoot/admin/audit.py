@@ -26,6 +26,7 @@ Progress = Callable[[int], object]  # told of each batch of events done
 
 BATCH = 200
 NEWER = "a newer release of Surefoot wrote it"
+_CONTINUED = events.TYPE_NAMES[events.Continued]
 
 
 @dataclass
@@ -63,6 +64,19 @@ class RunFold:
 
 
 def examine(reader: Reader, head: Head, progress: Progress = lambda events: None) -> Verdict:
+    """As `check_history`, and also compare a run's listing, permits and index of ids with its events."""
+    verdict = check_history(reader, head, progress)
+    if (run := verdict.run) is not None:
+        if not _is_listed_as(head.summary, summarize(run)):
+            verdict.repairs.append("its listing does not match its events")
+        if not permits.are_stored(permits.all_rows(run), reader.limits().rows_of(run.ref)):
+            verdict.repairs.append("its places in limits do not match its events")
+        _note_misfiled(verdict)
+    return verdict
+
+
+def check_history(reader: Reader, head: Head, progress: Progress = lambda events: None) -> Verdict:
+    """Verify and replay every stored event, and the checkpoints among them."""
     verdict = Verdict(head)
     try:
         if head.key.space == "run":
@@ -99,7 +113,7 @@ def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
         if envelope.id is not None:
             verdict.signal_ids.append((revision, envelope.id))
             _check_id(reader, verdict, revision, envelope.id)
-        if envelope.type == events.TYPE_NAMES[events.Continued]:
+        if envelope.type == _CONTINUED:
             verdict.generations.append((revision - 1, envelope.time))
             verdict.earlier_children += generations.children_of(replayed.run) if replayed.run else ()
         try:
@@ -119,11 +133,6 @@ def _examine_run(reader: Reader, verdict: Verdict, progress: Progress) -> None:
     if replayed.run is None:
         raise Blocked("it has no revision 1", revision=1)
     verdict.run, verdict.notes = replayed.run, replayed.run.findings
-    if not _is_listed_as(head.summary, summarize(replayed.run)):
-        verdict.repairs.append("its listing does not match its events")
-    if not permits.are_stored(permits.all_rows(replayed.run), reader.limits().rows_of(replayed.run.ref)):
-        verdict.repairs.append("its places in limits do not match its events")
-    _note_misfiled(verdict)
 
 
 def _note_misfiled(verdict: Verdict) -> None:

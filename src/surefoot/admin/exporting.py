@@ -61,12 +61,12 @@ def export(
 
 def _examine(reader: Reader, head: Head) -> Verdict:
     """A run is left out with any damaged run that it awaits, however indirectly."""
-    verdict = audit.examine(reader, head)
+    verdict = audit.check_history(reader, head)
     seen, awaited = {head.key}, set(_awaited(verdict.run))
     while keys := awaited - seen:
         seen |= keys
         for child in reader.heads(list(keys)).values():
-            found = audit.examine(reader, child)
+            found = audit.check_history(reader, child)
             if found.damage:
                 return Verdict(head, damage=f"it awaits the damaged {child.key}")
             awaited.update(_awaited(found.run))

@@ -88,7 +88,7 @@ def _derive(writer: Writer, kept: KeptHead, end: End, before: Head | None) -> No
 
 def _must_restore(writer: Writer, head: Head, kept: KeptHead) -> bool:
     """A damaged history is replaced only by the very same one."""
-    damage = audit.examine(writer, head).damage
+    damage = audit.check_history(writer, head).damage
     if damage and (head.link != kept.link or head.kind != kept.kind):
         raise Conflict(
             f"The stored {head.key} is damaged ({damage}), and the file's ends at revision {kept.link.revision}, not "

@@ -138,7 +138,7 @@ class Pruner:
         return self._decide(reader, head) if has_earlier else Decision(head, "prune")
 
     def _decide(self, reader: Reader, head: Head) -> Decision:
-        verdict = audit.examine(reader, head, self._progress)
+        verdict = audit.check_history(reader, head, self._progress)
         if verdict.damage:
             return Decision(head, "damaged", verdict.damage, is_unreadable=True)
         if verdict.is_newer:
