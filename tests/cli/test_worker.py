@@ -70,6 +70,7 @@ def test_a_signal_drains_the_effect_in_flight_and_hands_the_run_back(
     assert first.wait(PATIENCE) == 0
     assert [each.path for each in provider.effects] == ["/first"]
     assert (handle.status(), handle.describe()["owner"], untaken.describe()["fence"]) == ("queued", None, 0)
+    assert "for 1 runs at once: flow, send\n" in log
     assert "flow 'r\\x1b[2J' in tenant 'acme': taken up" in log and "let go: drained" in log
 
     untaken.cancel()

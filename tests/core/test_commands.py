@@ -30,7 +30,7 @@ TWO_WAITS = [waiting(details=Raw(b"1")), waiting(call=2, details=Raw(b"2"))]
 
 
 def retry(run):
-    return commands.retry(run, "ann")
+    return [commands.retry(run, "ann")]
 
 
 def cancel(run):

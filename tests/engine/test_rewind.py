@@ -367,7 +367,8 @@ def test_the_command_says_what_is_kept_and_a_kill_afterwards_pays_nothing_more(p
     agent = programs.write(AGENT)
     assert programs.run(agent, CENTS="5", VERDICT="bad").returncode == 1
     assert "surefoot rewind id CALL" in programs.surefoot("show", "id").stdout
-    told = programs.surefoot("rewind", "id", "1")
+    assert "Nothing was done. To act, add: --yes" in programs.surefoot("rewind", "id", "1").stderr
+    told = programs.surefoot("rewind", "id", "1", "--yes")
     assert 'Applied, and not sent again:\n  pay({"cents":"5"})' in told.stderr, told.stderr
     assert "Unclaimed: pay" in programs.surefoot("show", "id").stdout
     assert programs.run(agent, CENTS="5", DIE="1").returncode == -9

@@ -219,7 +219,7 @@ def test_the_command_says_what_was_reversed_already_and_who_keeps_a_result(sqlit
         sections = client.read(lambda reader: previews.of_undo(reader, client.look(reader, id).verified()))
         return {each.title: each.lines for each in sections}
 
-    assert preview("child")["Not told, and may go on as if nothing was reversed"] == ["run 'id', which is failed"]
+    assert preview("child")["Can then not be retried with its result"] == ["run 'id'"]
     with app.worker():
         app.get("child").undo().result(PATIENCE)
     assert preview("id") == {"Reversed already": ["""book({"what":"hotel"}) in run 'child'"""]}
@@ -302,7 +302,9 @@ def test_a_workflow_that_ships_with_surefoot_can_be_undone_by_a_worker(sqlite_ap
 
     shipped.__module__ = "surefoot.proof.demo"
     sqlite_app.workflow(name="trip")(shipped).run("id")
-    assert "trip.undo" in sqlite_app._registry
+    with sqlite_app.worker():
+        sqlite_app.get("id").undo().result(PATIENCE)
+    assert travel.log == ["book flight", "cancel FLIGHT"]
 
 
 def test_an_undo_queues_at_the_runs_limit_and_is_exempt_from_budgets_and_unknown_effects(app):
@@ -360,6 +362,7 @@ def test_an_undo_that_could_not_work_is_refused_at_the_decorator(sqlite_app):
         (lambda: plain.undo(id=str), "takes no id="),
         (lambda: app.workflow(undo="yes")(lambda: None), "True or False"),
         (lambda: [plain.undo(name=name)(lambda receipt, cents: None) for name in "ab"], "has an undo already"),
+        (lambda: app.effect(name="send")(lambda: 1).undo(name="send.undo")(lambda receipt: 1), "kept for the runs"),
     ]:
         with pytest.raises(Invalid, match=message):
             declare()
@@ -381,7 +384,11 @@ TRIP = """
 def test_the_command_says_what_it_sends_and_a_moved_or_pruned_undo_sends_nothing_more(programs, provider, tmp_path):
     agent, moved = programs.write(TRIP), str(tmp_path / "moved.db")
     programs.run(agent)
-    told = programs.surefoot("undo", "id")
+    for flags in ([], ["--json"]):
+        unasked = programs.surefoot("undo", "id", *flags)
+        assert (unasked.returncode, "Reversed once" in unasked.stderr, "--yes" in unasked.stderr) == (2, True, True)
+    assert programs.run(agent).stdout == ""
+    told = programs.surefoot("undo", "id", "--yes")
     assert told.stderr.splitlines() == [
         "Reversed once, in this order:",
         """  book({"what":"hotel"}) in run 'hotel'""",
@@ -396,7 +403,7 @@ def test_the_command_says_what_it_sends_and_a_moved_or_pruned_undo_sends_nothing
     assert programs.surefoot("import", "id.jsonl", "--store", moved).returncode == 0
     programs.surefoot("prune", "surefoot.undo/id")
     for store in ({}, {"SUREFOOT_STORE": moved}):
-        programs.surefoot("undo", "id", **store)
+        programs.surefoot("undo", "id", "--yes", **store)
         assert "was undone" in programs.run(agent, **store).stdout
     assert ([each.path for each in provider.calls[2:]], programs.surefoot("verify").returncode) == (["/cancel"] * 2, 0)
 
@@ -431,12 +438,30 @@ def test_a_failed_lone_effect_of_an_undone_run_is_sent_again_only_by_a_new_calle
     assert (flow.run("another"), travel.log) == ({"id": "CAR"}, ["book car"])
 
 
-def test_a_worker_reports_a_lone_effect_that_has_no_undo_whoever_asked(tmp_path):
-    app, operator = (surefoot.App(str(tmp_path / "store.db")) for _ in range(2))
-    Travel(app).mail.once("id", "ann")
+@pytest.mark.parametrize("is_lone", [False, True])
+def test_a_worker_whose_app_declares_no_undo_reports_what_is_left_and_one_can_be_added_later(store, is_lone):
+    app, operator, log = surefoot.App(store), surefoot.App(store), []
+    mail = app.effect(name="mail")(lambda: "sent")
+    mail.once("id") if is_lone else app.workflow(name="flow")(lambda: mail()).run("id")
     undoing = operator.get("id").undo()
     with app.worker():
-        assert [each["why"] for each in undoing.result(30)["left"]] == ["it has no undo"]
+        assert [each["why"] for each in undoing.result(PATIENCE)["left"]] == ["it has no undo"]
+        mail.undo(name="recall")(lambda receipt: log.append(receipt))
+        undoing.retry()
+        assert (undoing.result(PATIENCE)["left"], log) == ([], ["sent"])
+    with pytest.raises(Conflict, match="is succeeded"):
+        undoing.retry()
+    for each in (app, operator):
+        each.close()
+
+
+def test_a_function_of_the_app_may_have_the_name_of_an_undo(sqlite_app):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    own = app.workflow(name="trip.undo")(lambda run: f"the app's own, for {run}")
+    trip(app, travel).run("id")
+    with app.worker():
+        assert own.start("own", "id").result(PATIENCE) == "the app's own, for id"
+        assert len(app.get("id").undo().result(PATIENCE)["undone"]) == 3
 
 
 def test_a_parked_run_names_the_effect_that_parked_it_and_not_one_that_is_being_sent_again(sqlite_app):
@@ -474,3 +499,247 @@ def test_a_body_that_holds_the_seat_of_a_queued_undo_does_not_wait_for_it(sqlite
     step = app.step(name="step", limit=seat)(lambda: travel.book.once("flight", "flight"))
     with pytest.raises(Conflict, match="was undone"):
         app.workflow(name="flow")(lambda: step()).run("id")
+
+
+def test_a_call_with_other_arguments_is_refused_without_carrying_out_the_undo(sqlite_app):
+    travel = Travel(sqlite_app)
+    travel.book.once("id", "flight")
+    sqlite_app.get("id").undo()
+    with pytest.raises(Conflict, match="is bound to"):
+        travel.book.once("id", "hotel")
+    assert travel.log == ["book flight"]
+    with pytest.raises(Conflict, match="was undone"):
+        travel.book.once("id", "flight")
+    assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+# Runs that hold an undone run's result
+
+
+def ways_to_book(app, travel):
+    """Each gets the result of the run 'flight'."""
+
+    def once():
+        return travel.book.once("flight", "flight")
+
+    middle = app.workflow(name="middle")(lambda: once())
+    return {"child": once, "step": app.step(name="tool")(lambda: once()), "grandchild": lambda: middle.run("middle")}
+
+
+@pytest.mark.parametrize("how", ["child", "step", "grandchild", "user"])
+def test_a_run_is_not_undone_under_an_unfinished_run_that_has_its_result(app, how):
+    travel = Travel(app)
+    book = ways_to_book(app, travel)["child" if how == "user" else how]
+    if how == "user":
+        app.workflow(name="creator")(lambda: book()).run("creator")
+    flow = app.workflow(name="trip")(lambda: [book(), surefoot.wait("go"), travel.mail("ticket")])
+    with app.worker():
+        handle = flow.start("id")
+        eventually(handle.pending)
+        with pytest.raises(Conflict, match="while run 'id' has its result and is waiting"):
+            app.get("flight").undo()
+        assert app.get("flight").result() == {"id": "FLIGHT"}
+        handle.cancel()
+        app.get("flight").undo().result(PATIENCE)
+    assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+def test_a_run_that_was_only_started_can_be_undone_and_its_starter_retried(sqlite_app):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    travel.trouble["mail ann"] = NotApplied()
+    child = app.workflow(name="child")(lambda: travel.book("flight"))
+    flow = app.workflow(name="trip")(lambda: [child.start("child").id, surefoot.wait("go"), travel.mail("ann")])
+    with app.worker():
+        handle = flow.start("id")
+        eventually(handle.pending)
+        app.get("child").result(PATIENCE)
+        app.get("child").undo().result(PATIENCE)
+        handle.signal("go")
+        eventually(lambda: handle.status() == "failed")
+        handle.retry()
+        handle.result(PATIENCE)
+    assert travel.log == ["book flight", "cancel FLIGHT", "mail ann"]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_workflow_may_undo_its_own_child_and_is_retried_with_that_knowledge(sqlite_app, is_nested):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    travel.trouble["mail ann"] = NotApplied()
+
+    def change_of_mind():
+        travel.book.once("flight", "flight")
+        return app.get("flight").undo().result()["left"]
+
+    middle = app.workflow(name="middle")(change_of_mind)
+    flow = app.workflow(name="trip")(
+        lambda: [middle.run("middle") if is_nested else change_of_mind(), travel.mail("ann")]
+    )
+    with app.worker():
+        handle = flow.start("id")
+        eventually(lambda: handle.status() == "failed")
+        if not is_nested:
+            with pytest.raises(Conflict, match="result of run 'flight', which was undone"):
+                handle.rewind(2)  # to between the booking and its undo
+        handle.retry()
+        assert handle.result(PATIENCE) == [[], None]
+    assert travel.log == ["book flight", "cancel FLIGHT", "mail ann"]
+
+
+@pytest.mark.parametrize("how", ["step", "grandchild"])
+def test_no_ancestor_goes_on_with_the_result_of_an_undone_descendant(app, how):
+    travel = Travel(app)
+    travel.trouble["mail ticket"] = NotApplied()
+    book = ways_to_book(app, travel)[how]
+    with pytest.raises(NotApplied):
+        (flow := app.workflow(name="trip")(lambda: [book(), travel.mail("ticket")])).run("id")
+    handle = app.get("id")
+    app.get("flight").undo()
+    with pytest.raises(Conflict, match="was undone"):
+        travel.book.once("flight", "flight")
+    for go_on in (handle.retry, lambda: handle.rewind(2), *[lambda: handle.rewind(1)] * (how == "grandchild")):
+        with pytest.raises(Conflict, match=r"result of run 'flight'.*, which was undone"):
+            go_on()
+    if how == "grandchild":
+        with app.worker():
+            app.get("middle").undo().result(PATIENCE)
+    handle.rewind(1)
+    with pytest.raises(Conflict, match="was undone"):
+        flow.run("id")
+    assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+def test_a_failed_child_is_not_retried_by_its_parent_with_the_result_of_an_undone_run(sqlite_app):
+    app, travel = sqlite_app, Travel(sqlite_app)
+    travel.trouble["mail ticket"] = NotApplied()
+    middle = app.workflow(name="middle")(lambda: [travel.book.once("flight", "flight"), travel.mail("ticket")])
+    flow = app.workflow(name="trip")(lambda: middle.run("middle"))
+    with pytest.raises(NotApplied):
+        flow.run("id")
+    with app.worker():
+        app.get("flight").undo().result(PATIENCE)
+    app.get("id").retry()
+    with pytest.raises(Conflict, match="Run 'middle' has the result of run 'flight', which was undone"):
+        flow.run("id")
+    assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+# Going on with an undo
+
+
+@pytest.mark.parametrize("when", ["queued", "refused", "unknown and applied", "unknown and not applied"])
+def test_a_cancelled_undo_is_finished_by_a_retry_and_each_reversal_happens_once(app, when):
+    travel = Travel(app)
+    trip(app, travel, limit=app.limit("one", concurrency=1)).run("id")
+    undoing = app.get("id").undo()
+    if when != "queued":
+        travel.trouble["cancel HOTEL"] = NotApplied() if when == "refused" else TimeoutError()
+        with app.worker():
+            eventually(lambda: undoing.status() in ("blocked", "unknown") and undoing.describe()["owner"] is None)
+    undoing.cancel()
+    if when.startswith("unknown"):
+        with pytest.raises(Conflict, match="Settle it instead"):
+            undoing.retry()
+        undoing.resolve("applied" if when == "unknown and applied" else "not_applied")
+    with pytest.raises(Cancelled, match=r"To go on with it: surefoot retry surefoot.undo/id"):
+        app.get("id").undo().result(0)
+    undoing.retry()
+    with app.worker():
+        report = undoing.result(PATIENCE)
+    assert (len(report["undone"]), report["left"], undoing.describe()["still_applied"]) == (3, [], [])
+    assert travel.log[3:] == ["cancel CAR", *["cancel HOTEL"] * (when != "unknown and applied"), "cancel FLIGHT"]
+    assert len(set(travel.keys)) == 6
+
+
+def test_a_reversal_in_flight_at_the_cancel_is_not_sent_again(app):
+    entered, go, log = threading.Event(), threading.Event(), []
+    book = app.effect(name="book")(lambda what: what)
+
+    @book.undo
+    def cancel(receipt, what):
+        entered.set()
+        assert go.wait(PATIENCE)
+        log.append(what)
+
+    app.workflow(name="trip")(lambda: [book("flight"), book("hotel")]).run("id")
+    with app.worker():
+        undoing = app.get("id").undo()
+        assert entered.wait(PATIENCE)
+        undoing.cancel()
+        go.set()
+        eventually(lambda: log and undoing.describe()["owner"] is None)
+        assert log == ["hotel"]
+        undoing.retry()
+        assert (undoing.result(PATIENCE)["left"], log) == ([], ["hotel", "flight"])
+
+
+def test_the_command_leads_from_a_cancelled_undo_to_its_end_also_in_another_store(programs, provider, tmp_path):
+    agent, moved = programs.write(TRIP), str(tmp_path / "moved.db")
+    programs.run(agent)
+    programs.surefoot("undo", "id", "--yes")
+    programs.surefoot("cancel", "surefoot.undo/id")
+    assert "surefoot retry surefoot.undo/id" in programs.surefoot("show", "surefoot.undo/id").stdout
+    assert "surefoot retry surefoot.undo/id" in programs.surefoot("undo", "id").stderr
+    for _ in range(2):  # the second retry finds both reversals made
+        assert "The undo goes on" in programs.surefoot("retry", "surefoot.undo/id").stderr
+        (tmp_path / "id.jsonl").write_text(programs.surefoot("export", "id").stdout)
+        assert "was undone" in programs.run(agent).stdout
+    assert programs.surefoot("import", "id.jsonl", "--store", moved).returncode == 0
+    assert "was undone" in programs.run(agent, SUREFOOT_STORE=moved).stdout
+    assert ([each.path for each in provider.calls[2:]], programs.surefoot("verify").returncode) == (["/cancel"] * 2, 0)
+
+
+# An effect that was resolved as applied, without a result
+
+
+@pytest.mark.parametrize("remedy", ["result", "fail", "result after a cancel"])
+@pytest.mark.parametrize("was_failed_first", [False, True])
+def test_an_undo_stops_until_a_person_supplies_a_missing_receipt(app, was_failed_first, remedy):
+    travel = Travel(app)
+    travel.trouble["book car"] = TimeoutError()
+    flow = trip(app, travel)
+    with pytest.raises(OutcomeUnknown):
+        flow.run("id")
+    with app.worker():
+        app.get("id").resolve("fail" if was_failed_first else "applied")
+        eventually(lambda: app.get("id").status() in ("failed", "succeeded"))
+        undoing = app.get("id").undo()
+        if was_failed_first:
+            eventually(lambda: undoing.status() == "unknown")
+            undoing.resolve("applied")
+        eventually(lambda: undoing.status() == "blocked" and undoing.describe()["owner"] is None)
+        [asked] = undoing.pending()
+        with pytest.raises(Blocked, match=r"its undo takes that as the receipt. Supply it with: surefoot resolve"):
+            app.get(asked.run_id).result(0)
+        with pytest.raises(Conflict, match="could repeat an effect"):
+            undoing.retry()
+        assert travel.log == BOOKED
+        if remedy == "result after a cancel":
+            undoing.cancel()
+            undoing.retry()
+            eventually(lambda: undoing.status() == "blocked")
+        undoing.resolve("fail") if remedy == "fail" else undoing.resolve("applied", result={"id": "CAR"})
+        eventually(lambda: undoing.status() == "succeeded")
+    assert travel.log == [*BOOKED, *["cancel CAR"] * (remedy != "fail"), *REVERSED[2:]]
+    left = [each["why"] for each in undoing.result()["left"]]
+    assert left == ["its undo needs its result, and nobody supplied that"] * (remedy == "fail")
+
+
+@pytest.mark.parametrize("why", ["the effect returns None", "the undo takes None", "a person gave None"])
+def test_none_is_a_receipt_where_the_code_or_a_person_says_so(sqlite_app, why):
+    app, receipts = sqlite_app, []
+
+    def book():
+        raise TimeoutError
+
+    def cancel(receipt):
+        receipts.append(receipt)
+
+    book.__annotations__ = {"return": None if why == "the effect returns None" else str}
+    cancel.__annotations__ = {"receipt": str | None} if why == "the undo takes None" else {}
+    effect = app.effect(book)
+    effect.undo(cancel)
+    with pytest.raises(OutcomeUnknown):
+        effect.once("id")
+    app.get("id").resolve("applied", **{"result": None} if why == "a person gave None" else {})
+    with app.worker():
+        assert (app.get("id").undo().result(PATIENCE)["left"], receipts) == ([], [None])

@@ -78,7 +78,8 @@ def _awaited(run: Run | None) -> Iterator[Key]:
     if run is None:
         return
     open = (call for call in run.calls.values() if call.outcome is None or call.outcome.failure or run.start.undoes)
-    for ref in filter(None, (*(call.child for call in open), *run.nested, run.undo)):
+    reversals = run.earlier_children if run.start.undoes else ()
+    for ref in filter(None, (*(call.child for call in open), *reversals, *run.nested, run.undo)):
         yield Key(ref.tenant, "run", ref.id)
 
 

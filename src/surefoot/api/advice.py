@@ -24,6 +24,8 @@ from surefoot.store.contract import Reader
 MOST_OTHER_RUNS = 20
 ELSEWHERE = "an effect in another tenant"
 _SENDS_SHOWN = 5
+_NEEDS_A_LOOKUP = "A recheck can settle it only if the code has been given a lookup since"
+_LEAVE_APPLIED = "To leave it applied, and go on with the rest:"
 
 
 class Option(NamedTuple):
@@ -77,6 +79,9 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
             found[-1].warnings.extend(
                 retry_warnings(client, client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id), run.ref)
             )
+    elif status is Status.CANCELLED and commands.is_unfinished_undo(run):
+        go_on = Option("To reverse the rest, each effect still once:", "retry")
+        found.append(Need(kind="blocked", title="This undo was cancelled before it had finished.", options=[go_on]))
     elif run.start.once and run.start.undoes and run.blocked and run.blocked.call in run.troubled:
         found.append(_refused_undo(run, run.calls[1]))
     elif status is Status.BLOCKED and run.blocked:
@@ -111,7 +116,7 @@ def _refused_undo(run: Run, call: Call) -> Need:
         [
             Option("To send it again:", "retry"),
             Option("If it has been reversed by hand:", "resolve", "applied"),
-            Option("To leave it applied, and go on with the rest:", "resolve", "fail"),
+            Option(_LEAVE_APPLIED, "resolve", "fail"),
         ]
     )
     return need
@@ -169,6 +174,8 @@ def effect_need(run: Run, call: Call) -> Need:
         need.options.append(
             Option(f"Supply its result, as {json_schema.in_words(need.schema)}:", "resolve", "applied", True)
         )
+        if undo.is_ours(run.ref) and not run.start.undoes:  # an undo's inquiry
+            need.options.append(Option(_LEAVE_APPLIED, "resolve", "fail"))
         return need
     assert call.intent is not None
     need = _about_effect(run, call, "effect", f"{named(call)} may or may not have happened.")
@@ -194,8 +201,15 @@ def effect_need(run: Run, call: Call) -> Need:
 
 def recheck_warning(run: Run, call: Call) -> str:
     assert call.intent is not None
-    if run.cancelled_at is not None or not (call.intent.window or call.intent.has_lookup):
-        return f"A recheck can only ask a lookup about {named(call)}, and sends nothing."
+    if run.cancelled_at is not None and call.intent.has_lookup:
+        return f"A recheck only asks the lookup of {named(call)}, and sends nothing."
+    if run.cancelled_at is not None:
+        return f"{named(call)} had no lookup, and its run is cancelled. {_NEEDS_A_LOOKUP}, and sends nothing."
+    if not (call.intent.window or call.intent.has_lookup):
+        return (
+            f"{named(call)} had neither a dedupe_window nor a lookup. {_NEEDS_A_LOOKUP}, "
+            'and sends it again if that says "not applied". Otherwise a person must resolve it.'
+        )
     ways = ["under its key, while that counts"] * bool(call.intent.window)
     ways += ['if its lookup says "not applied"'] * call.intent.has_lookup
     return f"A recheck sends {named(call)} again {', or '.join(ways)}."
@@ -252,6 +266,8 @@ def _blocked(run: Run, cause: Call | None, timeline: Timeline) -> Need:
 def retry_warnings(client: Client, preview: RetryPreview, ref: RunRef) -> Iterator[str]:
     if preview.is_futile:
         yield commands.about_futile_retry(ref)
+    if preview.resumes_undo:
+        yield "The undo goes on: it sends each reversal that has not been made, those that were refused too."
     for run, call in preview.left_applied:
         where = "" if run.ref == ref else f" of run {run.ref.id!r}"
         what = f"{named(call)}{where}" if client.may_open(run.ref) else ELSEWHERE

@@ -100,6 +100,7 @@ class App:
         if not all(map(callable, self._settings.observers)):
             raise Invalid("Each observer must be callable with one update.")
         self._registry: dict[str, Definition] = {}
+        self._undo_workflows: dict[str, Definition] = {}
         self._values = Values()
         self._schemas = Schemas(self._values)
         self._projections: dict[tuple[str, int], reloads.Origin] = {}

@@ -12,7 +12,7 @@ from surefoot.api.handle import Handle
 from surefoot.api.place import Place
 from surefoot.core import events, failures, labels, permits, rewind, undo, verdicts
 from surefoot.core.chain import Key
-from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, NotApplied, OutcomeUnknown
+from surefoot.core.errors import Cancelled, Conflict, Error, Invalid, NoRun, NotApplied, NotFound, OutcomeUnknown
 from surefoot.core.events import RunRef
 from surefoot.core.messages import Append, Flag, KeepOpen, StopRun
 from surefoot.core.phases import Stop
@@ -171,9 +171,9 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
         return await _run_child(place, workflow, key, binding)
     try:
         ended = await _wait(engine, key, definition, binding)
-    except Conflict as conflict:
+    except Conflict:
         # A body may hold the seat that the undo needs, so it does not wait for one that it did not cause.
-        if getattr(conflict, "_has_own_undo", False) and (scope is None or scope.attempt is None):
+        if (scope is None or scope.attempt is None) and await _has_own_undo(engine, key, binding):
             await _finish_undo(place, key, definition)
         raise
     if (caller := binding.above.caller) and undo.is_new_user(ended.run, caller):
@@ -204,6 +204,16 @@ async def _run_child(place: Place, workflow: Recorder, key: Key, binding: Bindin
             with contextlib.suppress(Exception):
                 await workflow.make(children.Finish(place.engine, linked, workflow.run, definition))
         raise
+
+
+async def _has_own_undo(engine: Engine, key: Key, binding: Binding) -> bool:
+    """Whether the run that this call is bound to was undone, and not merely along with an ancestor."""
+    try:
+        run = (await engine.read(lambda reader: engine.db.load(reader, key))).run
+        binding.check(run)
+    except (Conflict, NotFound):
+        return False
+    return undo.has_own_undo(run)
 
 
 async def _finish_undo(place: Place, key: Key, definition: Definition) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from surefoot.api import entry, handle, undoing
+from surefoot.api import entry, handle
 from surefoot.api.place import Home
-from surefoot.core import reloads
+from surefoot.core import reloads, undo
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import Duration, seconds
 from surefoot.engine import isolation
@@ -22,8 +22,6 @@ from surefoot.engine.flow import awaitable, block, blocking, drive
 def decorate(app: Home, definition: Definition) -> Any:
     if definition.is_isolated:
         isolation.declare(definition)
-    if definition.kind == "workflow":
-        undoing.register_all(app)
     if definition.binding_kind is staticmethod:
         return staticmethod(_function(app, definition, ()))
     return _Method(app, definition) if definition.parameters.is_method else _function(app, definition, ())
@@ -138,8 +136,12 @@ def _undo(app: Home, definition: Definition, fn: Callable[..., Any] | None = Non
         if declared is not None:
             _check_declared_undo(definition, declared, options)
         reversal = fn if declared else app.effect(**options)(fn)
-        definition.set_undo(definition_of(reversal))
-        undoing.register_all(app)
+        made = definition_of(reversal)
+        assert made is not None
+        for name in (definition.name, made.name):  # an undo runs both under ids of its own
+            if (other := undo.original_name(name)) in app._registry:
+                raise Invalid(f"The name {name!r} is kept for the runs that undo {other}. Choose another name=.")
+        definition.set_undo(made)
         return reversal
 
     if refused := options.keys() & {"id", "ignore"}:
@@ -149,14 +151,19 @@ def _undo(app: Home, definition: Definition, fn: Callable[..., Any] | None = Non
     return register if fn is None else register(fn)
 
 
-def _check_declared_undo(original: Definition, undo: Definition, options: dict[str, Any]) -> None:
-    if undo.kind != "effect" or undo.registry is not original.registry or undo.make_id or undo.parameters.ignored:
+def _check_declared_undo(original: Definition, reversal: Definition, options: dict[str, Any]) -> None:
+    if (
+        reversal.kind != "effect"
+        or reversal.registry is not original.registry
+        or reversal.make_id
+        or reversal.parameters.ignored
+    ):
         raise Invalid(
             f"The undo of {original.name} must be a plain function, or an effect of the same app "
-            f"without id= or ignore=, but {undo.name} is neither."
+            f"without id= or ignore=, but {reversal.name} is neither."
         )
     if options:
-        raise Invalid(f"{undo.name} is an effect already, so give {min(options)}= to its own decorator.")
+        raise Invalid(f"{reversal.name} is an effect already, so give {min(options)}= to its own decorator.")
 
 
 class _Method(staticmethod):  # type: ignore[type-arg]

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Raw
 
-from surefoot.api import describe, operator, undoing
+from surefoot.api import describe, operator
 from surefoot.api.place import Place
 from surefoot.api.watch import Follower
 from surefoot.core import commands, report, undo, verdicts
@@ -22,7 +22,7 @@ from surefoot.core.status import ENDED, STUCK, Status, status_of
 from surefoot.core.updates import Update
 from surefoot.core.values import Values
 from surefoot.engine.children import Join
-from surefoot.engine.context import workflow_calls
+from surefoot.engine.context import SCOPE, workflow_calls
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import awaitable, block, blocking, drive
 from surefoot.engine.history import History, run_key
@@ -66,17 +66,20 @@ class _Run:
             return await workflow.make(call)  # type: ignore[no-any-return]
         return await engine.read(view)
 
-    async def _act(self, name: str, arguments: object, job: Callable[[Transaction, Draft], object]) -> None:
+    async def _act(
+        self, name: str, arguments: object, job: Callable[[Transaction, Draft], T], starts: RunRef | None = None
+    ) -> T:
+        """In workflow code the job's result is recorded, so it must be plain data."""
         engine, key = self._place.engine, self._key
 
-        def work(transaction: Transaction, known: History | None = None) -> None:
-            job(transaction, transaction.existing(key, known))
+        def work(transaction: Transaction, known: History | None = None) -> T:
+            return job(transaction, transaction.existing(key, known))
 
         if workflow := workflow_calls():
-            await workflow.make(StoreCall(engine, workflow.run, f"surefoot.{name}", [self.id, arguments], work))
-        else:
-            known = await engine.read(lambda reader: engine.db.load(reader, key))  # the slow part, outside the lock
-            await engine.transact(lambda transaction: work(transaction, known), key)
+            call = StoreCall(engine, workflow.run, f"surefoot.{name}", [self.id, arguments], work, starts=starts)
+            return await workflow.make(call)  # type: ignore[no-any-return]
+        known = await engine.read(lambda reader: engine.db.load(reader, key))  # the slow part, outside the lock
+        return await engine.transact(lambda transaction: work(transaction, known), key)
 
     def _follow(self, after: int, updates: Updates) -> Follower:
         if workflow_calls():
@@ -178,10 +181,12 @@ async def _cancel(self: _Run, *, by: str | None = None) -> None:
 
 
 async def _retry(self: _Run, *, by: str | None = None) -> None:
-    """Queue a failed run to go on from its failed call, or a blocked one to be replayed again."""
-    who, is_futile = _actor(by), list[bool]()
-    await self._act("retry", None, lambda transaction, draft: is_futile.append(operator.retry(transaction, draft, who)))
-    if any(is_futile):
+    """Queue a failed run to go on from its failed call, or a blocked one to be replayed again.
+
+    An undo that was cancelled, or that left effects applied, goes on to reverse what it can of the rest.
+    """
+    is_futile = await self._act("retry", None, functools.partial(operator.retry, by=_actor(by)))
+    if is_futile:
         log.warning("%s", commands.about_futile_retry(RunRef(self.tenant, self.id)))
 
 
@@ -199,10 +204,10 @@ async def _undo(self: _Run, *, by: str | None = None) -> "Handle[dict[str, Any]]
 
     Its result lists what was `undone`, and what was `left` applied and why.
     """
-    await self._act("undo", None, functools.partial(operator.undo, by=_actor(by)))
-    if (definition := self._place.app._registry.get(self._workflow or "")) is not None:
-        undoing.workflow_for(self._place.app, definition)
-    return Handle(self._place, undo.run_ref(RunRef(self.tenant, self.id)).id)
+    scope, linked = SCOPE.get(), undo.run_ref(RunRef(self.tenant, self.id))
+    asker = scope.run.run.ref if scope and scope.run else None
+    await self._act("undo", None, functools.partial(operator.undo, by=_actor(by), asker=asker), starts=linked)
+    return Handle(self._place, linked.id)
 
 
 async def _recheck(self: _Run, *, by: str | None = None) -> None:
@@ -234,10 +239,8 @@ async def _resolve(
         except Invalid as error:
             raise Invalid(f"That cannot be the result of {name}: {error}.") from None
 
-    def job(transaction: Transaction, draft: Draft) -> object:
-        return operator.resolve(
-            transaction, draft, word, who, call=call, attempt=attempt, value=value, note=text, check=check
-        )
+    def job(transaction: Transaction, draft: Draft) -> None:
+        operator.resolve(transaction, draft, word, who, call=call, attempt=attempt, value=value, note=text, check=check)
 
     await self._act("resolve", [word, call, attempt], job)
 

@@ -12,7 +12,7 @@ from surefoot.core.events import ABSENT, Answered, RunRef
 from surefoot.core.limits import check_id
 from surefoot.core.status import Status
 from surefoot.core.undo import creator as creator_of
-from surefoot.engine import family, holds, rewinding
+from surefoot.engine import holds, rewinding, stale_results
 from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
@@ -46,16 +46,18 @@ def cancel(transaction: Transaction, draft: Draft, by: str) -> None:
 
 
 def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
-    """A run that is blocked only by a child passes the retry down. Returns whether only new code can help it."""
-    while (children := transaction.fence_off(draft).run.awaited_children(Status.BLOCKED)) and not draft.run.blocked:
-        draft = transaction.existing(run_key(children[0]))
+    """Returns whether only new code can help the run."""
+    while child := commands.child_to_retry(transaction.fence_off(draft).run):
+        draft = transaction.existing(run_key(child))
     if draft.run.start.once and draft.run.end is not None and (creator := creator_of(draft.run)):
         with contextlib.suppress(Blocked, NewerRelease, NotFound):
             commands.refuse_if_part_of_undone(draft.run, transaction.existing(run_key(creator)).run)
-    is_futile = commands.is_retry_futile(draft.run)
-    retried = commands.retry(draft.run, by)
-    family.refuse_undone_results(transaction.writer, draft.run, draft.run.calls.values())
-    draft.record(*retried)
+    is_futile, retried = commands.is_retry_futile(draft.run), commands.retry(draft.run, by)
+    stale_results.check_going_on(transaction.writer, draft.run, retried)
+    if commands.is_unfinished_undo(draft.run):
+        transaction.resume_undo(draft, retried)
+    else:
+        draft.record(retried)
     return is_futile
 
 
@@ -63,8 +65,11 @@ def rewind(transaction: Transaction, draft: Draft, call: int, by: str) -> None:
     rewinding.carry_out(transaction, draft, call, by)
 
 
-def undo(transaction: Transaction, draft: Draft, by: str) -> None:
-    transaction.undo(transaction.fence_off(draft), by)
+def undo(transaction: Transaction, draft: Draft, by: str, asker: RunRef | None = None) -> None:
+    """`asker` is the run whose code asks, if one does."""
+    commands.check_undo(transaction.fence_off(draft).run)
+    stale_results.check_undo(lambda ref: transaction.existing(run_key(ref)).run, draft.run, asker)
+    transaction.undo(draft, by)
 
 
 def recheck(transaction: Transaction, draft: Draft, by: str) -> None:

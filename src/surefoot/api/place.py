@@ -19,6 +19,7 @@ class Home(Protocol):
     """An app, as the objects that it hands out use it."""
 
     _registry: dict[str, Definition]
+    _undo_workflows: dict[str, Definition]
     _settings: Settings
     _values: Values
     _schemas: Schemas

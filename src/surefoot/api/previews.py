@@ -1,12 +1,15 @@
 """What a rewind or an undo would do, in words, for a person to read first. Each raises what the action itself would."""
 
-from collections.abc import Iterator
+import contextlib
 from typing import NamedTuple
 
 from surefoot.core import commands, rewind, undo, words
+from surefoot.core.errors import NotFound
+from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, is_approval
-from surefoot.core.status import Status, named
-from surefoot.engine import family, rewinding
+from surefoot.core.status import Status, named, status_of
+from surefoot.core.undo import Question
+from surefoot.engine import family, rewinding, stale_results
 from surefoot.engine.undoing import Survey
 from surefoot.store.contract import Reader
 
@@ -47,38 +50,43 @@ def _wait(call: Call) -> str:
 def of_undo(reader: Reader, run: Run) -> list[Section]:
     """It goes by the code that sent each effect. An undo that was declared since counts as well, when it runs."""
     commands.check_undo(run)
-    if run.undo == undo.run_ref(run.ref):
-        return [Section("Nothing new is sent", [f"Its undo was asked for before: run {run.undo.id!r}."])]
-    survey = Survey(reader, run.ref, lambda call: bool(call.intent and call.intent.has_undo))
-    items, id = survey.items(), run.ref.id
-    doubts = {each.call.intent.key for each in survey.in_doubt() if each.call.intent}
-    to_reverse = [each for each in items if not each.why_left]
-    done = {each.key for each in to_reverse if rewinding.is_reversed(reader, each.run, each.key)}
-    to_reverse = [each for each in to_reverse if each.key not in done]
-
-    def left() -> Iterator[str]:
-        for item in items:
-            if item.why_left and item.key not in doubts:
-                yield f"{undo.in_words(item, id)}: {item.why_left}"
-
+    if undo.has_own_undo(run):
+        return [Section("Nothing new is sent", _asked_before(reader, undo.run_ref(run.ref)))]
+    load, survey = stale_results.loader(reader), Survey(reader, run.ref, {})
+    stale_results.check_undo(load, run)
+    questions = {act.call.intent.key: question for act, question in survey.questions() if act.call.intent}
+    doubts, lacking, to_reverse, done, left = (list[str]() for _ in range(5))
+    for item in survey.items():
+        line = undo.in_words(item, run.ref.id)
+        if item.key in questions:
+            (doubts if questions[item.key] is Question.WAS_APPLIED else lacking).append(line)
+        elif item.why_left:
+            left.append(f"{line}: {item.why_left}")
+        else:
+            (done if rewinding.is_reversed(reader, item.run, item.key) else to_reverse).append(line)
     sections = [
         Section("Cancelled first", [f"run {ref.id!r}" for ref, _ in survey.unfinished()]),
-        Section(
-            "Settled first, and reversed if applied", [undo.in_words(e, id) for e in items if e.key in doubts], True
-        ),
-        Section("Reversed once, in this order", [undo.in_words(each, id) for each in to_reverse], True),
-        Section("Reversed already", [undo.in_words(each, id) for each in items if each.key in done]),
-        Section("Left applied", list(left())),
-        Section("Not told, and may go on as if nothing was reversed", list(_users(reader, run)) if to_reverse else []),
+        Section("Settled first, and reversed if applied", doubts, True),
+        Section("Reversed, once a person has supplied the result if its undo needs it", lacking, True),
+        Section("Reversed once, in this order", to_reverse, True),
+        Section("Reversed already", done),
+        Section("Left applied", left),
+        Section("Can then not be retried with its result", _failed_holders(load, run)),
     ]
     return [each for each in sections if each.lines] or [NOTHING_TO_UNDO]
 
 
-def _users(reader: Reader, run: Run) -> Iterator[str]:
-    """The other runs that may have its result in their history, and can still run."""
-    for ref in filter(None, [undo.creator(run), *run.users]):
-        if (status := rewinding.listed_status(reader, ref)) not in (None, Status.SUCCEEDED, Status.CANCELLED):
-            yield f"run {ref.id!r}, which is {status}"
+def _asked_before(reader: Reader, linked: RunRef) -> list[str]:
+    lines = [f"Its undo was asked for before: run {linked.id!r}."]
+    with contextlib.suppress(NotFound):
+        if commands.is_unfinished_undo(stale_results.loader(reader)(linked)):
+            lines.append(f"To have it go on with what is still applied: {commands.command('retry', linked)}")
+    return lines
+
+
+def _failed_holders(load: stale_results.Load, run: Run) -> list[str]:
+    holders = (holder for holder, _, _ in stale_results.holders(load, run) if status_of(holder) is Status.FAILED)
+    return list(dict.fromkeys(stale_results.name(holder.ref, run) for holder in holders))
 
 
 def leaves_tenant(reader: Reader, run: Run, call: int | None) -> bool:
@@ -86,7 +94,7 @@ def leaves_tenant(reader: Reader, run: Run, call: int | None) -> bool:
     tenants = {run.ref.tenant}
     if call is None:
         roots = [run.ref]
-        tenants.update(each.tenant for each in (undo.creator(run), *run.users) if each)  # the preview names them
+        tenants.update(each.tenant for each in (undo.creator(run), *run.users) if each)  # an undo writes to them
     else:
         _, dropped, nested = rewind.cut(run, commands.call_to_rewind(run, call))
         roots = rewind.children(dropped) + nested

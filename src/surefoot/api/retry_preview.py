@@ -8,7 +8,7 @@ from surefoot.core import commands, fold
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.run import Call, Run
-from surefoot.core.status import Status
+from surefoot.engine import stale_results
 from surefoot.engine.engine import Engine
 from surefoot.engine.history import run_key
 from surefoot.store.contract import Reader
@@ -18,18 +18,22 @@ class RetryPreview(NamedTuple):
     resent: list[tuple[Run, Call]]  # effects that could be sent again
     left_applied: list[tuple[Run, Call]]  # made on seeing the failure, such as an undo, and not taken back
     is_futile: bool  # only new code could make it end differently
+    resumes_undo: bool = False  # it plans afresh, so what it will send is not known yet
 
 
 def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     """Raises what the retry itself would, if it is refused."""
     first = describe.look(reader, engine, key).verified()
+    if commands.is_unfinished_undo(first):
+        commands.retry(first, "a preview")
+        return RetryPreview([], [], False, resumes_undo=True)
     preview = RetryPreview([], [], commands.is_retry_futile(first))
     runs, visited = [first], {first.ref}
     for run in runs:
         children = [(call, call.child) for call in run.calls.values() if call.child]  # the fold forgets reopened ones
         preview.left_applied.extend((run, call) for call in _applied_after_failure(run))
         try:
-            _fold_retry(run)
+            _fold_retry(reader, run)
         except Conflict:
             if run is first:
                 raise
@@ -44,10 +48,11 @@ def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     return preview
 
 
-def _fold_retry(run: Run) -> None:
-    is_passed_to_a_child = run.awaited_children(Status.BLOCKED) and not run.blocked
-    for event in [] if is_passed_to_a_child else commands.retry(run, "a preview"):
-        fold.apply(run, event, run.latest)
+def _fold_retry(reader: Reader, run: Run) -> None:
+    if commands.child_to_retry(run) is None:
+        retried = commands.retry(run, "a preview")
+        stale_results.check_going_on(reader, run, retried)
+        fold.apply(run, retried, run.latest)
 
 
 def _applied_after_failure(run: Run) -> list[Call]:

@@ -91,7 +91,7 @@ class RunTree:
         """Last first. Where not all fit, those that need a person are kept, and the rest become a number."""
         called = {each.child: "" for each in run.calls.values() if each.child}
         others = {ref: "called from a body" for ref in run.nested if ref not in called}
-        if run.undo == undo.run_ref(run.ref):  # and not an ancestor's undo
+        if undo.has_own_undo(run):
             others[undo.run_ref(run.ref)] = "its undo"
         refs = [ref for ref in called | others if ref not in self._seen]
         heads = self._heads(refs)

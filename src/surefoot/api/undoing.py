@@ -1,4 +1,4 @@
-"""The built-in workflow that undoes a run. Each workflow has its own, so only workers that know the code take it."""
+"""The built-in workflow that undoes a run. Each function has its own, so only workers that know the code take it."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,6 @@ from surefoot.core import permits, undo
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.ownership import blocking
-from surefoot.core.run import Call
 from surefoot.core.undo import Item, Plan
 from surefoot.engine import undoing
 from surefoot.engine.children import ChildRun, Finish
@@ -26,22 +25,8 @@ from surefoot.engine.transaction import Transaction
 from surefoot.engine.workflow import Unwind
 
 
-def register_all(app: Home) -> None:
-    """An app that declares no undo gets no such workflows."""
-    definitions = list(app._registry.values())
-    if any(each.undo or each.is_undone_on_failure for each in definitions):
-        reversals = {each.undo for each in definitions}
-        for each in definitions:
-            if each.kind != "step" and each not in reversals and not _is_an_undo(each):
-                workflow_for(app, each)
-
-
-def _is_an_undo(definition: Definition) -> bool:
-    return getattr(definition.fn, "__module__", None) == __name__
-
-
 def workflow_for(app: Home, original: Definition) -> Definition:
-    """It is `async def` if the original is, so that reversals run on the same event loop."""
+    """Made when first needed. It is `async def` if the original is, so that reversals run on the same event loop."""
 
     def undo_blocking(run: str) -> dict[str, Any]:
         return block(_Undo(app, run).reverse_all())
@@ -49,11 +34,22 @@ def workflow_for(app: Home, original: Definition) -> Definition:
     async def undo_awaited(run: str) -> dict[str, Any]:
         return await drive(_Undo(app, run).reverse_all())
 
-    name = undo.workflow_name(original.name)
-    if (known := app._registry.get(name)) is not None and _is_an_undo(known):
-        return known
-    fn = undo_awaited if original.is_async else undo_blocking
-    return Definition(app._registry, app._values, "workflow", fn, name=name, ignore=(), raises=())
+    name, fn = undo.workflow_name(original.name), undo_awaited if original.is_async else undo_blocking
+    return app._undo_workflows.get(name) or app._undo_workflows.setdefault(
+        name, Definition({}, app._values, "workflow", fn, name=name, ignore=(), raises=())
+    )
+
+
+def runnable_names(app: Home) -> list[str]:
+    """The names that the app's runs can have: those of its workflows and effects, and of the undo of each."""
+    own = [name for name, each in list(app._registry.items()) if each.kind != "step"]
+    return [*own, *map(undo.workflow_name, own)]
+
+
+def definition_for(app: Home, ref: RunRef, name: str) -> Definition | None:
+    """The code of a stored run. Its id tells an undo from a function of the app that has the same name."""
+    original = app._registry.get(undo.original_name(name)) if undo.is_ours(ref) else None
+    return workflow_for(app, original) if original else app._registry.get(name)
 
 
 class _Undo:
@@ -80,15 +76,10 @@ class _Undo:
 
     async def _plan(self) -> Plan:
         def prepare(transaction: Transaction) -> object:
-            return msgspec.to_builtins(undoing.prepare(transaction, self._root, self._has_undo))
+            return msgspec.to_builtins(undoing.prepare(transaction, self._root, self._registry))
 
         call = StoreCall(self._engine, self._workflow.run, undo.PLAN, None, prepare)
         return msgspec.convert(await self._workflow.make(call), Plan)
-
-    def _has_undo(self, call: Call) -> bool:
-        """Today's code decides, if it knows the effect at all. So an undo can be added after the fact."""
-        effect = self._registry.get(call.site.name)
-        return effect.undo is not None if effect else bool(call.intent and call.intent.has_undo)
 
     async def _finish(self, ref: RunRef, definition: Definition | None) -> None:
         with contextlib.suppress(Exception):  # how it ended is in the next plan

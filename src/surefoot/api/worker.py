@@ -18,7 +18,7 @@ from surefoot.api.place import Place
 from surefoot.api.scheduler import Scheduler
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, Error, NewerRelease, StoreError, Unreachable
-from surefoot.core.events import Use
+from surefoot.core.events import RunRef, Use
 from surefoot.core.listing import Head
 from surefoot.core.status import WorkerReport
 from surefoot.engine import claims
@@ -112,7 +112,6 @@ class Worker:
 
     def _start(self) -> None:
         self._has_started = True
-        undoing.register_all(self._place.app)  # for the effects that were declared last
         self._engine.watcher.add_worker(self._call)
         self._taking = launch(self._take_runs())
         launch(self._beat())
@@ -150,8 +149,8 @@ class Worker:
                 return
             await first(freed, timeout=max(until - system.monotonic(), 0.001), clock=system)
 
-    def _known(self) -> dict[str, Definition]:
-        return {name: each for name, each in list(self._place.app._registry.items()) if each.kind != "step"}
+    def _known(self) -> list[str]:
+        return undoing.runnable_names(self._place.app)
 
     def _limits(self) -> list[Use]:
         definitions = list(self._place.app._registry.values())
@@ -220,24 +219,26 @@ class Worker:
 
         def look(reader: Reader) -> tuple[list[str], bool]:
             dead = [owner for owner in reader.owners() if engine.system.is_dead(owner)]
-            return dead, bool(reader.due(list(known), dead, 1))
+            return dead, bool(reader.due(known, dead, 1))
 
         dead, is_any_due = await engine.read(look)
         if not is_any_due or self._stopping.done:
             return False
 
         def reserve(writer: Writer) -> dict[Key, Head]:
-            keys = writer.reserve(list(known), dead, room, _RESERVE_SECONDS, self._last_tenant)
+            keys = writer.reserve(known, dead, room, _RESERVE_SECONDS, self._last_tenant)
             found = writer.heads(keys)
             return {key: found[key] for key in keys}
 
         heads = await engine.commit(reserve)
         for key, head in heads.items():
             self._last_tenant = key.tenant
-            if head.summary is not None and key in self._slots.active:
-                self._slots.serve_again(key, known[head.summary.workflow])
-            elif head.summary is not None and not self._stopping.done:
-                self._begin(key, known[head.summary.workflow])
+            name = head.summary.workflow if head.summary else ""
+            definition = undoing.definition_for(self._place.app, RunRef(key.tenant, key.name), name)
+            if definition is not None and key in self._slots.active:
+                self._slots.serve_again(key, definition)
+            elif definition is not None and not self._stopping.done:
+                self._begin(key, definition)
         return len(heads) == room
 
     def _begin(self, key: Key, definition: Definition, *, is_woken: bool = False) -> None:

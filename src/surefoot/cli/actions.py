@@ -181,8 +181,9 @@ def recheck(
         perform(client, "recheck", plan, Consent(yes, expect, by, json))
         return
     target = open_target(run, store, tenant)
+    warnings = advice.recheck_warnings(target)
     target.handle.recheck(by=by)
-    report(target, json, [Text("A worker, or the run's next caller, will check it again now.")])
+    report(target, json, [Text("A recheck is queued for a worker, or for the run's next caller."), *warnings])
 
 
 def retry(

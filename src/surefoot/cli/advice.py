@@ -78,6 +78,14 @@ def retry_warnings(target: Target) -> list[Text]:
     return [plain(warning, "yellow") for warning in advice.retry_warnings(target.client, preview, target.ref)]
 
 
+def recheck_warnings(target: Target) -> list[Text]:
+    """For the run's own unknown effects, and those of the runs that it is stuck on."""
+    run = target.run()
+    others, _ = target.client.read(lambda reader: advice.awaited(reader, target.client, run, advice.MOST_OTHER_RUNS))
+    runs = filter(None, [run, *(other.run for other in others)])
+    return [plain(advice.recheck_warning(each, call), "yellow") for each in runs for call in each.unknown_calls()]
+
+
 def after_cancel(seen: RunView) -> Iterator[Text]:
     need = advice.after_cancel(seen)
     yield plain(need.title, "green" if seen.has_stopped else "yellow")

@@ -1,6 +1,5 @@
 """`resolve`, `recheck`, `retry` and `cancel` on many runs: list them, get a yes, and act on those that were listed."""
 
-import sys
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -12,7 +11,7 @@ from surefoot.api.bulk import Item, Plan, Skipped, Verb
 from surefoot.api.client import Client
 from surefoot.api.operator import whoami
 from surefoot.cli import words
-from surefoot.cli.common import agrees, console, plain, print_json
+from surefoot.cli.common import console, has_consent, plain, print_json
 from surefoot.core.errors import Conflict, Invalid, StoreError
 
 SomeRunArgument = Annotated[
@@ -69,7 +68,7 @@ def _refusal(action: str, plan: Plan, consent: Consent) -> Exception | None:
     remedy = f"To act on exactly this list, add: --yes --expect {plan.digest()}"
     if consent.expect not in (None, plan.digest()):
         return Conflict(f"The list has changed since {consent.expect!r} was printed, so nothing was done. {remedy}")
-    if consent.yes or (not consent.json and sys.stdin.isatty() and agrees(f"{action}?")):
+    if has_consent(f"{action}?", consent.yes, consent.json):
         return None
     return Invalid(f"Nothing was done. {remedy}")
 

@@ -69,6 +69,11 @@ def agrees(question: str) -> bool:
         return False
 
 
+def has_consent(question: str, yes: bool, json: bool) -> bool:
+    """A program has to pass --yes. A person on a terminal is asked."""
+    return yes or (not json and sys.stdin.isatty() and agrees(question))
+
+
 def printable(value: object, *, lines: bool = False) -> str:
     """Escape control characters, so that stored text cannot move the cursor or pass for another line of output."""
     text = str(value)

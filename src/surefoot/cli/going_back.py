@@ -1,6 +1,5 @@
-"""The commands `rewind` and `undo`. Each says first what it will and will not send."""
+"""The commands `rewind` and `undo`. Each says first what it will and will not send, and needs a yes."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
@@ -10,13 +9,13 @@ from rich.text import Text
 from surefoot.api import previews
 from surefoot.api.previews import Section
 from surefoot.cli.actions import ByOption, report
-from surefoot.cli.common import JsonOption, RunArgument, StoreOption, TenantOption, agrees, console, plain
+from surefoot.cli.common import JsonOption, RunArgument, StoreOption, TenantOption, console, has_consent, plain
 from surefoot.cli.target import Target, open_target
 from surefoot.core.errors import Invalid
 from surefoot.core.run import Run
 from surefoot.store.contract import Reader
 
-YesOption = Annotated[bool, typer.Option("--yes", help="On a terminal, do not ask first.")]
+YesOption = Annotated[bool, typer.Option("--yes", help="Act without asking. Needed when not on a terminal.")]
 _MOST_LINES = 50
 
 
@@ -31,7 +30,7 @@ def rewind(
 ) -> None:
     """Take a failed, blocked or waiting run back to before a call, keeping its receipts."""
     target = open_target(run, store, tenant)
-    shown = _confirm(target, lambda reader, seen: previews.of_rewind(reader, seen, call), "Rewind?", yes)
+    shown = _confirm(target, lambda reader, seen: previews.of_rewind(reader, seen, call), "Rewind?", yes, json)
     target.client.rewind_at(run, shown, call, by)
     report(target, json, [Text("Rewound.")])
 
@@ -46,14 +45,16 @@ def undo(
 ) -> None:
     """Have an ended run's effects reversed, latest first."""
     target = open_target(run, store, tenant)
-    shown = _confirm(target, previews.of_undo, "Undo?", yes)
+    shown = _confirm(target, previews.of_undo, "Undo?", yes, json)
     linked = target.other(target.client.undo_at(run, shown, by))
     report(
         linked, json, [Text.assemble("Its undo is a run of its own. Follow it with: ", plain(linked.command("show")))]
     )
 
 
-def _confirm(target: Target, preview: Callable[[Reader, Run], list[Section]], question: str, yes: bool) -> int:
+def _confirm(
+    target: Target, preview: Callable[[Reader, Run], list[Section]], question: str, yes: bool, json: bool
+) -> int:
     """Returns the revision that was shown."""
 
     def look(reader: Reader) -> tuple[int, list[Section]]:
@@ -62,8 +63,8 @@ def _confirm(target: Target, preview: Callable[[Reader, Run], list[Section]], qu
 
     revision, sections = target.client.read(look)
     console(stderr=True).print(Text("\n").join(_lines(sections)))
-    if not yes and sys.stdin.isatty() and not agrees(question):
-        raise Invalid("Nothing was done.")
+    if not has_consent(question, yes, json):
+        raise Invalid("Nothing was done. To act, add: --yes")
     return revision
 
 
@@ -71,4 +72,5 @@ def _lines(sections: list[Section]) -> Iterator[Text]:
     for title, lines, sends in sections:
         yield Text(f"{title}:", "bold yellow" if sends else "bold")
         yield from (plain(f"  {line}") for line in lines[:_MOST_LINES])
-        yield from [Text(f"  and {len(lines) - _MOST_LINES:,} more", "dim")] * (len(lines) > _MOST_LINES)
+        if len(lines) > _MOST_LINES:
+            yield Text(f"  and {len(lines) - _MOST_LINES:,} more", "dim")

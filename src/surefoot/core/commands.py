@@ -32,8 +32,7 @@ def refuse_if_undone(run: Run, verb: str = "used again") -> None:
         failure = f" with {run.end.failure}" if run.end and run.end.failure else ""
         raise Conflict(
             f"Run {run.ref.id!r} was undone, by run {run.undo.id!r}, so it cannot be {verb}. "
-            f"It had ended as {status_of(run)}{failure.rstrip('.')}. Use a new id for new work.",
-            _has_own_undo=undo.run_ref(run.ref) == run.undo,
+            f"It had ended as {status_of(run)}{failure.rstrip('.')}. Use a new id for new work."
         )
 
 
@@ -47,17 +46,36 @@ def withdraw_result(holder: Run, undone: Run) -> list[Event]:
     return []
 
 
-def retry(run: Run, by: str) -> list[Event]:
+def retry(run: Run, by: str) -> events.Retried:
     refuse_if_undone(run, "retried")
     status = status_of(run)
-    if status is Status.FAILED or (status is Status.BLOCKED and not _lacking_result(run)):
+    is_resumed = is_unfinished_undo(run)
+    if is_resumed or status is Status.FAILED or (status is Status.BLOCKED and not _lacking_result(run)):
         if run.owner is not None:
             raise Conflict(f"Run {run.ref.id!r} is still finishing calls that it had started. Retry once they end.")
-        return [events.Retried(by=by)]
+        return events.Retried(by=by)
     remedy = "Only a failed or blocked run can be retried."
     if status in STUCK:
         remedy = f"Retrying could repeat an effect. Settle it instead: {command('show', run.ref)}"
     raise Conflict(f"Run {run.ref.id!r} is {status}. {remedy}", expected="failed or blocked", found=status.value)
+
+
+def child_to_retry(run: Run) -> RunRef | None:
+    """A run that is blocked only by a child passes a retry down."""
+    children = () if run.blocked or is_unfinished_undo(run) else run.awaited_children(Status.BLOCKED)
+    return next(iter(children), None)
+
+
+def is_unfinished_undo(run: Run) -> bool:
+    """It was cancelled, or it has left effects applied."""
+    status = status_of(run) if undo.is_undo_run(run) else None
+    return status is Status.CANCELLED or (status is Status.SUCCEEDED and bool(undo.still_applied(run)))
+
+
+def is_resumed_by(reversal: Run, caller: Run) -> bool:
+    """A cancelled reversal goes on only when an undo that a person has retried gets to it."""
+    is_stopped = bool(reversal.start.undoes) and reversal.cancelled_at is not None and reversal.owner is None
+    return is_stopped and undo.is_undo_run(caller) and caller.generation > 1
 
 
 def refuse_if_part_of_undone(effect: Run, creator: Run) -> None:

@@ -389,6 +389,9 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
     """Go on from the failed call. Calls made since keep their outcomes, but need not be made again."""
     if run.start.undoes and run.blocked and (refused := run.edit(run.blocked.call or 0)):
         refused.round_start = len(refused.attempts)
+    if run.start.undoes and run.start.once and run.cancelled_at is not None:
+        _resume_reversal(run)
+        return
     causes = [run.calls[number] for number in run.causes if run.end and number in run.calls]
     run.reopen()
     _stop_awaiting(run, run.awaiting)
@@ -414,6 +417,15 @@ def _retried(run: Run, event: events.Retried, time: float) -> None:
         if call.revision > cut or (call.outcome is None and call.waiting):
             call.awaited = False
         _reindex(run, call)
+
+
+def _resume_reversal(run: Run) -> None:
+    """The one cancel that can be taken back. An outcome that came after it now ends the run."""
+    run.reopen()
+    run.cancelled_at, run.cancelled_by = None, ""
+    if (call := run.calls.get(1)) and call.outcome is not None:
+        run.causes = [call.number]
+        _end(run, call.outcome)
 
 
 def _reopen(run: Run, call: Call, time: float) -> None:

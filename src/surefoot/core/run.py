@@ -116,6 +116,10 @@ class Call(Struct, eq=False, gc=False):
         return self.outcome is None and not self.problem and any(each.state == "unknown" for each in self.attempts)
 
     @property
+    def has_failed(self) -> bool:
+        return self.outcome is not None and self.outcome.failure is not None
+
+    @property
     def receipt(self) -> Raw | None:
         """What an effect that was applied returned, even if that came too late for its workflow."""
         if self.outcome is not None and self.outcome.failure is None:

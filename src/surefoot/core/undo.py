@@ -2,7 +2,12 @@
 
 A run is undone by a linked run of a built-in workflow. That records a `Plan`, and then makes each reversal as a lone
 effect whose id comes from the original's key. So a reversal happens once, whichever run's undo gets to it.
+
+An undo that has ended with work left can be retried. It then begins a new generation with a new plan, and finds the
+reversals that were already made under their ids.
 """
+
+import enum
 
 import msgspec
 from msgspec import Raw, structs
@@ -16,6 +21,7 @@ from surefoot.core.run import Call, Run
 PLAN = "surefoot.plan"  # the call that records it
 MOST_USERS = 8  # of a run, to keep on record; with so many it counts as shared
 _PREFIX = "surefoot.undo/"
+_SUFFIX = ".undo"
 
 
 class Item(msgspec.Struct, frozen=True):
@@ -36,7 +42,12 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def workflow_name(of: str) -> str:
-    return f"{of}.undo"
+    return of + _SUFFIX
+
+
+def original_name(name: str) -> str:
+    """The inverse of `workflow_name`. Empty for any other name."""
+    return name.removesuffix(_SUFFIX) if name.endswith(_SUFFIX) else ""
 
 
 def run_ref(of: RunRef) -> RunRef:
@@ -50,6 +61,16 @@ def reversal_ref(holder: RunRef, key: str) -> RunRef:
 
 def is_ours(ref: RunRef) -> bool:
     return ref.id.startswith(_PREFIX)
+
+
+def has_own_undo(run: Run) -> bool:
+    """It was undone, and not merely along with an ancestor."""
+    return run.undo == run_ref(run.ref)
+
+
+def is_undo_run(run: Run) -> bool:
+    """It undoes a run. A reversal, which undoes one effect, does not count."""
+    return bool(run.start.undoes) and not run.start.once
 
 
 def started(run: Run) -> Started:
@@ -70,17 +91,30 @@ def started(run: Run) -> Started:
     )
 
 
-def inquiry_ref(run: Run, call: Call) -> RunRef:
+# Inquiries. An undo has to know whether an effect was applied, and with what receipt, but the effect's own run has
+# ended and takes no more answers. So a run of its own holds a copy of the intent, in a state from which nothing can
+# send it, and a lookup or a person answers there in the usual way.
+
+
+class Question(enum.StrEnum):
+    WAS_APPLIED = "check"
+    RECEIPT = "receipt"
+
+
+def lacks_receipt(call: Call) -> bool:
+    """Applied, but its result could not be stored, or a person said so and gave none."""
+    settled = call.settlements[-1] if call.settlements and call.outcome else None
+    is_bare = settled is not None and settled.outcome == "applied" and bool(settled.by) and not len(settled.value)
+    return is_bare or bool(call.problem)
+
+
+def inquiry_ref(run: Run, call: Call, question: Question) -> RunRef:
     assert call.intent is not None
-    return RunRef(run.ref.tenant, f"{_PREFIX}{call.intent.key}/check")
+    return RunRef(run.ref.tenant, f"{_PREFIX}{call.intent.key}/{question}")
 
 
-def inquiry(run: Run, call: Call, arguments: Raw, parent: RunRef, now: float) -> list[Event]:
-    """The events of a run that asks whether an effect, which was resolved as failed, was applied after all.
-
-    Its own run has ended and gone on from that failure. This one holds the same intent, unknown, and is cancelled.
-    So its lookup or a person settles it in the usual way, and nothing can send it.
-    """
+def inquiry(run: Run, call: Call, arguments: Raw, question: Question, asker: RunRef, now: float) -> list[Event]:
+    """The events of that run. It is unknown and cancelled, or else blocked for lack of a result."""
     assert call.intent is not None
     site = structs.replace(call.site, occurrence=1, threaded=False)
     start = Started(
@@ -89,17 +123,20 @@ def inquiry(run: Run, call: Call, arguments: Raw, parent: RunRef, now: float) ->
         arguments=arguments,
         seed=run.start.seed,
         once=True,
-        parent=parent,
         rules=run.start.rules,
         labels=run.start.labels,
     )
-    return [
-        start,
+    sent = [
         events.Claimed(owner="an undo", fence=1),
         structs.replace(call.intent, call=1, site=site, attempt=1, arguments=events.ABSENT),
-        events.OwnerLost(since=now, is_dead=True),
-        events.CancelRequested(by=f"the undo of run {run.ref.id!r}"),
     ]
+    if question is Question.WAS_APPLIED:
+        cancel = events.CancelRequested(by=f"the undo of run {run.ref.id!r}")
+        return [structs.replace(start, parent=asker), *sent, events.OwnerLost(since=now, is_dead=True), cancel]
+    problem = f"{call.problem or 'it was resolved without one'}, and its undo takes that as the receipt"
+    returned = events.Returned(1, attempt=1, value=Raw(codec.NULL), problem=problem)
+    # With a caller and no parent, it can still be answered after the undo has been cancelled.
+    return [structs.replace(start, caller=asker), *sent, returned, events.Released(why="blocked")]
 
 
 # Who used a run
@@ -115,17 +152,29 @@ def is_new_user(run: Run, user: RunRef) -> bool:
     return not (is_known or is_ours(user))
 
 
+def results_held(run: Run) -> dict[RunRef, int]:
+    """The runs whose results it has or waits for, each with its first such call; 0 if a thread made it.
+
+    Those whose undo it has asked for are left out, since its code knows what became of them.
+    """
+    calls = {number: call for number, call in run.calls.items() if not call.has_failed}
+    held = {ref: number for ref, (number, _) in run.nested.items() if number in calls or not number}
+    held |= {call.child: call.number for call in reversed(calls.values()) if call.child and call.site.kind == "child"}
+    asked_for = {call.child for call in calls.values() if call.awaited}
+    return {ref: number for ref, number in held.items() if not is_ours(ref) and run_ref(ref) not in asked_for}
+
+
 # What an undo says of itself
 
 
 def in_words(item: Item, undone: str) -> str:
     said = f"{item.name}({item.preview})" if item.name else "the effects"
-    return said + f" in run {item.run.id!r}" * (item.run.id != undone or not item.name)
+    return said if item.name and item.run.id == undone else f"{said} in run {item.run.id!r}"
 
 
 def still_applied(run: Run) -> list[str]:
     """For an undo's own run: the items of its plan that it has not reversed."""
-    calls = run.calls.values() if run.start.undoes else ()
+    calls = run.calls.values() if is_undo_run(run) else ()
     plans = [call.outcome for call in calls if call.site.name == PLAN and call.outcome]
     if not plans or plans[-1].failure:
         return []

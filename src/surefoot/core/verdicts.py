@@ -36,6 +36,8 @@ def why_no_result(run: Run, store: str | None = None) -> Error:
         sent = sorted({call.site.name for call in run.calls.values() if call.intent})
         caution = f" Its effects were not undone: {', '.join(sent)}." if sent else ""
         caution = f" Its effects are undone by run {run.undo.id!r}." if run.undo else caution
+        if undo.is_undo_run(run):
+            caution = f" {_still_applied(run)}To go on with it: {command('retry', run.ref, store=store)}"
         return Cancelled(f"Run {name} was cancelled by {run.cancelled_by}. Work already sent may still act.{caution}")
     if lacking := [call for call in run.troubled.values() if call.problem]:
         remedy = "Supply it with: " + command(

@@ -21,7 +21,7 @@ from surefoot.core.ownership import blocking
 from surefoot.core.phases import Stop
 from surefoot.core.run import JOIN, Call
 from surefoot.core.status import STUCK, Status, status_of
-from surefoot.engine import claims
+from surefoot.engine import claims, stale_results
 from surefoot.engine.context import RunContext
 from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
@@ -125,7 +125,7 @@ def _outcome(ticket: Ticket, child: History) -> Event | None:
     if end is None and status_of(run) is not Status.CANCELLED:
         return None
     failure = (end and end.failure) or failures.capture(verdicts.why_no_result(run))
-    return events.Failed(ticket.number, failure=failure, is_undone=run.undo == undo.run_ref(run.ref))
+    return events.Failed(ticket.number, failure=failure, is_undone=undo.has_own_undo(run))
 
 
 def share(transaction: Transaction, child: History, user: RunRef) -> History:
@@ -175,6 +175,15 @@ class Finish(Join):
             self._request.follow(reason, gives_up)
 
 
+def _retry_if_due(transaction: Transaction, child: Draft, parent: Draft, is_called_again: bool) -> None:
+    retried = events.Retried(by=f"run {parent.run.ref.id!r}")
+    if commands.is_resumed_by(child.run, parent.run):
+        child.record(retried)
+    if (is_called_again and status_of(child.run) is Status.FAILED) or commands.is_retried_by_calling_again(child.run):
+        stale_results.check_going_on(transaction.writer, child.run, retried)
+        child.record(retried)
+
+
 class ChildRun(Join):
     """`.run` or `.once` in workflow code: creates the other run, and as a rule runs it in this process."""
 
@@ -204,13 +213,11 @@ class ChildRun(Join):
     def _create(self, transaction: Transaction, parent: Draft, task: Perform) -> Sequence[Event]:
         try:
             child = claims.create(transaction, self._key, self._binding, self._engine.store.id, parent.run.ref)
+            _retry_if_due(transaction, child, parent, is_called_again=task.call is not None)
         except Blocked:  # running the child meets it again, and reports it
             return []
         except Conflict as conflict:
             return [failed(task.ticket, conflict)]
-        is_retried = task.call is not None and status_of(child.run) is Status.FAILED
-        if is_retried or commands.is_retried_by_calling_again(child.run):
-            child.record(events.Retried(by=f"run {parent.run.ref.id!r}"))
         transaction.leave_to_caller(self._key)
         return [events.Reached(child=self.child, call=task.ticket.number)] * (self.child in parent.run.unclaimed)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from surefoot.core import events, rewind, undo
-from surefoot.core.errors import Conflict, NotFound
+from surefoot.core.errors import NotFound
 from surefoot.core.events import Event, RunRef
 from surefoot.core.run import JOIN, Call, Run
 from surefoot.engine.history import History, run_key
@@ -56,18 +56,6 @@ def walk(
             is_cut = history.head is not None and history.head.floor is not None
             yield Member(entry.child, run, "its earlier generations were pruned" * is_cut)
             stack += reversed(log.entries.values())
-
-
-def refuse_undone_results(reader: Reader, run: Run, calls: Iterable[Call]) -> None:
-    """Before a run goes on from these calls: a child that one of them has the result of may have been undone since."""
-    children = {run_key(undo.run_ref(c.child)): c for c in calls if c.child and c.awaited and c.receipt is not None}
-    for key in reader.heads(list(children)):
-        call = children[key]
-        assert call.child is not None
-        raise Conflict(
-            f"Run {run.ref.id!r} has the result of run {call.child.id!r}, which was undone, so it cannot go on from "
-            f"there. Rewind it to call {call.number} or earlier, or undo it too."
-        )
 
 
 class _Log:

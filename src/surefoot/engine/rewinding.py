@@ -8,7 +8,7 @@ from surefoot.core.errors import Conflict
 from surefoot.core.events import Receipt, RunRef
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, Status, status_of
-from surefoot.engine import family, holds
+from surefoot.engine import family, holds, stale_results
 from surefoot.engine.family import Act, Link, Member
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
@@ -25,7 +25,6 @@ def plan(reader: Reader, run: Run, number: int, by: str) -> Rewinding:
     """Raises if the rewind is refused."""
     target = commands.call_to_rewind(run, number)
     _, dropped, nested = rewind.cut(run, target)
-    family.refuse_undone_results(reader, run, {*run.calls.values()} - {*dropped})
     receipts = [rewind.receipt(run, c, c.number, run.arguments_of(c)) for c in dropped if _has_receipt(c)]
     links = [Link(child, False) for child in rewind.children(dropped)]
     failed, undone = [], []
@@ -37,11 +36,14 @@ def plan(reader: Reader, run: Run, number: int, by: str) -> Rewinding:
             _check_ended(reader, run, found)
             if found.gap:
                 receipts.append(Receipt(rewind.ANY_EFFECT, found.ref, 0, link.child))
-            if found.run is not None and found.run.undo is not None:
-                undone += [found.ref] * (found.ref == link.child)
-            elif found.run is not None and status_of(found.run) is Status.FAILED:
+            if found.run is None:
+                continue
+            if found.run.undo is None and status_of(found.run) is Status.FAILED:
                 failed.append(found.ref)
+            elif found.run.undo is not None and found.ref == link.child:
+                undone.append(found.ref)
     event = events.Rewound(call=number, name=target.site.name, by=by, receipts=receipts, undone=undone)
+    stale_results.check_going_on(reader, run, event)
     return Rewinding(event, dropped, failed)
 
 
@@ -86,5 +88,6 @@ def carry_out(transaction: Transaction, draft: Draft, call: int, by: str) -> Non
     held = run.usage.holding
     draft.record(event)
     holds.release(transaction, run.ref, held)  # each asks again, if it still has to
-    for ref in dict.fromkeys(failed) if rewind.has_unclaimed_effects(run) else ():
-        transaction.existing(run_key(ref)).record(events.Dropped(run=run.ref))
+    if rewind.has_unclaimed_effects(run):
+        for ref in dict.fromkeys(failed):
+            transaction.existing(run_key(ref)).record(events.Dropped(run=run.ref))

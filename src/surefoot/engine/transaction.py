@@ -5,6 +5,8 @@ import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec import structs
+
 from surefoot.core import alerts, chain, commands, events, generations, status, undo, updates
 from surefoot.core.chain import Envelope, Key
 from surefoot.core.errors import Blocked, NewerRelease, NotFound
@@ -188,8 +190,7 @@ class Transaction:
                             child.record(*commands.cancel(child.run, by))
 
     def undo(self, draft: Draft, by: str) -> None:
-        """Queue the run that undoes this one, unless that has been done."""
-        commands.check_undo(draft.run)
+        """Queue the run that undoes this ended one, unless that has been done."""
         linked = self.lock(run_key(undo.run_ref(draft.run.ref)))
         if draft.run.undo == linked.history.ref:
             return
@@ -200,6 +201,15 @@ class Transaction:
             linked.record(undo.started(draft.run))
             if draft.run.uses:
                 self.limiter.admit_run(linked, draft.run.uses, may_start=False)
+
+    def resume_undo(self, linked: Draft, retried: events.Retried) -> None:
+        """Queue an undo that has ended, to plan afresh. It keeps its links to the reversals, and queues for seats."""
+        linked.record(retried)
+        run, uses = linked.run, linked.run.uses
+        continued = generations.complete(run, generations.request(run.start, ()), generations.children_of(run))
+        linked.record(structs.replace(continued, uses=(), seats=()))
+        if uses:
+            self.limiter.admit_run(linked, uses, may_start=False)
 
     def _withdraw_result(self, undone: Run) -> None:
         users = (undone.start.parent, *undone.users) if status_of(undone) is Status.SUCCEEDED else ()

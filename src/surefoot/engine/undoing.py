@@ -1,32 +1,41 @@
 """Plans an undo: stops the undone run's descendants, and says which of their effects to reverse."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import types
+import typing
+from collections.abc import Iterator, Mapping
 
 from surefoot.core import codec, events, undo
+from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, status_of
-from surefoot.core.undo import Item, Plan
+from surefoot.core.undo import Item, Plan, Question
 from surefoot.engine import family
+from surefoot.engine.definition import Definition
 from surefoot.engine.family import Act, Link, Member
 from surefoot.engine.history import History, run_key
 from surefoot.engine.transaction import Transaction
 from surefoot.store.contract import Reader
 
-HasUndo = Callable[[Call], bool]
+Registry = Mapping[str, Definition]
 
 _SHOWN = 200
 _MAYBE = "it may or may not have happened"
 
 
 class Survey:
-    """A run's family as it stands. `covered` holds the runs that it created, and that no other run has used."""
+    """A run's family as it stands. `covered` holds the runs that it created, and that no other run has used.
 
-    def __init__(self, reader: Reader, root: RunRef, has_undo: HasUndo) -> None:
+    For an effect that is in `registry`, today's code decides, so an undo can be added after the fact. For any other,
+    its intent does.
+    """
+
+    def __init__(self, reader: Reader, root: RunRef, registry: Registry) -> None:
         def enters(link: Link) -> bool:  # an effect's own undo answers for what its body did
-            return link.inside is None or not has_undo(link.inside)
+            return link.inside is None or not self._has_undo(link.inside)
 
-        self._reader, self._has_undo = reader, has_undo
+        self._reader, self._registry = reader, registry
         self._found = list(family.walk(reader, [Link(root, False)], enters))
         runs = {each.ref: each.run for each in self._found if isinstance(each, Member) and each.run}
         self.covered = dict(runs)
@@ -40,46 +49,76 @@ class Survey:
     def unfinished(self) -> list[tuple[RunRef, str]]:
         return [(ref, run.start.workflow) for ref, run in self.covered.items() if status_of(run) not in ENDED]
 
-    def in_doubt(self) -> list[Act]:
-        """Effects to reverse that were resolved as failed, which says nothing of what happened."""
-        acts = (each for each in self._found if isinstance(each, Act) and each.run.ref in self.covered)
-        return [each for each in acts if each.call.is_in_doubt and self._has_undo(each.call)]
+    def questions(self) -> Iterator[tuple[Act, Question]]:
+        """What is not yet known of the effects to reverse."""
+        for act in (each for each in self._found if isinstance(each, Act) and not self._why_left(each)):
+            if question := self._question(self._as_answered(act)):
+                yield act, question
 
     def items(self) -> list[Item]:
         """Latest first."""
-        return [item for each in reversed(self._found) for item in self._items(each)]
+        return [item for each in reversed(self._found) if (item := self._item(each))]
 
-    def _items(self, found: Member | Act) -> Iterator[Item]:
+    def _item(self, found: Member | Act) -> Item | None:
         if isinstance(found, Member):
-            yield from [Item("", found.ref, "", "", found.gap)] * bool(found.gap)
-            return
+            return Item("", found.ref, "", "", found.gap) if found.gap else None
         run, call, arguments = found
-        settled = self._as_settled(run, call)
-        if call.intent is None or (settled.receipt is None and not settled.is_in_doubt):
-            return
-        why_left = self._why_left(found) or ("its result could not be stored" if settled.problem else "")
-        if settled.receipt is None:
+        known = self._as_answered(found)
+        if call.intent is None or (known.receipt is None and not known.is_in_doubt):
+            return None
+        why_left, question = self._why_left(found), self._question(known)
+        if question is Question.WAS_APPLIED:
             why_left = f"{why_left}, and {_MAYBE}" if why_left else _MAYBE
-        stored = ("", "") if why_left else (bytes(arguments).decode(), bytes(settled.receipt or codec.NULL).decode())
-        yield Item(call.site.name, run.ref, call.intent.key, codec.preview(arguments, _SHOWN), why_left, *stored)
+        elif question is Question.RECEIPT:
+            why_left = why_left or "its undo needs its result, and nobody supplied that"
+        stored = ("", "") if why_left else (bytes(arguments).decode(), bytes(known.receipt or codec.NULL).decode())
+        return Item(call.site.name, run.ref, call.intent.key, codec.preview(arguments, _SHOWN), why_left, *stored)
 
     def _why_left(self, act: Act) -> str:
         if act.run.ref not in self.covered:
             return "another run created or used its run"
         return "" if self._has_undo(act.call) else "it has no undo"
 
-    def _as_settled(self, run: Run, call: Call) -> Call:
-        if not call.is_in_doubt:
-            return call
-        key = run_key(undo.inquiry_ref(run, call))
-        inquiry = History(key).catch_up(self._reader, self._reader.heads([key]).get(key))
-        return inquiry.run.calls[1] if inquiry.exists else call
+    def _has_undo(self, call: Call) -> bool:
+        effect = self._registry.get(call.site.name)
+        return call.intent is not None and (effect.undo is not None if effect else call.intent.has_undo)
+
+    def _question(self, call: Call) -> Question | None:
+        if call.is_in_doubt:
+            return Question.WAS_APPLIED
+        is_lacking = call.problem or (undo.lacks_receipt(call) and not self._is_none_a_receipt(call))
+        return Question.RECEIPT if is_lacking else None
+
+    def _is_none_a_receipt(self, call: Call) -> bool:
+        """The effect is declared to return None, or its undo to take it."""
+        effect = self._registry.get(call.site.name)
+        returns_none = call.intent is not None and call.intent.expects == ["null"]
+        return returns_none or (effect is not None and effect.undo is not None and _takes_none(effect.undo))
+
+    def _as_answered(self, act: Act) -> Call:
+        """The call, or else its copy in the last inquiry that answered a question about it."""
+        call = act.call
+        for question in Question:
+            if self._question(call) is question:
+                key = run_key(undo.inquiry_ref(act.run, call, question))
+                inquiry = History(key).catch_up(self._reader, self._reader.heads([key]).get(key))
+                if inquiry.exists and not (question is Question.RECEIPT and inquiry.run.calls[1].has_failed):
+                    call = inquiry.run.calls[1]
+        return call
 
 
-def prepare(transaction: Transaction, root: RunRef, has_undo: HasUndo) -> Plan:
+def _takes_none(reversal: Definition) -> bool:
+    with contextlib.suppress(Invalid):  # making the reversal reports an annotation that cannot be resolved
+        hint = reversal.hint(next(iter(reversal.parameters.signature.parameters)))
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        return types.NoneType in (typing.get_args(hint) if is_union else (hint,))
+    return False
+
+
+def prepare(transaction: Transaction, root: RunRef, registry: Registry) -> Plan:
     """Ask again once the runs that it names as unsettled have ended."""
     own, by = undo.run_ref(root), f"the undo of run {root.id!r}"
-    survey = Survey(transaction.writer, root, has_undo)
+    survey = Survey(transaction.writer, root, registry)
     if unfinished := survey.unfinished():
         for ref, _ in unfinished:
             draft = transaction.fence_off(transaction.existing(run_key(ref)))
@@ -87,10 +126,10 @@ def prepare(transaction: Transaction, root: RunRef, has_undo: HasUndo) -> Plan:
                 draft.record(events.CancelRequested(by=by))
         return Plan(unsettled=unfinished)
     unsettled = []
-    for run, call, arguments in survey.in_doubt():
-        draft = transaction.lock(run_key(undo.inquiry_ref(run, call)))
+    for (run, call, arguments), question in survey.questions():
+        draft = transaction.lock(run_key(undo.inquiry_ref(run, call, question)))
         if draft.history.head is None:
-            draft.record(*undo.inquiry(run, call, arguments, own, transaction.system.now()))
+            draft.record(*undo.inquiry(run, call, arguments, question, own, transaction.system.now()))
         if draft.history.exists and status_of(draft.run) not in ENDED:
             unsettled.append((draft.run.ref, draft.run.start.workflow))
     if unsettled:
@@ -105,5 +144,6 @@ def prepare(transaction: Transaction, root: RunRef, has_undo: HasUndo) -> Plan:
     if any(each.run.revision != survey.covered[each.run.ref].revision for each in drafts):
         return Plan(unsettled=[(root, "")])  # one was retried or used before it was locked, so look again
     for draft in drafts:
-        draft.record(*[events.Undone(run=own, by=by)] * (draft.run.undo is None))
+        if draft.run.undo is None:
+            draft.record(events.Undone(run=own, by=by))
     return Plan(items)

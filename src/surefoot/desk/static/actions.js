@@ -133,6 +133,7 @@ export function Retry({ run, onClose }) {
       <p>The run goes on from where it stopped. Finished calls are answered from its history.</p>
       ${!data ? html`<${Pending} error=${error} />`
         : effects.length ? html`<${Resends} effects=${effects} />`
+        : run.undoes ? html`<${Notice} tone="warn">The undo sends each reversal that has not been made.<//>`
         : html`<${Notice} tone=${leftApplied.length ? "plain" : "good"}>No effect will be sent again.<//>`}
       ${leftApplied.length > 0 && html`
         <${Notice} tone="warn">

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from surefoot.api import undoing
 from surefoot.api.app import App
 from surefoot.api.place import Place
 from surefoot.core import chain, events, scheduling
@@ -97,7 +98,8 @@ class _Rehearsal:
         except NewerRelease as newer:
             return "not checked", str(newer)
         start = run.start
-        definition, kind = self._app._registry.get(start.workflow), "effect" if start.once else "workflow"
+        definition = undoing.definition_for(self._app, run.ref, start.workflow)
+        kind = "effect" if start.once else "workflow"
         if definition is None or definition.kind != kind:
             return "blocked", f"the app has no {kind} named {start.workflow!r}. After a rename, keep the old name="
         if not start.portable:
