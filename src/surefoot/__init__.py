@@ -34,17 +34,18 @@ from surefoot.core.errors import (
 )
 from surefoot.core.report import Pending
 from surefoot.core.status import Status
-from surefoot.core.streams import ANY, Event, Snapshot
+from surefoot.core.streams import ANY, Event
 from surefoot.core.updates import Update
 
 if TYPE_CHECKING:
+    from surefoot.api.streams.snapshot import Snapshot
     from surefoot.api.streams.state import State
     from surefoot.api.streams.stream import Stream
 else:
 
     def __getattr__(name: str) -> object:
         """States and streams are imported when they are first used."""
-        if name not in ("State", "Stream"):
+        if name not in ("Snapshot", "State", "Stream"):
             raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
         return getattr(importlib.import_module(f"surefoot.api.streams.{name.lower()}"), name)
 

@@ -18,12 +18,11 @@ from surefoot.core.messages import Append, Flag, KeepOpen, StopRun
 from surefoot.core.phases import Stop
 from surefoot.core.status import STUCK, Status, status_of
 from surefoot.engine import children, claims, ctrl_c, isolation
-from surefoot.engine.context import SCOPE, Recorder, RunContext, Scope, workflow_calls
+from surefoot.engine.context import LONE_HOLDERS, SCOPE, Recorder, RunContext, Scope, workflow_calls
 from surefoot.engine.definition import Definition
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import Either, Promise, block, drive, first, launch
 from surefoot.engine.history import History, run_key
-from surefoot.engine.lone_permit import LONE_HOLDERS, LonePermit
 from surefoot.engine.request import Above, Binding, Request, Sentinel
 from surefoot.engine.store_call import StoreCall
 from surefoot.engine.system import log
@@ -124,6 +123,8 @@ async def unrecorded(place: Place, definition: Definition, args: Args, kwargs: K
         raise Invalid(f"The workflow {name} has a limit, which counts runs. Give it a run: call {name}.run(id, ...).")
     if definition.limits is None:
         return await _call(place, definition, args, kwargs)
+    from surefoot.engine.lone_permit import LonePermit  # many programs have no limit
+
     uses = definition.limits.uses(definition.parameters.bind(args, kwargs))
     permit = LonePermit(place.engine, place.tenant, uses, _holders(scope))
     token = LONE_HOLDERS.set((*LONE_HOLDERS.get(), permit.holder))

@@ -16,14 +16,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
 
-from surefoot.core import models, notes, records, sdk
+from surefoot.core import models, notes, records, sdk, standard
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import MAX_DEPTH, MAX_VALUE_BYTES, shorten
 from surefoot.core.notes import VALUE, WITH, Noted
@@ -380,6 +378,8 @@ def _simpler(value: Any) -> Any:
     for plain, kinds in _PLAIN_KINDS:
         if isinstance(value, kinds):
             return plain(value)
+    if standard.is_path(type(value)) or standard.is_ip_address(type(value)):
+        return str(value)
     if isinstance(value, msgspec.Struct):
         return _struct_fields(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -401,7 +401,6 @@ _PLAIN_KINDS: tuple[tuple[Callable[[Any], Any], Any], ...] = (
     (bytes, (bytes, bytearray, memoryview)),
     (int, int),
     (float, float),
-    (str, (PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)),
 )
 
 

@@ -1,6 +1,5 @@
 """What someone other than a run's owner may do to it. Each function returns the events to append, or refuses."""
 
-import shlex
 from collections.abc import Sequence
 
 from msgspec import Raw
@@ -308,6 +307,8 @@ def command(verb: str, ref: RunRef, *options: str, operands: Sequence[str] = (),
 
 
 def _shell_word(word: str) -> str:
+    import shlex
+
     if word.isprintable():
         return shlex.quote(word)
     plain = set(range(32, 127)) - set(b"'\\")

@@ -3,7 +3,9 @@
 Their names and fields are the storage format: add, with a default, but never rename or remove.
 """
 
-from typing import Any, Literal
+import functools
+from collections.abc import Callable
+from typing import Literal
 
 import msgspec
 from msgspec import Raw
@@ -558,23 +560,28 @@ TYPE_NAMES: dict[type[Event], str] = {
     Invited: "run.invited",
     Admitted: "run.admitted",
 }
-_DECODERS: dict[str, Any] = {name: msgspec.json.Decoder(kind).decode for kind, name in TYPE_NAMES.items()}
+_TYPES = {name: kind for kind, name in TYPE_NAMES.items()}
 _encode = msgspec.json.Encoder().encode
+
+
+@functools.cache
+def _decoder(name: str) -> Callable[[bytes | Raw], Event]:
+    """Made on first use: each takes time, and most programs meet few kinds of event."""
+    if name not in _TYPES:
+        raise _newer(f"the event {name!r}")
+    return msgspec.json.Decoder(_TYPES[name]).decode
 
 
 def wrap(event: Event, time: float, stamp: int) -> Envelope:
     name, data = TYPE_NAMES[type(event)], _encode(event)
     if type(event) is not Returned or not len(event.value):
-        _DECODERS[name](data)  # an event that could not be read back would block its run for good
+        _decoder(name)(data)  # an event that could not be read back would block its run for good
     return Envelope(name, time, stamp, Raw(data))
 
 
 def unwrap(envelope: Envelope) -> Event:
-    decode = _DECODERS.get(envelope.type)
-    if decode is None:
-        raise _newer(f"the event {envelope.type!r}")
     try:
-        event: Event = decode(envelope.data)
+        event = _decoder(envelope.type)(envelope.data)
     except msgspec.DecodeError as error:
         raise Inconsistent(f"it is not a valid {envelope.type} event: {error}") from None
     if type(event) is Started and event.rules > RULES:

@@ -10,12 +10,11 @@ import types
 import typing
 from collections import abc
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
-from surefoot.core import models, notes, sdk
+from surefoot.core import models, sdk, standard
 from surefoot.core.codec import Codecs, codec_for
 
 PLAIN = (str, int, float, bool, bytes, dict, list, type(None))
@@ -254,9 +253,9 @@ def is_scalar_subclass(kind: Any) -> bool:
 def _is_storable(kind: type, in_model: bool) -> bool:
     if models.is_secret_type(kind):
         return False
-    if kind in (*PLAIN, *notes.STANDARD.values(), msgspec.UnsetType) or issubclass(
-        kind, (*SCALARS, enum.Enum, PurePath)
-    ):
+    if kind in (*PLAIN, standard.named(kind.__name__), msgspec.UnsetType):
+        return True
+    if issubclass(kind, (*SCALARS, enum.Enum)) or standard.is_path(kind):
         return True
     if kind.__module__.startswith("pydantic") or hasattr(kind, "model_validate"):
         return True

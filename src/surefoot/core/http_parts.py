@@ -8,7 +8,6 @@ import io
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 MAX_BODY_BYTES = 256 * 1024
 _HTTPX = ("httpx", "httpx2")
@@ -78,6 +77,8 @@ def _request_data(request: Any) -> dict[str, Any]:
 
 
 def _without_credentials(url: object) -> str:
+    from urllib.parse import urlsplit
+
     parts = urlsplit(str(url or ""))
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
 

@@ -4,35 +4,22 @@ A class's name in a note is only ever compared with classes that the program alr
 """
 
 import collections
-import dataclasses
-import ipaddress
-import pathlib
 import sys
-from datetime import date, datetime, time, timedelta, timezone
+from datetime import datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
-from uuid import UUID
 
-from surefoot.core import models, sdk
+import msgspec
+
+from surefoot.core import models, sdk, standard
 
 WITH = "$with"  # the notes: beside an object's fields, or beside VALUE
 VALUE = "$value"
 
-STANDARD: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(tuple, set, frozenset, bytearray, memoryview, date, datetime, time, timedelta, Decimal, UUID),
-        *(collections.deque, collections.OrderedDict, collections.Counter, collections.defaultdict),
-        *(pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.PosixPath, pathlib.WindowsPath),
-        *(ipaddress.IPv4Address, ipaddress.IPv4Network, ipaddress.IPv4Interface),
-        *(ipaddress.IPv6Address, ipaddress.IPv6Network, ipaddress.IPv6Interface),
-    )
-}
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (list, dict, set, int, float, str, Decimal)}
 
 
-@dataclasses.dataclass(slots=True)
-class Noted:
+class Noted(msgspec.Struct):
     """Decoded data that has notes, or that holds data which has."""
 
     value: Any
@@ -74,7 +61,7 @@ def hashable(key: Any) -> Any:
 
 def class_name(kind: type) -> str:
     kind = models.origin(kind)
-    is_ambiguous = STANDARD.get(kind.__name__, kind) is not kind or sdk.is_model(kind)
+    is_ambiguous = standard.named(kind.__name__) not in (None, kind) or sdk.is_model(kind)
     return f"{kind.__module__}.{kind.__name__}" if is_ambiguous else kind.__name__
 
 

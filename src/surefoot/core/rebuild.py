@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from surefoot.core import codec, hints, models, notes, records, sdk, shapes
+from surefoot.core import codec, hints, models, notes, records, sdk, shapes, standard
 from surefoot.core.codec import Form
 from surefoot.core.hints import Hints
 from surefoot.core.notes import Noted
@@ -34,7 +34,7 @@ def finder(classes: Iterable[type]) -> Find:
     own = {notes.class_name(kind): kind for kind in classes}
 
     def find(name: str) -> Any:
-        if found := own.get(name) or notes.STANDARD.get(name):
+        if found := own.get(name) or standard.named(name):
             return found
         if found := next(filter(None, (sdk.find_model(name, kind) for kind in clients)), None):
             return found

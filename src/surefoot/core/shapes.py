@@ -10,12 +10,11 @@ import sys
 import types
 import typing
 from collections import abc
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
-from surefoot.core import codec, models
+from surefoot.core import codec, models, standard
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import shorten
 
@@ -141,6 +140,6 @@ def _custom(kind: Any, plain: Any) -> Any:
         return base(convert(plain, dict[parts[0], (*parts, int)[1]] if parts else dict))  # type: ignore[valid-type, misc]
     if not isinstance(base, type) or base is object:
         return plain
-    if isinstance(plain, str) and (issubclass(base, PurePath) or base.__module__ == "ipaddress"):
+    if isinstance(plain, str) and (standard.is_path(base) or base.__module__ == "ipaddress"):
         return base(plain)
     return models.validate(kind, plain) if base.__module__.startswith("pydantic") else plain

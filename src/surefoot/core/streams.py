@@ -2,9 +2,8 @@
 
 import enum
 import sys
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -13,8 +12,6 @@ from surefoot.core.chain import Envelope, Inconsistent, Key
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.limits import shorten, whole_number
 from surefoot.core.listing import Head
-
-T = TypeVar("T", covariant=True)
 
 
 class Anything(enum.Enum):
@@ -48,14 +45,6 @@ class Event(msgspec.Struct, frozen=True):
     def attributes(self) -> dict[str, Any]:
         """The context attributes of an imported CloudEvent, such as `source`. Other events have none."""
         return {} if self._attributes is msgspec.UNSET else self._attributes
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot(Generic[T]):
-    """A value as it stood at a revision. It is the caller's own copy."""
-
-    value: T
-    revision: int
 
 
 def data_of(envelope: Envelope) -> Any:

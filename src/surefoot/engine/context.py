@@ -127,6 +127,8 @@ class Scope(Struct, eq=False):
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("surefoot.scope", default=None)
+# The enclosing steps that hold a permit although no run records them.
+LONE_HOLDERS: ContextVar[tuple[str, ...]] = ContextVar("surefoot.holders", default=())
 
 
 def workflow_calls() -> Recorder | None:

@@ -5,7 +5,6 @@ import functools
 import os
 import socket
 import sys
-from pathlib import Path
 
 
 def new_owner() -> str:
@@ -30,7 +29,8 @@ def is_dead(owner: str) -> bool:
 
 def _start_time(pid: int) -> str | None:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
         is_zombie = fields[0] in b"ZX" and int(fields[17]) <= 1  # and none of its threads is left
         return "exited" if is_zombie else fields[19].decode()
     except (OSError, IndexError):
@@ -46,6 +46,7 @@ def _process_table(pid: int) -> str:
             answer = subprocess.run(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"], capture_output=True, text=True)
             return answer.stdout.strip()
         if os.readlink("/proc/self") == str(pid):  # otherwise /proc shows another namespace
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
+            with open("/proc/sys/kernel/random/boot_id") as file:
+                boot = file.read().strip().replace("-", "")
             return f"{boot}.{os.stat('/proc/self/ns/pid').st_ino}"
     return ""

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 
 from surefoot.core import deadlock, events, permits
 from surefoot.core.admission import Asker
@@ -15,8 +14,6 @@ from surefoot.engine.flow import Promise, first, launch
 from surefoot.engine.transaction import Transaction, new_stamp
 
 _POLL_SECONDS = 0.05
-
-LONE_HOLDERS: ContextVar[tuple[str, ...]] = ContextVar("surefoot.holders", default=())
 
 
 class LonePermit:

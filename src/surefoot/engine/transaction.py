@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -15,10 +16,12 @@ from surefoot.core.run import Permit, Run
 from surefoot.core.status import ENDED, Status, status_of, summarize
 from surefoot.core.updates import Update
 from surefoot.engine.history import History, run_key
-from surefoot.engine.limiter import Limiter
 from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.system import System
 from surefoot.store.contract import Append, Reader, Writer
+
+if TYPE_CHECKING:
+    from surefoot.engine.limiter import Limiter
 
 OwnerCheck = Callable[[History, Reader], events.OwnerLost | None]
 
@@ -123,8 +126,10 @@ class Transaction:
         self._limiter: Limiter | None = None
 
     @property
-    def limiter(self) -> Limiter:
+    def limiter(self) -> "Limiter":
         if self._limiter is None:
+            from surefoot.engine.limiter import Limiter  # many programs have no limit
+
             self._limiter = Limiter(self.writer, self.system.now, self.existing, self._peek, self._declared)
         return self._limiter
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 from surefoot.core.errors import Invalid, StoreError
 from surefoot.store.contract import Store
@@ -38,6 +37,10 @@ def open_store(address: str, *, create: bool = True, clock: Callable[[], float] 
 
 def _is_keyword_string(address: str) -> bool:
     """Such as `service=shop`. A file or a folder that has such a name, as in `user=7/agent.db`, is still a path."""
+    if "=" not in address:
+        return False
+    from pathlib import Path
+
     path = Path(address)
     missing = [each.name for each in (path, *path.parents) if not os.path.exists(each)]
     is_named_as_a_file = path.suffix in (".db", ".sqlite", ".sqlite3")

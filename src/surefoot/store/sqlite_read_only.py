@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 import apsw
@@ -63,6 +62,8 @@ class ReadOnlyFile:
         return found
 
     def _connect(self, is_shared: bool, *, has_log: bool) -> apsw.Connection:
+        from pathlib import Path
+
         options = "" if is_shared else "?vfs=unix-none" if has_log else "?immutable=1"
         uri = Path(self.path).as_uri() + options
         connection = apsw.Connection(uri, flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)

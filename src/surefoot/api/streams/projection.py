@@ -11,12 +11,13 @@ from typing import Any, Generic, TypeVar
 
 from surefoot.api.place import Place
 from surefoot.api.streams import recovery
+from surefoot.api.streams.snapshot import Snapshot
 from surefoot.core import chain, checkpoint, codec, notes, streams
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid, StoreError
 from surefoot.core.limits import check_id, whole_number
-from surefoot.core.streams import Event, Snapshot
+from surefoot.core.streams import Event
 from surefoot.core.values import Values
 from surefoot.engine.system import log
 from surefoot.store.contract import Reader, Writer

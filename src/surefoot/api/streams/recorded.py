@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Raw
 
+from surefoot.api.streams.snapshot import Snapshot
 from surefoot.core import codec, events, failures, patch
 from surefoot.core.chain import Key
 from surefoot.core.errors import Blocked, Invalid, StoreError
 from surefoot.core.messages import Append, Perform, Performed, Ticket
 from surefoot.core.ownership import blocking
 from surefoot.core.run import Call
-from surefoot.core.streams import Snapshot
 from surefoot.engine.context import SCOPE, Recorder, RunContext, workflow_calls
 from surefoot.engine.engine import Engine
 from surefoot.engine.executors import Threads

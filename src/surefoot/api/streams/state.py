@@ -7,13 +7,14 @@ from typing import Any
 from surefoot.api.streams import named, recorded, recovery
 from surefoot.api.streams.named import Named, Target
 from surefoot.api.streams.recorded import Job
+from surefoot.api.streams.snapshot import Snapshot
 from surefoot.api.streams.state_access import Access, Outcome
 from surefoot.api.streams.state_update import Update
 from surefoot.core import patch, state, streams
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import shorten, whole_number
 from surefoot.core.patch import Value
-from surefoot.core.streams import ANY, Expect, Snapshot
+from surefoot.core.streams import ANY, Expect
 from surefoot.engine.context import workflow_calls
 from surefoot.engine.flow import awaitable, blocking
 from surefoot.store.contract import Writer

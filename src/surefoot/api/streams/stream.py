@@ -11,11 +11,12 @@ from surefoot.api.streams import named, projection, recorded, recovery
 from surefoot.api.streams.named import Named, Target
 from surefoot.api.streams.projection import Projection
 from surefoot.api.streams.recorded import Job
+from surefoot.api.streams.snapshot import Snapshot
 from surefoot.core import chain, codec, streams
 from surefoot.core.chain import Envelope, Key, Link
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Invalid
-from surefoot.core.streams import ANY, Expect, Snapshot
+from surefoot.core.streams import ANY, Expect
 from surefoot.engine.context import workflow_calls
 from surefoot.engine.engine import Engine
 from surefoot.engine.flow import awaitable, block, blocking, drive
