@@ -2,7 +2,8 @@
 
 The model does not work out where a rewind cuts a history. A plan's top-level instructions come one after another, so
 the calls of those before the target's are kept, and the calls of those after it are dropped. The calls that share the
-target's instruction run side by side with it, and may be either.
+target's instruction run side by side with it, and may be either. So may those that overtook a thread which ran on after
+its await was cancelled.
 """
 
 import json
@@ -65,6 +66,7 @@ class Past:
         self._calls: defaultdict[str, dict[int, str]] = defaultdict(dict)  # the names, by run and number
         self._functions: dict[tuple[str, int], str] = {}
         self._intents = 0
+        self._overtakers: dict[tuple[str, int], int] = {}  # for a thread's call: the last that was made before it
 
     def follow(self, run: str, event: Event) -> None:
         if isinstance(event, events.Started):
@@ -82,6 +84,10 @@ class Past:
             self._functions[run, event.call] = event.site.name
             if event.site.name != "ping" and (found := _NAME.search(event.site.preview)):
                 names[event.call] = found[0]
+        if event.site and event.site.threaded:
+            self._overtakers.setdefault((run, event.call), event.call)
+        elif isinstance(event, events.Attached) and (run, event.call) in self._overtakers:
+            self._overtakers[run, event.call] = max(names)
         if isinstance(event, events.Waiting) and len(event.details):
             names[event.call] = json.loads(bytes(event.details))
         elif isinstance(event, events.Intent):
@@ -97,6 +103,11 @@ class Past:
     def name_of(self, run: str, call: int) -> str:
         """Empty for a call that has none, such as a sleep."""
         return self._calls[run].get(call, "")
+
+    def overtakers(self, run: str, call: int) -> set[str]:
+        """The calls that were made before this one, if a thread made it."""
+        last = self._overtakers.get((run, call), 0)
+        return {name for number, name in self._calls[run].items() if number <= last and number != call}
 
     def lineage(self, name: str) -> Iterator[tuple[str, Place]]:
         """The call, then the call of its run, and so on up. A child's id is the name of its call."""
@@ -126,7 +137,8 @@ class Rewinds:
         past, target = self._past, self._past.name_of(run, call)
         stages = {name: place.stage for name, place in past.places.items() if place.run == run}
         dropped = {name for name in stages if target in stages and (stages[name] > stages[target] or name == target)}
-        unsure = {name for name in stages if target not in stages or stages[name] == stages[target]} - dropped
+        dropped -= past.overtakers(run, call) - {target}
+        unsure = {name for name in stages if target not in stages or stages[name] >= stages[target]} - dropped
         self.rewound.add(run)
         self._made -= dropped
         self._kept[run] = set(stages) - dropped
