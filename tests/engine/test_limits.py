@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -264,6 +265,35 @@ def test_when_the_nearest_lender_ends_the_next_lends_in_its_place(app):
     root = app.workflow(name="root", limit=one)(lambda: [app.get(id).result() for id in middle.run("middle")])
     with app.worker():
         assert root.start("root").result(timeout=60) == [0, 1, 2]
+
+
+def test_a_retried_step_lends_to_the_run_that_its_first_attempt_left_in_the_queue(app, raw):
+    one, attempts, is_free = app.limit("one", concurrency=1), [], threading.Event()
+    send = app.effect(name="send", limit=one)(lambda: "sent")
+    hog = app.step(name="hog", limit=one)(lambda: is_free.wait(60))
+    other = app.workflow(name="other")(lambda: hog())
+
+    def is_queued(run):
+        return any(name == run and state == 0 for name, _, _, state in rows(raw))
+
+    def send_late():
+        eventually(lambda: is_queued("flow"))
+        return send.once("once")
+
+    @app.step(name="outer", limit=one, retries=1, backoff=0.01)
+    def outer():
+        if attempts:
+            return attempts[0].result(30)
+        attempts.append(pool.submit(contextvars.copy_context().run, send_late))
+        pool.submit(other.run, "other")
+        eventually(lambda: is_queued("other"))
+        raise ConnectionError
+
+    with ThreadPoolExecutor() as pool, app.worker():
+        flow = app.workflow(name="flow")(lambda: outer()).start("flow")
+        eventually(lambda: is_queued("once"))
+        is_free.set()
+        assert flow.result(30) == "sent"
 
 
 @pytest.mark.parametrize("by", ["step", "child"])

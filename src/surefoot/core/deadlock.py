@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from surefoot.core.events import RunRef
-from surefoot.core.permits import WAITING, WHOLE_RUN, Row, holder_id, nearest_holder
+from surefoot.core.permits import HELD, WAITING, WHOLE_RUN, Row, has_new_lender, holder_id, nearest_holder
 
 DEADLOCKED = "limits are deadlocked"
 _MOST_STEPS = 200
@@ -41,7 +41,7 @@ class Search:
                 return path[index:]
         taken, most = self._graph.look(waiter.bucket, 0), self._graph.seats(waiter.name)
         tokens = list(dict.fromkeys(row.token for row in taken))
-        if most is None or len(tokens) < most:
+        if most is None or len(tokens) < most or has_new_lender(waiter, taken):
             return []
         if lender := nearest_holder(taken, waiter.lender.split()):
             taken = [row for row in taken if row.token != lender.token or row.depth > lender.depth]
@@ -51,16 +51,19 @@ class Search:
                 self._stuck(each, [*path, (waiter, holder)])
                 for holder in taken
                 if holder.token == token
-                for each in self._waits(RunRef(holder.tenant, holder.run), holder.call)
+                for each in self._waits(RunRef(holder.tenant, holder.run), holder.call, holder.state == HELD)
             )
             if not (cycle := next(filter(None, found), [])):
                 return []
             cycles.append(cycle)
         return cycles[0]
 
-    def _waits(self, ref: RunRef, call: int) -> Iterator[Row]:
-        """The waiters for seats that must get theirs before this run or call can end."""
-        refs, nested = [ref], self._graph.nested_waiters()
+    def _waits(self, ref: RunRef, call: int, has_begun: bool = True) -> Iterator[Row]:
+        """The waiters for seats that must get theirs before this run or call can end.
+
+        An attempt that has yet to begin does not wait for the nested calls that an earlier one left behind.
+        """
+        refs, nested = [ref], self._graph.nested_waiters() if has_begun or call == WHOLE_RUN else []
         for each in refs:
             self._steps += 1
             if self._steps > _MOST_STEPS:

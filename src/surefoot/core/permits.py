@@ -61,6 +61,16 @@ def nearest_holder(rows: Sequence[Row], lineage: Sequence[str]) -> Row | None:
     return next((held[each] for each in reversed(lineage) if each in held), None)
 
 
+def has_new_lender(waiter: Row, rows: Sequence[Row]) -> bool:
+    """Whether a body that called the waiter has a seat that it did not have when the waiter queued.
+
+    That happens when a step is tried again, and an earlier attempt left a run behind in the queue.
+    """
+    bodies = [each for each in waiter.callers.split() if not each.endswith(":0")]
+    lender = nearest_holder(rows, bodies)
+    return lender is not None and not {lender.token, lender.holder} <= set(waiter.lender.split())
+
+
 def holder_id(tenant: str, run: str, call: int) -> str:
     return checksum(f"{tenant}\0{run}".encode()).hex()[:20] + f":{call}"
 

@@ -7,7 +7,7 @@ since that run's owner may be waiting for the lock: the bucket is flagged instea
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
 from msgspec import structs
 
@@ -114,6 +114,8 @@ class Limiter:
             draft.record(events.Postponed(start.call, start.site))
         draft.record(decision)
         self._sync(draft)
+        if _is_seated_again(decision):
+            self._invite_nested()
 
     def _ask_for(
         self,
@@ -176,6 +178,15 @@ class Limiter:
             if is_whole and len(invitations) < admission.MOST_INVITED:
                 self._changed.pop(bucket, None)  # the invitations themselves made no room
 
+    def _invite_nested(self) -> None:
+        """Those that have a new lender ask again, and so borrow its seat or queue for that."""
+        for row in self.tables.nested_waiters():
+            if row.run and row.kind == "concurrency" and permits.has_new_lender(row, self.look(row.bucket, 1)):
+                if self._writer.try_lock(_key(row)):
+                    self._invite(Invitation(row), 0.0)
+                else:
+                    self.tables.flag(row.bucket)
+
     def _invite(self, invitation: Invitation, skew: float) -> bool:
         """False if the waiter's row was removed instead, as nothing stands behind it that could be woken."""
         waiter, at, lender = invitation
@@ -201,6 +212,8 @@ class Limiter:
         if row.bucket not in self._changed:
             self.tables.unflag(row.bucket)
             self._changed[row.bucket] = row
+            if row.kind == "concurrency":
+                self._invite_nested()
 
     # Deadlocks
 
@@ -237,6 +250,10 @@ def _key(row: Row) -> Key:
     return Key(row.tenant, "run", row.run)
 
 
+def _is_seated_again(event: Event) -> TypeGuard[events.Admitted]:
+    return type(event) is events.Admitted and bool(event.seats) and event.attempt > 1
+
+
 def _new_waits(draft: LockedRun) -> list[tuple[RunRef, int]]:
     """Those that could close a cycle: the waiter keeps a seat, or its run holds one or descends from a holder."""
     run, own = draft.run, draft.run.permits.get(WHOLE_RUN)
@@ -247,4 +264,5 @@ def _new_waits(draft: LockedRun) -> list[tuple[RunRef, int]]:
     if any(type(each) is events.Admitted and each.call == WHOLE_RUN for each in draft.news):  # again, after a retry
         called = list(run.children)
     children = [run.children[call].child for call in called if is_inside]
-    return [*((run.ref, call) for call in one_a_queue.values()), *((child, WHOLE_RUN) for child in children if child)]
+    calls = [*one_a_queue.values(), *(each.call for each in draft.news if _is_seated_again(each))]
+    return [*((run.ref, call) for call in calls), *((child, WHOLE_RUN) for child in children if child)]
