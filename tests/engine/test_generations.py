@@ -261,3 +261,13 @@ def test_a_conversation_is_killed_at_every_point_of_a_change_of_generation(store
     names = [name for _, name in log]
     assert {"before commit", "after commit", "before effect reply", "after effect typing"} <= set(names)
     assert "through" in names, "raise the turns, since a change of generation has gained points"
+
+
+def test_resolving_a_call_of_an_earlier_generation_is_a_conflict(sqlite_app):
+    pay = sqlite_app.effect(name="pay")(lambda: "paid")
+    flow = sqlite_app.workflow(name="flow")(lambda is_first: pay() and is_first and surefoot.continue_as_new(False))
+    flow.run("id", True)
+    with pytest.raises(surefoot.Conflict, match="has continued as new or been rewound since call 1"):
+        sqlite_app.get("id").resolve("not_applied", call=1)
+    with pytest.raises(surefoot.NotFound, match="has no call 3"):
+        sqlite_app.get("id").resolve("not_applied", call=3)

@@ -257,7 +257,10 @@ def _refused_undos(run: Run) -> list[Call]:
 
 def _call_to_resolve(run: Run, number: int | None, *, replaces: bool) -> Call:
     if number is not None and number not in run.calls:
-        raise NotFound(f"Run {run.ref.id!r} has no call {number}. See its calls with: {command('show', run.ref)}")
+        see = f"See its calls with: {command('show', run.ref)}"
+        if 0 < number < run.first_call:
+            raise Conflict(f"Run {run.ref.id!r} has continued as new or been rewound since call {number}. {see}")
+        raise NotFound(f"Run {run.ref.id!r} has no call {number}. {see}")
     candidates = [call for call in calls_to_resolve(run) or _refused_undos(run) if number in (None, call.number)]
     if replaces and not candidates:
         candidates = _replaceable(run, number)
