@@ -4,8 +4,9 @@ import pytest
 
 import surefoot
 from surefoot import Blocked, Invalid
+from surefoot.core.machine import CALLS_WORTH_A_THREAD
 from surefoot.proof.check.runs import check_runs
-from tests.support.programs import eventually
+from tests.support.programs import eventually, is_suspended
 
 
 class Pause(BaseException):
@@ -177,3 +178,36 @@ def test_only_a_step_takes_it(sqlite_app):
         sqlite_app.step(name="ask", match="names")(lambda: 1)
     with pytest.raises(TypeError, match="match"):
         sqlite_app.effect(match="name")
+
+
+def test_a_cached_workflow_is_replayed_if_another_deploy_has_replaced_its_step(sqlite_store):
+    def deploy(prompt):
+        app = surefoot.App(sqlite_store, replay_timeout=1)
+        one = app.limit("one", concurrency=1)
+        think = app.step(name="think", match="name", limit=one)(lambda prompt: prompt)
+
+        @app.workflow(name="chat")
+        def chat():
+            for _ in range(CALLS_WORTH_A_THREAD):
+                surefoot.uuid()
+            return [think(prompt), surefoot.wait("go")]
+
+        return app, chat, app.workflow(name="hog", limit=one)(lambda: surefoot.wait("go"))
+
+    (old, chat, hog), (_, new_chat, _) = deploy("old"), deploy("new")
+
+    async def replace_the_step():
+        caller = asyncio.create_task(new_chat.aio.run("id"))
+        await asyncio.to_thread(eventually, lambda: '"new"' in handle.describe()["calls"][-1]["preview"])
+        await holder.aio.cancel()
+        await asyncio.to_thread(eventually, lambda: handle.describe()["reason"] == "for 'go'")
+        caller.cancel()
+
+    with old.worker():
+        holder = hog.start("hog")
+        eventually(lambda: is_suspended(holder))
+        handle = chat.start("id")
+        eventually(lambda: is_suspended(handle))
+        asyncio.run(replace_the_step())
+        handle.signal("go", 1)
+        assert handle.result(30) == ["new", 1]

@@ -14,7 +14,7 @@ One effect, from call to result:
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from surefoot.core import events, generations, moves, run_timeout
@@ -122,6 +122,10 @@ class RunMachine:
     @property
     def is_replaying(self) -> bool:
         return self._delivery.is_replaying
+
+    def can_resume(self, run: Run, news: Sequence[events.Event]) -> bool:
+        """Whether the cached workflow can go on with what other owners have added. If not, it must be replayed."""
+        return self.phase in (Phase.CACHED, Phase.WAKING) and not self._calls.may_be_replaced(run, news)
 
     def wants_tick(self, by: float) -> bool:
         """Whether it needs the regular tick, and not only its alarm, if the next comes at this monotonic time."""

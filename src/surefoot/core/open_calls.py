@@ -20,7 +20,7 @@ from surefoot.core.moves import Move, Policy
 from surefoot.core.outbox import Outbox
 from surefoot.core.ownership import Ownership, blocking
 from surefoot.core.phases import STOPS, Stop
-from surefoot.core.run import Call, outlives_await
+from surefoot.core.run import Call, Run, outlives_await
 
 _CLOCK_CHECK_SECONDS = 60.0
 
@@ -86,6 +86,13 @@ class OpenCalls:
             if type(event) is events.Signalled or type(event) is events.Detached:
                 waits = self._own.run.waits
                 self.revisit(number for number in self.resting if number in waits and self._own.run.inbox)
+
+    def may_be_replaced(self, run: Run, news: Iterable[Event]) -> bool:
+        """Whether another deploy may have made a step of the same name in place of one that is still open here."""
+        by_name = [run.calls[number] for number, open in self.open.items() if open.ticket.spec.by_name]
+        names = {call.site.name for call in by_name if call.outcome is None}
+        others = (each.call for each in news if isinstance(each, CallEvent) and each.call not in self.open)
+        return bool(names) and any(run.calls[number].site.name in names for number in others)
 
     def revisit(self, numbers: Iterable[int]) -> None:
         for number in list(numbers):

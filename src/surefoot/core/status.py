@@ -190,7 +190,8 @@ def _judge_unowned(run: Run) -> tuple[Status, str, bool]:
 
 
 def _has_answer(run: Run) -> bool:
-    if run.permits and permits.due(run) == 0:
+    # An owner takes up an invitation at once, unless it is for a step that a deploy has replaced.
+    if run.permits and permits.due(run) == 0 and not (run.owner and run.waits):
         return True
     return bool(run.inbox) and any(run.signal_for(call) for call in run.waits.values())
 

@@ -83,7 +83,7 @@ class Runner:
         self.context.request.attach(self.post)
 
     def resume(self, request: Request, claim: Claim) -> Promise[bool]:
-        """Go on with a cached workflow. False if it has been ended meanwhile."""
+        """Go on with a cached workflow. False if it has been ended meanwhile, or no longer fits."""
         is_resumed: Promise[bool] = Promise()
         self.post(_Resume(request, claim, is_resumed))
         return is_resumed
@@ -175,7 +175,8 @@ class Runner:
         return done
 
     def _resume(self, resume: _Resume) -> m.Resumed | None:
-        claim, is_kept = resume.claim, self.machine.phase in (Phase.CACHED, Phase.WAKING)
+        claim = resume.claim
+        is_kept = self.machine.can_resume(claim.run, claim.news)
         next_on_this_thread(functools.partial(resume.is_resumed.settle, is_kept))
         if not is_kept:
             return None
