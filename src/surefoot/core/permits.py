@@ -146,6 +146,7 @@ def _of_call(run: Run, call: Call, permit: Permit) -> Permit | None:
         is_live = len(call.attempts) < permit.attempt and is_wanted and may_queue(run) and run.released not in _STUCK
     else:
         is_live = 0 < permit.attempt <= len(call.attempts) and call.attempts[permit.attempt - 1].state == "running"
+        is_live &= run.end is None  # a late receipt ends a lone effect, and then no lease watches over its resend
     counts_unknown = call.site.kind == "effect" and any(use.max_unknown for use in permit.uses)
     is_unknown = counts_unknown and call.is_unknown
     if is_live and (permit.wait or permit.seats or counts_unknown):

@@ -37,6 +37,7 @@ class Usage:
         self._bounds = bounds
         self._roots: set[str] = set()
         self._runs: set[str] = set()
+        self._lone: set[str] = set()  # any receipt ends such a run, and so all its attempts
         self._attempts: set[tuple[str, int, int]] = set()
         self._lenders: set[tuple[str, int]] = set()  # steps whose seats go to the effects that they call
         self._times: list[float] = []
@@ -46,6 +47,8 @@ class Usage:
         bounds = self._bounds
         if isinstance(event, events.Started) and not (event.once or event.parent or event.workflow in _UNLIMITED):
             self._roots.add(run)
+        if isinstance(event, events.Started) and event.once:
+            self._lone.add(run)
         if isinstance(event, events.Claimed) and run in self._roots:
             self._runs.add(run)
         elif isinstance(event, events.Finished):
@@ -57,10 +60,10 @@ class Usage:
             self._lenders.add((run, event.call))
         if isinstance(event, events.Intent | events.Began) and (run, event.call) not in self._lenders:
             self._attempts.add((run, event.call, event.attempt))
+        elif isinstance(event, _OWNERSHIP_ENDS) or (isinstance(event, events.Returned) and run in self._lone):
+            self._attempts = {each for each in self._attempts if each[0] != run}
         elif isinstance(event, _ATTEMPT_ENDS):
             self._attempts.discard((run, event.call, event.attempt))
-        elif isinstance(event, _OWNERSHIP_ENDS):
-            self._attempts = {each for each in self._attempts if each[0] != run}
         elif isinstance(event, events.Admitted) and event.call and not has_clock_jumped:
             self._times = [*(each for each in self._times if each + _PER > event.at), event.at]
         counts: dict[str, Collection[Any]] = {"runs": self._runs, "attempts": self._attempts, "rate": self._times}
