@@ -60,3 +60,11 @@ def test_recheck_says_what_it_can_do_for_the_effect(cli, app, window, has_lookup
         app.get("r").cancel()
     assert words in cli("recheck", "--workflow", "flow").out
     assert words in cli("recheck", "r").out
+
+
+def test_show_says_why_a_retry_would_be_refused(cli, app):
+    pay = app.effect(name="pay")(lambda: "paid")
+    with pytest.raises(ZeroDivisionError):
+        app.workflow(name="flow")(lambda: (pay.once("paid"), 1 / 0)).run("r")
+    app.get("paid").undo()
+    assert "has the result of run 'paid', which was undone" in cli("show", "r").out

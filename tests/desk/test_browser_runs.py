@@ -232,6 +232,30 @@ def test_a_waiting_run_is_rewound_at_a_call_and_another_payment_is_shown_beside_
     assert paid == [500, 700]
 
 
+def test_a_cancelled_undo_goes_on_and_asks_for_a_missing_receipt(app, page):
+    receipts, dialog = [], page.get_by_role("dialog")
+
+    @app.effect(name="book")
+    def book() -> str:
+        raise TimeoutError
+
+    book.undo(name="unbook")(lambda booking: receipts.append(booking))
+    with pytest.raises(surefoot.OutcomeUnknown):
+        book.once("trip")
+    app.get("trip").resolve("applied")
+    app.get("trip").undo().cancel()
+    page.goto("#/run?id=surefoot.undo%2Ftrip")
+    button(page, "Retry…").click()
+    expect(dialog).to_contain_text("The undo sends each reversal that has not been made.")
+    button(dialog, "Retry").click()
+    with app.worker():
+        button(page, "Supply a result…").click()
+        dialog.get_by_label("Result").fill("B-1")
+        button(dialog, "Resolve").click()
+        expect(page.get_by_role("heading", level=1)).to_contain_text("succeeded")
+    assert receipts == ["B-1"]
+
+
 def test_an_undo_is_previewed_and_each_refused_reversal_is_settled_its_own_way(app, page):
     tried, dialog = [], page.get_by_role("dialog")
     book = app.effect(name="book")(lambda what: what.upper())

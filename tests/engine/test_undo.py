@@ -544,6 +544,20 @@ def test_a_run_is_not_undone_under_an_unfinished_run_that_has_its_result(app, ho
     assert travel.log == ["book flight", "cancel FLIGHT"]
 
 
+def test_a_result_that_a_rewind_dropped_is_held_again_once_it_is_taken_in_another_way(sqlite_app):
+    app, travel, plans = sqlite_app, Travel(sqlite_app), ["call", "result"]
+    think = app.step(name="think")(lambda: plans.pop(0))
+    ways = {"call": lambda: travel.book.once("flight", "flight"), "result": lambda: app.get("flight").result()}
+    flow = app.workflow(name="trip")(lambda: [ways[think()](), surefoot.wait("go")])
+    with app.worker():
+        handle = flow.start("id")
+        eventually(lambda: handle.pending() and is_suspended(handle))
+        handle.rewind(1)
+        eventually(handle.pending)
+        with pytest.raises(Conflict, match="while run 'id' has its result"):
+            app.get("flight").undo()
+
+
 def test_a_run_that_was_only_started_can_be_undone_and_its_starter_retried(sqlite_app):
     app, travel = sqlite_app, Travel(sqlite_app)
     travel.trouble["mail ann"] = NotApplied()

@@ -73,13 +73,8 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
     found += [_wait(run, call, client.now()) for call in commands.unanswered_waits(run)]
     status = status_of(run)
     if status is Status.FAILED and run.undo is None:
-        label = "If the code has been mended:" if commands.is_retry_futile(run) else "To go on from the failed call:"
-        found.append(Need(kind="failed", title="", options=[Option(label, "retry"), *_rewind_option(run)]))
-        with contextlib.suppress(Conflict):  # it cannot be retried just yet, and `retry` will say so
-            found[-1].warnings.extend(
-                retry_warnings(client, client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id), run.ref)
-            )
-    elif status is Status.CANCELLED and commands.is_unfinished_undo(run):
+        found.append(_failed(reader, client, run))
+    elif status is Status.CANCELLED and undo.is_undo_run(run):
         go_on = Option("To reverse the rest, each effect still once:", "retry")
         found.append(Need(kind="blocked", title="This undo was cancelled before it had finished.", options=[go_on]))
     elif run.start.once and run.start.undoes and run.blocked and run.blocked.call in run.troubled:
@@ -91,7 +86,7 @@ def needs(reader: Reader, client: Client, run: Run, timeline: Timeline | None = 
 
 def offers_rewind(run: Run) -> bool:
     """It may still be refused for now, as while an effect is in doubt."""
-    is_barred = run.start.once or run.start.undoes or run.cancelled_at or run.undo
+    is_barred = run.start.once or run.start.undoes or run.cancelled_at is not None or run.undo
     is_at_rest = status_of(run) in (Status.FAILED, Status.BLOCKED, Status.WAITING)
     return is_at_rest and not is_barred and any(not call.is_rewound for call in run.calls.values())
 
@@ -108,6 +103,16 @@ def offers_undo(run: Run) -> bool:
 
 def _rewind_option(run: Run) -> list[Option]:
     return [Option("To go back to before a call, keeping what was applied:", "rewind")] * offers_rewind(run)
+
+
+def _failed(reader: Reader, client: Client, run: Run) -> Need:
+    label = "If the code has been mended:" if commands.is_retry_futile(run) else "To go on from the failed call:"
+    try:
+        preview = client.in_tenant(run.ref.tenant).preview_retry(reader, run.ref.id)
+        warnings = list(retry_warnings(client, preview, run.ref))
+    except Conflict as refusal:
+        warnings = [str(refusal)]
+    return Need(kind="failed", title="", warnings=warnings, options=[Option(label, "retry"), *_rewind_option(run)])
 
 
 def _refused_undo(run: Run, call: Call) -> Need:

@@ -33,12 +33,18 @@ _MOST_SHOWN = 10
 
 
 class Cut(NamedTuple):
-    turns: int  # how many stay
+    turns: int  # how many of the run's turns stay
     calls: list[Call]  # those that leave the history
     nested: list[RunRef]  # the runs that their bodies called
 
 
 def cut(run: Run, target: Call) -> Cut:
+    """What a rewind to before `target` drops.
+
+    The history ends before the first turn of the target, of a call made after it, or of a timer that fired after it.
+    An earlier call whose turn came later than that goes too: if A and B ran side by side and B finished first, a
+    rewind to B also drops A, since a replay could not otherwise deliver the turns in their recorded order.
+    """
     later = {call.number for call in run.calls.values() if _order(call) >= _order(target)}
     first = next(
         (
@@ -64,11 +70,12 @@ def cut(run: Run, target: Call) -> Cut:
 
 
 def _order(call: Call) -> tuple[int, int]:
+    """The order of making. A call that was made again keeps its old number, and so sorts by the one it followed."""
     return (call.made_after, call.revision) if call.made_after else (call.number, 0)
 
 
 def _is_left_over(call: Call) -> bool:
-    """A retry or an earlier rewind has taken it out of the history. Other calls may build on Surefoot's own."""
+    """A retry or an earlier rewind left it unawaited. Surefoot's own reads stay, since kept calls may rest on them."""
     return not (call.awaited or call.detaches) and (acts(call) or not call.site.name.startswith("surefoot."))
 
 
@@ -160,7 +167,7 @@ def by_claim(receipts: Iterable[Receipt]) -> dict[int | RunRef, tuple[Receipt, .
 
 
 def claim(run: Run, call: Call) -> None:
-    """The workflow has made this call again. A child without a result is claimed once it has been called."""
+    """The workflow has made this call again. For a child without a result, the `Reached` event claims instead."""
     run.unclaimed.pop(call.number, None)
     if call.child is not None and _has_result(call):
         run.unclaimed.pop(call.child, None)
@@ -195,10 +202,11 @@ def details(effect: str, arguments: bytes, asker: RunRef, found: list[Receipt]) 
 def in_words(each: Receipt, viewer: RunRef) -> str:
     if each.name == ANY_EFFECT:
         return f"whatever run {each.run.id!r} applied, which cannot be read"
-    return f"{each.name}({each.arguments})" + f" in run {each.run.id!r}" * (each.run != viewer)
+    said = f"{each.name}({each.arguments})"
+    return said if each.run == viewer else f"{said} in run {each.run.id!r}"
 
 
 def finding(run: Run) -> str:
-    """For a run that has ended."""
+    """What to flag about a run that has ended with unclaimed receipts."""
     left = [in_words(each, run.ref) for each in unclaimed(run)]
     return f"applied before a rewind, and not used since: {words.listed(left, 3)}" if left else ""

@@ -18,8 +18,8 @@ from surefoot.core.events import Event, RunRef, Started
 from surefoot.core.limits import MAX_ID_LENGTH
 from surefoot.core.run import Call, Run
 
-PLAN = "surefoot.plan"  # the call that records it
-MOST_USERS = 8  # of a run, to keep on record; with so many it counts as shared
+PLAN = "surefoot.plan"  # the name of the call that records a `Plan`
+MOST_USERS = 8  # a run records no more users than this, and with that many it counts as shared
 _PREFIX = "surefoot.undo/"
 _SUFFIX = ".undo"
 
@@ -153,13 +153,15 @@ def is_new_user(run: Run, user: RunRef) -> bool:
 
 
 def results_held(run: Run) -> dict[RunRef, int]:
-    """The runs whose results it has or waits for, each with its first such call; 0 if a thread made it.
+    """The runs whose results it has or waits for, each with the first call that does; 0 if a thread made it.
 
-    Those whose undo it has asked for are left out, since its code knows what became of them.
+    A call that a rewind dropped counts last. Runs whose undo it has asked for are left out, since its code knows.
     """
     calls = {number: call for number, call in run.calls.items() if not call.has_failed}
-    held = {ref: number for ref, (number, _) in run.nested.items() if number in calls or not number}
-    held |= {call.child: call.number for call in reversed(calls.values()) if call.child and call.site.kind == "child"}
+    direct = [(call.child, call) for call in reversed(calls.values()) if call.child and call.site.kind == "child"]
+    held = {ref: call.number for ref, call in direct if call.is_rewound}
+    held |= {ref: number for ref, (number, _) in run.nested.items() if number in calls or not number}
+    held |= {ref: call.number for ref, call in direct if not call.is_rewound}
     asked_for = {call.child for call in calls.values() if call.awaited}
     return {ref: number for ref, number in held.items() if not is_ours(ref) and run_ref(ref) not in asked_for}
 
@@ -184,5 +186,6 @@ def still_applied(run: Run) -> list[str]:
 
 
 def remark(run: Run) -> str:
+    """For the reason in its listing."""
     left = still_applied(run)
     return f"still applied: {words.listed(left, 3)}" if left else ""

@@ -59,20 +59,21 @@ def _receipts(reader: Reader, act: Act, via: RunRef) -> Iterator[Receipt]:
 
 
 def is_reversed(reader: Reader, holder: RunRef, key: str) -> bool:
-    return listed_status(reader, undo.reversal_ref(holder, key)) == Status.SUCCEEDED
+    return _listed_status(reader, undo.reversal_ref(holder, key)) == Status.SUCCEEDED
 
 
-def listed_status(reader: Reader, ref: RunRef) -> str | None:
+def _listed_status(reader: Reader, ref: RunRef) -> str | None:
     head = reader.heads([run_key(ref)]).get(run_key(ref))
     return head.summary.status if head and head.summary and not head.deleted else None
 
 
 def _check_ended(reader: Reader, run: Run, member: Member) -> None:
+    """A dropped descendant must have ended, and so must its undo. One that cannot be read goes by the parent."""
     ref = member.ref
     if member.run is None:
         status: str | None = "unfinished" if any(each.child == ref for each in run.children.values()) else None
     elif member.run.undo is not None and status_of(member.run) in ENDED:
-        ref, status = member.run.undo, listed_status(reader, member.run.undo)
+        ref, status = member.run.undo, _listed_status(reader, member.run.undo)
     else:
         status = status_of(member.run)
     if status is not None and status not in ENDED:
@@ -87,7 +88,7 @@ def carry_out(transaction: Transaction, draft: Draft, call: int, by: str) -> Non
     event, _, failed = plan(transaction.writer, run, call, by)
     held = run.usage.holding
     draft.record(event)
-    holds.release(transaction, run.ref, held)  # each asks again, if it still has to
+    holds.release(transaction, run.ref, held)  # the descendants that waited on its approvals ask again
     if rewind.has_unclaimed_effects(run):
         for ref in dict.fromkeys(failed):
             transaction.existing(run_key(ref)).record(events.Dropped(run=run.ref))

@@ -83,13 +83,13 @@ export function Resolve({ run, need, says, onClose }) {
     <//>`;
 }
 
-// For a reversal that was refused.
+// For a reversal that was refused, or an effect whose undo lacks its result.
 export function LeaveApplied({ run, need, onClose }) {
   const [note, setNote] = useState("");
   const send = () => post("api/run/resolve", { ...target(run), outcome: "fail", call: need.call, attempt: need.attempt, note });
   return html`
     <${Confirm} title="Leave it applied" verb="Leave it applied" isRisky onConfirm=${send} onClose=${onClose}>
-      <p><b><bdi>${need.name}</bdi></b> is not sent again, so what it reverses stays applied. The undo goes on with the rest.</p>
+      <p><b><bdi>${need.name}</bdi></b> ${need.kind === "result" ? "is not reversed, and" : "is not sent again, so what it reverses"} stays applied. The undo goes on with the rest.</p>
       <${SentFacts} need=${need} />
       <${Note} note=${note} onInput=${setNote} />
     <//>`;
