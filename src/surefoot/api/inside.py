@@ -8,12 +8,12 @@ from decimal import Decimal
 from typing import Any, NoReturn, TypeVar, overload
 
 from surefoot.core import budgets
-from surefoot.core.codec import Form
+from surefoot.core.codec import Form, encode_if_json
 from surefoot.core.errors import Invalid, NoRun
 from surefoot.core.events import RunRef
 from surefoot.core.feed import MAX_EMIT_BYTES
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
-from surefoot.core.messages import Emitted, Progressed, Spend
+from surefoot.core.messages import Progressed, Spend
 from surefoot.core.replay import PATCHED
 from surefoot.engine import system
 from surefoot.engine.context import SCOPE, Scope, workflow_calls
@@ -183,8 +183,9 @@ def emit(data: object) -> None:
     scope = SCOPE.get()
     if scope is None or scope.attempt is None or scope.run is None:
         return
-    try:
-        stored = scope.run.request.definition.values.write(data, "the emitted value", MAX_EMIT_BYTES, Form.PLAIN)
-    except Invalid:  # raising it would make an effect's outcome unknown
-        stored = b""
-    scope.run.post(Emitted(scope.attempt, stored))
+    if (stored := encode_if_json(data, MAX_EMIT_BYTES)) is None:
+        try:
+            stored = scope.run.request.definition.values.write(data, "the emitted value", MAX_EMIT_BYTES, Form.PLAIN)
+        except Invalid:  # raising it would make an effect's outcome unknown
+            stored = b""
+    scope.run.emit(scope.attempt, stored)

@@ -153,7 +153,7 @@ class Attempts:
             progress = attempt.progress
             if progress.warned or (not progress.announced and supervision.first_due(attempt.policy, progress) <= by):
                 return True
-        return bool(self._feed.items)
+        return False
 
     def spend(self, spend: Spend) -> None:
         """It is written with the attempt's end or the next heartbeat, or at once if the attempt is over."""
@@ -172,11 +172,15 @@ class Attempts:
             self._feed.progress(self._item("progress", attempt, report.message))
 
     def emitted(self, emitted: Emitted) -> None:
-        if attempt := self.running.get(emitted.attempt):
-            attempt.progress.progressed = self._own.monotonic
-            self._feed.emit(
-                FeedItem("emit", self._own.now, attempt.ref.call, attempt.ref.number, data=Raw(emitted.data))
-            )
+        epoch = self._own.now - self._own.monotonic
+        for ref, data, at in emitted.values:
+            if attempt := self.running.get(ref):
+                attempt.progress.progressed = at
+                self._feed.emit(FeedItem("emit", epoch + at, ref.call, ref.number, data=Raw(data)))
+
+    @property
+    def has_feed(self) -> bool:
+        return bool(self._feed.items)
 
     def heartbeat(self) -> None:
         announced = [attempt for attempt in self.running.values() if attempt.progress.announced]

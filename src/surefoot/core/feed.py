@@ -12,6 +12,7 @@ _ITEM_BYTES = 80  # besides its value or message
 MAX_EMIT_BYTES = 64 * 1024  # for one value, and for all those between two writes
 _MAX_EMITS = 2000
 _MAX_MILESTONES = 20
+_ROWS_BETWEEN_TRIMS = 32
 
 
 class Buffer:
@@ -59,6 +60,8 @@ class Retention:
                 self._first.setdefault((item.call, item.attempt), (self._rows, self._bytes))
         self._rows += bool(items)
         self._bytes += sum(_ITEM_BYTES + len(item.data) + len(item.message) for item in items)
+        if self._rows <= ROWS_KEPT and self._rows % _ROWS_BETWEEN_TRIMS != 1:
+            return None  # only rows of earlier owners could be too many
         needed = [self._rows - rows for rows, size in self._first.values() if self._bytes - size <= MOST_BYTES_KEPT]
         keep = max([ROWS_KEPT, *needed])
         return keep if keep == ROWS_KEPT or self._rows % ROWS_KEPT == 0 else None

@@ -127,6 +127,11 @@ class RunMachine:
         """Whether the cached workflow can go on with what other owners have added. If not, it must be replayed."""
         return self.phase in (Phase.CACHED, Phase.WAKING) and not self._calls.may_be_replaced(run, news)
 
+    @property
+    def has_feed(self) -> bool:
+        """Whether a tick would write progress or emitted values."""
+        return self._attempts.has_feed
+
     def wants_tick(self, by: float) -> bool:
         """Whether it needs the regular tick, and not only its alarm, if the next comes at this monotonic time."""
         return self._attempts.wants_tick(by) or self._delivery.wants_ticks

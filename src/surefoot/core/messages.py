@@ -279,8 +279,9 @@ class Progressed(Struct):
 
 
 class Emitted(Struct):
-    attempt: AttemptRef
-    data: bytes  # empty if it could not be stored
+    """Each value with its attempt and its monotonic time. One that could not be stored is empty."""
+
+    values: Sequence[tuple[AttemptRef, bytes, float]]
 
 
 class Spend(Struct):

@@ -36,7 +36,7 @@ class Update(msgspec.Struct, frozen=True, kw_only=True):
     trace: dict[str, str] | None = None  # the context in which the run was started, if an observer traces runs
 
 
-class FeedItem(msgspec.Struct, omit_defaults=True):
+class FeedItem(msgspec.Struct, omit_defaults=True, gc=False):
     """Progress, an emitted value or a heartbeat. These are kept beside the log, and only the latest."""
 
     kind: str

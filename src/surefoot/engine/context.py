@@ -32,12 +32,21 @@ class RunContext:
 
     is_remote = False  # an isolated body has a stand-in
 
-    def __init__(self, request: Request, machine: RunMachine, post: Post, store_id: str, max_value_bytes: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        machine: RunMachine,
+        post: Post,
+        emit: Callable[[AttemptRef, bytes], None],
+        store_id: str,
+        max_value_bytes: int,
+    ) -> None:
         self.request = request
         self.key = request.key
         self.start = machine.run.start
         self.rules = self.start.rules
         self.post = post
+        self.emit = emit
         self.store_id = store_id
         self.max_value_bytes = max_value_bytes
         self.is_over = False

@@ -1,6 +1,7 @@
 """One app's use of one store in one process: its database, the runs that it owns, their leases, and the idle ones."""
 
 import atexit
+import operator
 import os
 import threading
 import time
@@ -26,9 +27,12 @@ from surefoot.store.committer import Committer
 from surefoot.store.contract import Store
 
 TICK_SECONDS = 0.05
+MOST_RUNS_A_TICK = 100  # that are checked, or have their feed written. More take turns, so that the cost is bounded
 MOST_CACHED_TASKS = 1000
 MOST_CACHED_THREADS = 32
 _EXIT_PATIENCE = 2.0
+_FED_AT = operator.attrgetter("fed_at")
+_LEASE_UNTIL = operator.attrgetter("machine.lease_until")
 
 
 class Engine:
@@ -45,6 +49,7 @@ class Engine:
         self._lock = threading.Lock()
         self._owned: dict[Runner, None] = {}
         self._cached: tuple[OrderedDict[Key, Runner], ...] = (OrderedDict(), OrderedDict())  # `def`, and `async def`
+        self._unchecked: list[Runner] = []  # in this round of ticks
         self._is_renewing = False
         self._pacer = Pacer(self.system, TICK_SECONDS, self._tick)
         _engines.add(self)
@@ -82,16 +87,28 @@ class Engine:
             self._cache(runner)
 
     def _tick(self) -> bool:
-        runners, now, lease = self.runners(), self.system.monotonic(), self.settings.lease
-        for runner in runners:
-            runner.tick(now + 2 * TICK_SECONDS)
+        runners, now = self.runners(), self.system.monotonic()
+        self._unchecked = self._unchecked or runners.copy()
+        checked, self._unchecked = self._unchecked[:MOST_RUNS_A_TICK], self._unchecked[MOST_RUNS_A_TICK:]
+        for runner in filter(self._owned.__contains__, checked):
+            runner.check_stranded()
             if runner.machine.run.permits and permits.is_waiting(runner.machine.run):
                 self.sweeper.sweep_soon()
-        if not self._is_renewing and any(each.machine.lease_until - now <= lease * 2 / 3 for each in runners):
+        for runner in runners:
+            if runner.is_active:
+                runner.tick_if_due(now + 2 * TICK_SECONDS)
+        for runner in sorted((each for each in runners if each.has_feed), key=_FED_AT)[:MOST_RUNS_A_TICK]:
+            runner.write_feed()
+        self._renew_if_due(runners, now)
+        self.flush()  # in case a thread was interrupted between queueing a write and committing it
+        return bool(runners or self._unchecked)
+
+    def _renew_if_due(self, runners: list[Runner], now: float) -> None:
+        """A lease is renewed when a third of it is gone, along with all that have lost a sixth."""
+        lease = self.settings.lease
+        if runners and not self._is_renewing and min(map(_LEASE_UNTIL, runners)) - now <= lease * 2 / 3:
             self._is_renewing = True
             launch(self._renew([each for each in runners if each.machine.lease_until - now <= lease * 5 / 6], now))
-        self.flush()  # in case a thread was interrupted between queueing a write and committing it
-        return bool(runners)
 
     async def _renew(self, runners: list[Runner], started: float) -> None:
         try:

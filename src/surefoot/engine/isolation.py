@@ -151,8 +151,10 @@ class Lease:
         pickled = _pickled(arguments)
         process.send(Job(self._address, pickled, run.key, scope.site, ref, scope.key, run.max_value_bytes))
         while not isinstance(answer := process.receive(tell_of_a_cancel), events.Event | str | None):
-            # The machine knows an attempt by identity, which pickling does not keep.
-            run.post(structs.replace(answer, attempt=ref) if hasattr(answer, "attempt") else answer)
+            if isinstance(answer, bytes):
+                run.emit(ref, answer)
+            else:  # the machine knows an attempt by identity, which pickling does not keep
+                run.post(structs.replace(answer, attempt=ref) if hasattr(answer, "attempt") else answer)
             tell_of_a_cancel()
         with self._lock:
             self._process = None

@@ -78,6 +78,11 @@ class Mailbox:
                 work.finish()
 
     @property
+    def is_idle(self) -> bool:
+        """Whether all that was posted has been handled."""
+        return not (self._items or self._holder)
+
+    @property
     def is_stranded(self) -> bool:
         """Whether an item may have been left behind by a thread that was interrupted."""
         return bool(self._items) and not self._holder

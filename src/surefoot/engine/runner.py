@@ -1,6 +1,8 @@
 """One run that this process owns: a mailbox, the machine that reads it, and what carries out the machine's commands."""
 
 import functools
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +27,9 @@ from surefoot.engine.request import Request
 from surefoot.engine.system import Timer, log
 from surefoot.engine.workflow import Workflow, out_of_threads
 from surefoot.engine.writer import Landed, RunWriter
+
+_MOST_WAITING_VALUES = 100
+_LARGEST_WAITING_VALUE = 256  # bytes
 
 
 class Claim(Struct):
@@ -56,10 +61,12 @@ class Runner:
         self.machine = RunMachine(claim.run, options, claim.at)
         self._mailbox = Mailbox(self._handle, self._flush, self._abort)
         self.post = self._mailbox.post
-        self.context = RunContext(request, self.machine, self.post, db.store.id, settings.max_value_bytes)
+        self.context = RunContext(request, self.machine, self.post, self._emit, db.store.id, settings.max_value_bytes)
         self.released: Promise[bool] = Promise()  # whether its workflow is kept
         self.answered: Promise[None] = Promise()  # as that, but an outage fails it early
         self.unwound: Promise[None] = Promise()
+        self.is_active = True  # it has had an input since `tick_if_due`, or wanted more ticks then
+        self.fed_at = -math.inf  # when `write_feed` was last called, unless its feed cannot wait
         self._db = db
         self._system = db.system
         self._now, self._monotonic = db.system.now, db.system.monotonic
@@ -69,6 +76,7 @@ class Runner:
         self._bodies: dict[m.AttemptRef, tuple[Body, str]] = {}
         self._performing: dict[m.Ticket, Invocation] = {}
         self._alarm: Timer | None = None
+        self._emitted: deque[tuple[m.AttemptRef, bytes, float]] = deque()
         self._noticed = 0
         self._is_aborted = False
 
@@ -88,21 +96,49 @@ class Runner:
         self.post(_Resume(request, claim, is_resumed))
         return is_resumed
 
-    def tick(self, next_at: float | None = None) -> None:
-        """A regular tick says when the next will have come. Any other is the alarm."""
+    def tick(self) -> None:
+        bodies = [(ref, body) for ref, (body, _) in list(self._bodies.items())]
+        lost = [ref for ref, body in bodies if body.has_lost_its_loop]
+        self.post(m.Tick({ref for ref, body in bodies if not body.has_entered}, lost))
+
+    def tick_if_due(self, by: float) -> None:
+        """Call regularly while it `is_active`. The next call comes `by` this time."""
+        self.is_active = False  # first, so that an input which comes meanwhile is not missed
+        if self.machine.wants_tick(math.inf):
+            self.is_active = True
+            if self.machine.wants_tick(by):
+                self.tick()
+
+    def check_stranded(self) -> None:
+        """Look for what no input reports: an event loop that has closed, or a thread interrupted in the mailbox."""
         loop = self.context.request.loop
         if loop is not None and loop.is_closed():
             self.post(m.StopRun(Stop.INTERRUPTED))
             self.post(m.WorkflowEnded())
-        is_due = next_at is None or self.machine.wants_tick(next_at) or self._mailbox.is_stranded
-        if is_due or self._bodies:
-            bodies = list(self._bodies.items())
-            lost = [ref for ref, (body, _) in bodies if body.has_lost_its_loop]
-            if is_due or lost:
-                self.post(m.Tick({ref for ref, (body, _) in bodies if not body.has_entered}, lost))
+        if self._mailbox.is_stranded or any(body.has_lost_its_loop for body, _ in list(self._bodies.values())):
+            self.tick()
+
+    @property
+    def has_feed(self) -> bool:
+        return bool(self._bodies and (self._emitted or self.machine.has_feed))
+
+    def write_feed(self) -> None:
+        self.fed_at = self._monotonic()
+        self.tick()
+
+    def _emit(self, attempt: m.AttemptRef, data: bytes) -> None:
+        """A value waits for the machine's next input, so that a token costs little. It never overtakes an input."""
+        value = (attempt, data, self._monotonic())
+        is_flood = len(self._emitted) >= _MOST_WAITING_VALUES or len(data) > _LARGEST_WAITING_VALUE
+        if is_flood:
+            self.fed_at = -math.inf
+        if is_flood or not self._mailbox.is_idle:
+            self.post(m.Emitted([value]))
+        else:
+            self._emitted.append(value)
 
     def notice(self, revision: int) -> None:
-        if revision > self.history.link.revision:
+        if revision > self._writer.history.link.revision:
             self.post(_Notice(revision))
 
     def was_silent(self) -> bool:
@@ -117,8 +153,12 @@ class Runner:
     # One thread at a time
 
     def _handle(self, input: Any) -> None:
-        if (before := _BEFORE.get(type(input))) and (input := before(self, input)) is None:
-            return
+        if emitted := self._emitted:
+            self._tell_machine(m.Emitted([emitted.popleft() for _ in range(len(emitted))]))
+        if (before := _BEFORE.get(type(input))) is None or (input := before(self, input)) is not None:
+            self._tell_machine(input)
+
+    def _tell_machine(self, input: object) -> None:
         for command in self.machine.handle(input, self._now(), self._monotonic()):
             _COMMANDS.get(type(command), Runner._to_workflow)(self, command)
 
@@ -126,11 +166,11 @@ class Runner:
         self._workflow.carry_out(command)
 
     def _flush(self, may_block: bool = False) -> None:
-        writer = self._writer
+        writer, self.is_active = self._writer, True
         if self._noticed and writer.is_idle:
             revision, self._noticed = self._noticed, 0
             if revision > writer.history.link.revision and self.machine.phase in (Phase.RUNNING, Phase.STOPPING):
-                self._handle(m.Append())  # an empty write catches up
+                self._tell_machine(m.Append())  # an empty write catches up
         if writer.pending and writer.submit():
             if may_block:  # this thread would only wait for the commit, and so may as well do it
                 last_on_this_thread(self._db.committer.flush)
@@ -145,7 +185,7 @@ class Runner:
         self._is_aborted = True
         self._writer = RunWriter(self._db, History(self.key), self.machine.fence, self.post, is_behind=True)
         is_ours = isinstance(error, Exception)
-        self._handle(m.Abort(failing(error) if is_ours else m.StopRun(Stop.INTERRUPTED)))
+        self._tell_machine(m.Abort(failing(error) if is_ours else m.StopRun(Stop.INTERRUPTED)))
         self._flush()
 
     def _land(self, landed: Landed) -> m.Committed | None:

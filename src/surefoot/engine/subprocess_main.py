@@ -57,8 +57,11 @@ class _RemoteRun:
 
     def post(self, input: object, may_block: bool = False) -> None:
         with self._lock:
-            if not self.is_over and isinstance(input, m.Progressed | m.Emitted | m.Spend | m.Flag | m.StopRun):
+            if not self.is_over and isinstance(input, m.Progressed | bytes | m.Spend | m.Flag | m.StopRun):
                 self._connection.send(m.StopRun(input.reason) if isinstance(input, m.StopRun) else input)
+
+    def emit(self, attempt: m.AttemptRef, data: bytes) -> None:
+        self.post(data)
 
     def end(self) -> None:
         with self._lock:

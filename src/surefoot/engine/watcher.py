@@ -91,13 +91,15 @@ class Watcher:
 
     def _poll(self) -> bool:
         with self._lock:
-            keys, owners = set(self._waiters), list(self._owners.items())
-        keys.update(key for owner, key in owners if owner.was_silent())
-        if keys:
+            awaited, owners = list(self._waiters), list(self._owners.items())
+        silent = {owner: key for owner, key in owners if owner.was_silent()}
+        if keys := list({*awaited, *silent.values()}):
             try:
-                heads = self._store.read(lambda reader: reader.heads(list(keys)))
+                revisions = self._store.read(lambda reader: reader.revisions(keys))
             except StoreError:
                 return True  # whoever needs the store reports it
-            for key, head in heads.items():
-                self.notify(key, head.link.revision)
+            for owner, key in silent.items():
+                owner.notice(revisions.get(key, 0))
+            for key in filter(revisions.__contains__, awaited):
+                self.notify(key, revisions[key])
         return bool(keys or owners)

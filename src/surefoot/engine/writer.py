@@ -1,6 +1,6 @@
 """An owner's writes to its run, in order, with at most one commit in flight.
 
-Events that leave the run's listing as it is are appended on the known head, with no read. If that fails because someone
+The feed, and events that leave the run's listing as it is, are written on the known head. If that fails because someone
 else has appended, or if the listing changes, the same writes go through a transaction that catches up first. Either
 way `moves.permits` judges each event against the head that it follows, and that one check is also the fence.
 """
@@ -89,16 +89,18 @@ class RunWriter:
         history, time = self.history, self._db.system.now()
         if self._needs_transaction:
             return self._transact(writes)
-        run, envelopes, stamp = history.run, [], new_stamp()
+        run, envelopes, stamp, has_feed = history.run, [], new_stamp(), False
         for write in writes:
-            if not write.events or write.job or write.feed or write.cancels_by:
+            if write.job or write.cancels_by or not (moves.holds(run, self._fence) if write.feed else write.events):
                 return self._transact(writes)
+            has_feed = has_feed or write.feed is not None
             for event in write.events:
                 if not (fold.is_quiet(run, event) and moves.permits(run, self._fence, event)):
                     return self._transact(writes)
                 envelopes.append(events.wrap(event, time, stamp))
         append = Append(history.key, "run", history.link, chain.seal(history.link, envelopes))
-        return self._send(Batch(writes, append, time), append)
+        work = functools.partial(self._append_with_feed, writes, append) if has_feed else append
+        return self._send(Batch(writes, append, time), work)
 
     def _transact(self, writes: list[m.Append]) -> bool:
         return self._send(Batch(writes), functools.partial(self._write, writes))
@@ -130,7 +132,9 @@ class RunWriter:
             self.pending[:0], self._needs_transaction = batch.writes, True
             return None
         history = self.history
-        history.stored(chain.link_of(batch.append.records[-1]))
+        self._feed_rows.clear()
+        if batch.append.records:
+            history.stored(chain.link_of(batch.append.records[-1]))
         for write in batch.writes:
             for event in write.events:
                 if self._db.settings.observers:
@@ -140,6 +144,19 @@ class RunWriter:
         return m.Committed(history.run, batch.writes, [True] * len(batch.writes))
 
     # On the committer's thread, and perhaps more than once
+
+    def _append_with_feed(self, writes: list[m.Append], append: Append, writer: Writer) -> bool:
+        """Like a bare append, it returns False if someone else has appended. It may have no records."""
+        head, revision = writer.lock(append.key), append.after.revision
+        if head is None or head.deleted or head.link != append.after:
+            return False
+        for write in writes:
+            revision += len(write.events)
+            if write.feed:
+                self._publish(writer, write, *write.feed, revision)
+        if append.records:
+            writer.append([append])
+        return True
 
     def _write(self, writes: list[m.Append], writer: Writer) -> tuple[Transaction, Draft, list[bool]]:
         if self._broken is not None:

@@ -1,7 +1,7 @@
 """One PostgreSQL transaction as a `Writer`.
 
 Round trips are the cost here, so whatever needs no answer is held back and goes with the next statement that does, or
-with the commit: the BEGIN, listings, and appends to streams that we have locked, which cannot lose a race.
+with the commit: the BEGIN, listings, feeds, and appends to streams that we have locked, which cannot lose a race.
 """
 
 import functools
@@ -22,7 +22,7 @@ from surefoot.store.alert_tables import AlertTables
 from surefoot.store.contract import PAGE_BYTES, Append, Query
 from surefoot.store.limit_tables import CachedLimitTables, LimitTables
 from surefoot.store.postgres_wire import BIGINT, BYTEA, COMMIT, SCAN_SECONDS, TEXT, Statement, Wire, array, statement
-from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, SqlSession, head_from
+from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, TRIM_FEED, SqlSession, head_from
 
 _MOST_BYTES = 900 * 1024 * 1024  # the protocol's messages end at 1 GiB
 _PAGE = f"""
@@ -32,6 +32,13 @@ _PAGE = f"""
     ) AS page WHERE earlier <= {PAGE_BYTES} ORDER BY revision
 """
 _LOCK = f"SELECT {HEAD_COLUMNS} FROM lock_heads(?, ?, ?)"
+_SET_PROGRESS = (
+    "UPDATE streams SET progress = ($2::bytea[])[array_position($1::bigint[], serial)] WHERE serial = ANY($1)"
+)
+_ADD_TO_FEED = (
+    "INSERT INTO feed (stream, position, body) SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::bytea[]) "
+    "ON CONFLICT DO NOTHING"
+)
 _LOCK_LIMITS = statement("SELECT pg_advisory_xact_lock(hashtextextended('surefoot limits ' || current_schema(), 0))")
 _CLOCK = statement("SELECT date_part('epoch', clock_timestamp())")
 
@@ -68,6 +75,31 @@ class Batch:
         return outcomes
 
 
+class _Feeds:
+    """What many runs have published, to be stored by two statements."""
+
+    def __init__(self) -> None:
+        self._reports: dict[int, bytes] = {}
+        self._rows: list[tuple[int, int, bytes]] = []
+        self._keep: dict[int, int] = {}
+
+    def add(self, serial: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None) -> None:
+        self._reports[serial] = progress
+        self._rows += [(serial, *row) for row in rows]
+        if rows and keep is not None:
+            self._keep[serial] = keep
+
+    def take(self) -> list[Statement]:
+        if not self._reports:
+            return []
+        reports, rows, keep = self._reports, self._rows, self._keep
+        self._reports, self._rows, self._keep = {}, [], {}
+        taken = [statement(_SET_PROGRESS, (array(BIGINT, list(reports)), array(BYTEA, list(reports.values()))))]
+        if rows:
+            taken.append(statement(_ADD_TO_FEED, list(map(array, (BIGINT, BIGINT, BYTEA), zip(*rows, strict=True)))))
+        return taken + [statement(_dialect(TRIM_FEED), (serial, serial, count)) for serial, count in keep.items()]
+
+
 def _json(columns: Columns) -> str:
     literals = {name: "\\x" + value.hex() if isinstance(value, bytes) else value for name, value in columns.items()}
     return msgspec.json.encode(literals).decode()
@@ -95,6 +127,7 @@ class Session(SqlSession):
         self._ends: dict[Key, Link | None] = {}  # locked: where each chain ends now, if it has begun
         self._appends: list[Append] = []
         self._listings: dict[Key, Columns] = {}
+        self._feeds = _Feeds()
         self._held_bytes = 0
         self._prefix = ""
         self._patience: float | None = None
@@ -208,10 +241,10 @@ class Session(SqlSession):
     def publish(
         self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
     ) -> None:
-        heads, ends = self._heads, self._ends
-        super().publish(key, fence, progress, rows, keep)
-        heads.pop(key, None)
-        self._heads, self._ends = heads, ends  # the rest of the batch need not be locked again
+        head = self.lock(key)
+        if head is not None and head.summary and head.summary.owner is not None and head.summary.fence == fence:
+            self._heads[key] = head._replace(pulse=progress)
+            self._feeds.add(head.serial, progress, rows, keep)
 
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         return self.rows(_PAGE, (*key, min(after, 2**62), limit))
@@ -236,6 +269,7 @@ class Session(SqlSession):
     def _queue_held(self) -> None:
         appends, listings = self._appends, self._listings
         self._appends, self._listings, self._held_bytes = [], {}, 0
+        self._unsent += self._feeds.take()  # first, since a listing may clear the report of progress
         if appends:
             self._unsent.append(statement(_append(is_locked=True), Batch(appends, listings).parameters))
         for key, columns in listings.items():

@@ -21,6 +21,10 @@ HEAD_COLUMNS = (
 )
 IS_KEY = "tenant = ? AND space = ? AND name = ?"
 SERIAL = f"(SELECT serial FROM streams WHERE {IS_KEY})"
+TRIM_FEED = (
+    "DELETE FROM feed WHERE stream = ? AND position <= "
+    "(SELECT position FROM feed WHERE stream = ? ORDER BY position DESC LIMIT 1 OFFSET ?)"
+)
 _KEYS_A_STATEMENT = 500
 _MOST_LETTERS = 60  # any further ones must match in case too
 
@@ -91,13 +95,20 @@ class SqlSession(ABC):
         return AlertTables(self.all_rows, self.run_many, self.skip_locked)
 
     def heads(self, keys: Sequence[Key]) -> dict[Key, Head]:
-        found = {}
+        return {head.key: head for head in map(head_from, self._streams(HEAD_COLUMNS, keys))}
+
+    def revisions(self, keys: Sequence[Key]) -> dict[Key, int]:
+        found = {row[:3]: row[3] for row in self._streams("tenant, space, name, revision", keys)}
+        return {key: found[key] for key in keys if key in found}
+
+    def _streams(self, columns: str, keys: Sequence[Key]) -> list[Any]:
+        found = []
         for scope, group in groupby(sorted(keys), lambda key: key[:2]):
             names = [key.name for key in group]
             for start in range(0, len(names), _KEYS_A_STATEMENT):
                 some = names[start : start + _KEYS_A_STATEMENT]
-                sql = f"SELECT {HEAD_COLUMNS} FROM streams WHERE tenant = ? AND space = ? AND name IN ({marks(some)})"
-                found.update({head.key: head for head in map(head_from, self.rows(sql, (*scope, *some)))})
+                sql = f"SELECT {columns} FROM streams WHERE tenant = ? AND space = ? AND name IN ({marks(some)})"
+                found += self.rows(sql, (*scope, *some))
         return found
 
     def search(self, query: Query) -> list[Head]:
@@ -269,8 +280,7 @@ class SqlSession(ABC):
                 insert = "INSERT INTO feed (stream, position, body) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
                 self.run_many(insert, [(serial, *row) for row in rows])
             if rows and keep is not None:
-                oldest = "SELECT position FROM feed WHERE stream = ? ORDER BY position DESC LIMIT 1 OFFSET ?"
-                self.rows(f"DELETE FROM feed WHERE stream = ? AND position <= ({oldest})", (serial, serial, keep))
+                self.rows(TRIM_FEED, (serial, serial, keep))
 
     def truncate(self, key: Key, kind: str, floor: Link) -> None:
         [(serial,)] = self.rows(

@@ -138,7 +138,7 @@ class _DryRunner:
         self._longest = 3 * options.replay_timeout + _SPARE_SECONDS
         self._machine = RunMachine(run, options, self._system.monotonic())
         self._mailbox = Mailbox(self._handle, lambda _: None, lambda error: self._mailbox.post(failing(error)))
-        self._context = RunContext(request, self._machine, self._mailbox.post, "", max_value_bytes)
+        self._context = RunContext(request, self._machine, self._mailbox.post, lambda *_: None, "", max_value_bytes)
         self._workflow = Workflow(self._context, Threads(self._system))
         self._verdict: Promise[m.StopRun | None] = Promise()
         self._unwound: Promise[None] = Promise()
