@@ -83,7 +83,7 @@ def test_a_run_that_only_its_caller_can_resume_is_never_due():
 
 
 def head_with(summary, pulse=b""):
-    known = {"key": chain.Key("default", "run", "id"), "summary": summary, "pulse": pulse}
+    known = {"key": chain.Key("default", "run", "id"), "summary": summary, "progress": pulse}
     return Head(**dict.fromkeys(Head._fields) | known)
 
 

@@ -217,7 +217,8 @@ def test_a_write_sees_itself_and_is_undone_if_it_raises(db):
 
 
 ACTS = ["append", "append stale", "lock", "list", "lease", "renew", "read", "truncate", "bury", "delete", "expect"]
-ACTS += ["publish", "append", "append", "append", "append", "lock", "lock", "lock", "list", "lease"]  # the common ones
+ACTS += ["publish", "publish", "feed"]
+ACTS += ["append", "append", "append", "append", "lock", "lock", "lock", "list", "lease"]  # the common ones
 
 
 def act(writer, what, key, number, links):
@@ -238,7 +239,8 @@ def act(writer, what, key, number, links):
         "truncate": lambda: writer.truncate(key, "run", links.setdefault(key, Link(3, b"floor"))),
         "bury": lambda: writer.delete(key, tombstone=True),
         "delete": lambda: writer.delete(key, tombstone=False) or links.pop(key, None),
-        "publish": lambda: writer.publish(key, 1, bytes([number]), [], 5),
+        "publish": lambda: writer.publish(key, 1, bytes([number]), [(number, b"row")], number % 3 or None),
+        "feed": lambda: writer.feed(key, 0),
         "expect": lambda: writer.expect([B, A]),
     }[what]()
 
@@ -460,8 +462,25 @@ def test_only_the_owner_publishes_and_the_feed_keeps_its_tail(db):
     db.write(lambda writer: writer.publish(A, 2, b"pulse", rows[:3], 3))
     db.write(lambda writer: writer.publish(A, 2, b"newer", rows[2:], 3))
     db.write(lambda writer: writer.publish(A, 1, b"stale", [(2**41, b"stale")], 3))
-    assert (head(db, A).pulse, db.read(lambda reader: reader.feed(A, 0))) == (b"newer", rows[2:])
+    assert (head(db, A).progress, db.read(lambda reader: reader.feed(A, 0))) == (b"newer", rows[2:])
     assert db.read(lambda reader: reader.feed(A, rows[3][0])) == rows[4:]
+
+
+def test_the_feeds_of_several_runs_share_a_transaction_with_their_ends(db):
+    for key in (A, B):
+        add_run(db, key, lease=10, owner="me", fence=1)
+
+    def work(writer):
+        writer.expect([A, B])
+        writer.publish(B, 1, b"of b", [(1, b"b1"), (2, b"b2")], None)
+        writer.publish(A, 1, b"of a", [(1, b"a1")], None)
+        writer.summarize(A, Summary("flow", "succeeded", "", False, None, None, 1, 1.0, 2.0))
+        writer.publish(A, 1, b"late", [(2, b"late")], None)
+
+    db.write(work)
+    assert db.read(lambda reader: (reader.feed(A, 0), reader.feed(B, 0))) == ([(1, b"a1")], [(1, b"b1"), (2, b"b2")])
+    assert (head(db, A).progress, head(db, B).progress) == (b"", b"of b")
+    assert db.read(lambda reader: reader.revisions([A, B, A._replace(name="none")])) == {A: 1, B: 1}
 
 
 # Checkpoints and pruning

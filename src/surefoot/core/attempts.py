@@ -148,11 +148,14 @@ class Attempts:
         return [events.Began(ref.call, self._site(attempt), attempt=ref.number, at=attempt.began, deadline=deadline)]
 
     def wants_tick(self, by: float) -> bool:
-        """Whether anything may be due by then. An attempt that is announced and well relies on the alarm."""
+        """Whether anything may be due by then, and before the alarm. An announced attempt has set that."""
         for attempt in list(self.running.values()):
-            progress = attempt.progress
-            if progress.warned or (not progress.announced and supervision.first_due(attempt.policy, progress) <= by):
+            if attempt.progress.warned:
                 return True
+            if not attempt.progress.announced:
+                due = supervision.first_due(attempt.policy, attempt.progress)
+                if due <= by and due < self._outbox.alarm:
+                    return True
         return False
 
     def spend(self, spend: Spend) -> None:
@@ -199,9 +202,9 @@ class Attempts:
     def _publish(self, news: list[Event], leaving: _Running | None = None) -> None:
         """An attempt is announced in the same commit as its report, or a frozen owner could hide its stall."""
         items, self._feed, self._is_publishing = self._feed.items, feed.Buffer(), True
-        speakers = {item.call for item in items}
+        reporting = {item.call for item in items}
         for attempt in self.running.values():
-            if attempt.ref.call in speakers:
+            if attempt.ref.call in reporting:
                 news += self._announce(attempt)
         report = [_pulse(each) for each in self.running.values() if each.progress.announced and each is not leaving]
         self._retention = self._retention or feed.Retention()

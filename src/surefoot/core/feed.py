@@ -55,9 +55,8 @@ class Retention:
     def rows_to_keep(self, items: list[FeedItem], running: Collection[tuple[int, int]]) -> int | None:
         """Call this for each write. None keeps all, and spares the store from counting back through a long answer."""
         self._first = {attempt: before for attempt, before in self._first.items() if attempt in running}
-        for item in items:
-            if item.kind == "emit":
-                self._first.setdefault((item.call, item.attempt), (self._rows, self._bytes))
+        for attempt in {(item.call, item.attempt) for item in items if item.kind == "emit"}:
+            self._first.setdefault(attempt, (self._rows, self._bytes))
         self._rows += bool(items)
         self._bytes += sum(_ITEM_BYTES + len(item.data) + len(item.message) for item in items)
         if self._rows <= ROWS_KEPT and self._rows % _ROWS_BETWEEN_TRIMS != 1:

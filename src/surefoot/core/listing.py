@@ -34,4 +34,4 @@ class Head(NamedTuple):
     summary: Summary | None
     lease_until: float  # on the store's clock, as is `heartbeat`
     heartbeat: float
-    pulse: bytes  # the owner's latest report on its attempts
+    progress: bytes  # the owner's latest report on its attempts

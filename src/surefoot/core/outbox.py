@@ -13,8 +13,8 @@ class Outbox:
         self.commands: list[Command] = []
         self.writes = 0  # on their way to the store
         self.barriers = 0
+        self.alarm = math.inf  # when the next tick is sure to come
         self._riders: list[Event] = []
-        self._alarm = math.inf
 
     def take(self) -> list[Command]:
         commands, self.commands = self.commands, []
@@ -51,10 +51,10 @@ class Outbox:
 
     def wake_by(self, at: float) -> None:
         """Have a tick at this monotonic time at the latest. Every part asks again on each tick."""
-        if at < self._alarm:
-            self._alarm = at
+        if at < self.alarm:
+            self.alarm = at
             self.commands.append(SetAlarm(at))
 
     def ticked(self, monotonic: float) -> None:
-        if monotonic >= self._alarm:
-            self._alarm = math.inf
+        if monotonic >= self.alarm:
+            self.alarm = math.inf

@@ -69,7 +69,7 @@ FROZEN_AFTER = 1.0
 
 def pulses(head: Head) -> list[Pulse]:
     try:
-        return msgspec.json.decode(head.pulse, type=list[Pulse]) if head.pulse else []
+        return msgspec.json.decode(head.progress, type=list[Pulse]) if head.progress else []
     except msgspec.DecodeError:
         return []
 

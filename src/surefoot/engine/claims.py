@@ -87,9 +87,9 @@ class _Claims:
         self._begin()
         # In a burst of calls most runs are new, and one shared commit is cheaper than a read for each.
         may_create = request.binding is not None and not request.must_exist
-        is_blind = may_create and request.definition.kind == "workflow" and engine.db.is_reading
+        assumes_new = may_create and request.definition.kind == "workflow" and engine.db.is_reading
         while not request.abandoned.done:
-            step = Next.CREATE if is_blind else await engine.read(self._look)
+            step = Next.CREATE if assumes_new else await engine.read(self._look)
             claim = None
             if step is Next.LEAVE:
                 return self._history
@@ -104,7 +104,9 @@ class _Claims:
                 if history := await self._run(claim):
                     return history
                 self._begin()
-            self._is_first_look, is_blind = self._is_first_look and is_blind and not claim, False
+            if claim or not assumes_new:  # a wrong assumption is no look at the run
+                self._is_first_look = False
+            assumes_new = False
         return None
 
     def _look(self, reader: Reader) -> Next:

@@ -28,9 +28,8 @@ def listening() -> Iterator[Callable[[], bool]]:
     """Gives a function that says whether Ctrl-C has just been pressed, and not before this block began."""
     handler: Any = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
-    if (
-        not (is_main and callable(handler)) or handler is signal.default_int_handler
-    ):  # which raises, and cancels nothing
+    # The default handler raises `KeyboardInterrupt`, and cancels nothing.
+    if not (is_main and callable(handler)) or handler is signal.default_int_handler:
         yield lambda: False
         return
     listener = handler if isinstance(handler, _Listener) else _Listener(handler)

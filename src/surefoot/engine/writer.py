@@ -24,12 +24,10 @@ from surefoot.engine.transaction import Draft, Transaction, fold_observed, new_s
 from surefoot.store.committer import Write
 from surefoot.store.contract import Append, Writer
 
-Job = Callable[[Transaction, Draft], Sequence[Event]]
-
 
 class Batch(Struct, eq=False):
     writes: list[m.Append]
-    append: Append | None = None  # if it needs no transaction
+    append: Append | None = None  # if it is written on the known head
     time: float = 0.0
 
 

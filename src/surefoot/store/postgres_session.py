@@ -243,7 +243,7 @@ class Session(SqlSession):
     ) -> None:
         head = self.lock(key)
         if head is not None and head.summary and head.summary.owner is not None and head.summary.fence == fence:
-            self._heads[key] = head._replace(pulse=progress)
+            self._heads[key] = head._replace(progress=progress)
             self._feeds.add(head.serial, progress, rows, keep)
 
     def events(self, key: Key, after: int, limit: int) -> list[Record]:

@@ -271,17 +271,6 @@ class SqlSession(ABC):
         sql = f"SELECT position, body FROM feed WHERE stream = {SERIAL} AND position > ? ORDER BY position"
         return self.rows(sql, (*key, after))
 
-    def publish(
-        self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
-    ) -> None:
-        sql = f"UPDATE streams SET progress = ? WHERE {IS_KEY} AND fence = ? AND owner IS NOT NULL RETURNING serial"
-        for (serial,) in self.rows(sql, (progress, *key, fence)):
-            if rows:
-                insert = "INSERT INTO feed (stream, position, body) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-                self.run_many(insert, [(serial, *row) for row in rows])
-            if rows and keep is not None:
-                self.rows(TRIM_FEED, (serial, serial, keep))
-
     def truncate(self, key: Key, kind: str, floor: Link) -> None:
         [(serial,)] = self.rows(
             "INSERT INTO streams (tenant, space, name, kind, revision, hash, floor, floor_hash) "

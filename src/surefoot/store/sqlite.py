@@ -12,7 +12,7 @@ from surefoot.core.chain import Key, Record
 from surefoot.core.listing import Head
 from surefoot.store import formats, sqlite_appends, sqlite_faults, sqlite_file
 from surefoot.store.contract import PAGE_BYTES, Append, Query, Reader, Writer
-from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, SqlSession, head_from
+from surefoot.store.sql import HEAD_COLUMNS, IS_KEY, SERIAL, TRIM_FEED, SqlSession, head_from
 from surefoot.store.sqlite_read_only import ReadOnlyFile, is_read_only
 
 T = TypeVar("T")
@@ -124,6 +124,17 @@ class _Session(SqlSession):
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         return sqlite_appends.in_turn(self._connection, appends)
+
+    def publish(
+        self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
+    ) -> None:
+        sql = f"UPDATE streams SET progress = ? WHERE {IS_KEY} AND fence = ? AND owner IS NOT NULL RETURNING serial"
+        for (serial,) in self.rows(sql, (progress, *key, fence)):
+            if rows:
+                insert = "INSERT INTO feed (stream, position, body) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+                self.run_many(insert, [(serial, *row) for row in rows])
+            if rows and keep is not None:
+                self.rows(TRIM_FEED, (serial, serial, keep))
 
     def events(self, key: Key, after: int, limit: int) -> list[Record]:
         span = f"position > ({SERIAL} << 32) + ? AND position <= ({SERIAL} << 32) + {_LAST}"
