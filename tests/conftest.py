@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import gc
 import os
 import signal
 from pathlib import Path
@@ -9,12 +11,15 @@ from hypothesis import settings
 
 import surefoot
 from surefoot.testing import MockProvider, virtual_clock
+from tests.support.forks import Forks
 from tests.support.programs import Programs
 from tests.support.raw import Raw
 from tests.support.tools import Missing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each program that a test starts compiles every import anew
 
 # A shell starts background jobs with these ignored, and the programs that the tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -88,10 +93,27 @@ def provider():
         yield provider
 
 
+@pytest.fixture(scope="session")
+def forks():
+    with contextlib.closing(Forks()) as forks:
+        yield forks
+
+
 @pytest.fixture
-def programs(store, provider, tmp_path):
-    with Programs(Path(tmp_path), {"SUREFOOT_STORE": store, "SUREFOOT_PROVIDER_URL": provider.url}) as programs:
+def programs(store, provider, tmp_path, forks):
+    with Programs(Path(tmp_path), {"SUREFOOT_STORE": store, "SUREFOOT_PROVIDER_URL": provider.url}, forks) as programs:
         yield programs
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks leave a million objects that stay for good, and that each full collection would go through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

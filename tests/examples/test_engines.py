@@ -24,6 +24,14 @@ def temporal():
         yield address
 
 
+@pytest.fixture
+def programs(programs):
+    for name in ("plain.py", "guarded.py"):
+        programs.import_ahead(EXAMPLES / "dbos" / name, "dbos")
+        programs.import_ahead(EXAMPLES / "temporal" / name, "temporalio.client", "temporalio.worker")
+    return programs
+
+
 def crash(programs, provider, *arguments, **environment):
     def kill(moment, call):
         if moment == "after apply":

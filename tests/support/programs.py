@@ -8,6 +8,9 @@ import textwrap
 import time
 from pathlib import Path
 
+from surefoot.cli import COMMANDS
+from surefoot.store import is_url
+
 PATIENCE = 60
 
 PRELUDE = """\
@@ -23,6 +26,8 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 """
+_PRELUDE_IMPORTS = ("asyncio", "json", "urllib.request", "encodings.idna", "surefoot")
+_COMMAND_IMPORTS = tuple(f"surefoot.cli.{module}" for module in COMMANDS)
 
 
 def eventually(condition, patience=PATIENCE):
@@ -35,9 +40,13 @@ def eventually(condition, patience=PATIENCE):
 
 
 class Programs:
-    def __init__(self, folder: Path, environment):
+    """With `forks`, the command and the programs saved by `write` are forked. Any other gets a new interpreter."""
+
+    def __init__(self, folder: Path, environment, forks=None):
         self.folder = folder
         self.environment = os.environ | environment
+        self._forks = forks
+        self._imports = {("-m", "surefoot"): _COMMAND_IMPORTS}  # by a command's first words
         self._started = []
 
     def __enter__(self):
@@ -53,13 +62,23 @@ class Programs:
     def write(self, source, name="agent.py"):
         """Save a program. It can call `post(path, body, key)` on the provider, and `die()`."""
         (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))
+        self.import_ahead(name, *_PRELUDE_IMPORTS)
         return name
+
+    def import_ahead(self, script, *modules):
+        """Have the script forked. Name only modules that it imports itself, and that keep no setting as they load."""
+        self._imports[str(script),] = modules
 
     def start(self, *arguments, **environment):
         """Start Python with these arguments."""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=self.folder, env=self.environment | environment, text=True, **pipes)
+        command, environment = [sys.executable, *map(str, arguments)], self.environment | environment
+        modules = self._imports.get(tuple(command[1:2])) or self._imports.get(tuple(command[1:3]))
+        if modules and self._forks and self._forks.can_start(environment):
+            kind = "postgres" if is_url(environment.get("SUREFOOT_STORE", "")) else "sqlite"
+            process = self._forks.start(command, [*modules, f"surefoot.store.{kind}"], self.folder, environment)
+        else:
+            process = subprocess.Popen(command, cwd=self.folder, env=environment, text=True, **pipes)
         self._started.append(process)
         return process
 
