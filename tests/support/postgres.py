@@ -1,7 +1,10 @@
 """A throwaway PostgreSQL cluster on a free loopback port, PgBouncer in front of it, and a proxy that loses replies."""
 
+import base64
 import contextlib
 import glob
+import hashlib
+import hmac
 import itertools
 import os
 import pwd
@@ -32,6 +35,15 @@ def postgres_program(name):
 
 def url_at(port, schema=None, *, user=USER, password=PASSWORD, database="postgres"):
     return f"postgresql://{user}:{password}@{HOST}:{port}/{database}" + (f"?schema={schema}" if schema else "")
+
+
+def _scram_secret():
+    """The password as the server stores it, hashed once. The usual 4,096 times are a third of a connection's cost."""
+    salt = os.urandom(16)
+    salted = hashlib.pbkdf2_hmac("sha256", PASSWORD.encode(), salt, 1)
+    client, server = (hmac.digest(salted, key, "sha256") for key in (b"Client Key", b"Server Key"))
+    parts = (base64.b64encode(each).decode() for each in (salt, hashlib.sha256(client).digest(), server))
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
 
 
 class _Server:
@@ -117,7 +129,7 @@ class Cluster(_Server):
         self._names = itertools.count(1)
 
     def _set_up(self):
-        (self.folder / "password").write_text(PASSWORD)
+        (self.folder / "password").write_text(_scram_secret())
         (self.folder / "password").chmod(0o644)
         options = ["-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "--no-sync"]
         command = [self._initdb, "-D", "data", *options]
