@@ -1,11 +1,12 @@
 """What `surefoot runs` reads and prints: the runs, most urgent first, and why any are not being taken."""
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain, repeat
 
 from msgspec.structs import replace
 from rich.cells import cell_len
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from surefoot.api import describe, overview
@@ -39,16 +40,17 @@ def most_urgent(client: Client, query: Query, limit: int | None) -> list[describ
     return client.read(read)
 
 
-def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Iterator[Text]:
+def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Segments:
+    """As segments, which Rich prints several times faster than `Text`."""
     rows = [[(title, "dim") for title in _TITLES], *(_cells(each, now) for each in runs)]
     rows = [[(printable(text), style) for text, style in (row if tenants else row[1:])] for row in rows]
     widths = [min(max(cell_len(text) for text, _ in column), _WIDEST_COLUMN) for column in zip(*rows, strict=False)]
+    segments = []
     for row in rows:
-        line = Text()
         for (text, style), width in zip(row, chain(widths, repeat(0)), strict=False):
-            line.append(text, style).append(" " * (max(width - cell_len(text), 0) + 2))
-        line.rstrip()
-        yield line
+            segments += [Segment(text, Style.parse(style)), Segment(" " * (max(width - cell_len(text), 0) + 2))]
+        segments[-1] = Segment.line()
+    return Segments(segments)
 
 
 def _cells(run: describe.Listed, now: float) -> list[Cell]:

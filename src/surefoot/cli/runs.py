@@ -68,10 +68,6 @@ def runs(
 
     totals = client.read(listing.totals)
     is_filtered = bool(status or prefix or workflow or key or label)
-    where = "" if all_tenants else f" in tenant {tenant!r}"
-    lines = [plain(f"No runs{' match' * is_filtered}{where}.")]
-    if shown:
-        lines = list(listing.table(shown, client.now(), tenants=all_tenants))
     notes = []
     if is_cut:
         total = "that match" if is_filtered else f"of {totals.total() if all_tenants else totals[tenant]:,} runs"
@@ -82,7 +78,11 @@ def runs(
         top = shown[0].head.key
         first = Target(client.in_tenant(top.tenant), top.name, store is not None)
         notes.append(Text.assemble("See what the first needs with: ", plain(first.command("show"), "cyan")))
-    console().print(Text("\n").join([*lines, Text(), *notes] if notes else lines))
+    out, where = console(), "" if all_tenants else f" in tenant {tenant!r}"
+    none = plain(f"No runs{' match' * is_filtered}{where}.")
+    out.print(listing.table(shown, client.now(), tenants=all_tenants) if shown else none)
+    if notes:
+        out.print(Text("\n").join([Text(), *notes]))
 
 
 def show(
