@@ -16,7 +16,8 @@ from benchmarks.postgres import LEASE
 from benchmarks.release import Sides
 from tests.support.postgres import Cluster
 
-IMPORTS, ROUNDS, FAILOVERS = scaled(15), scaled(5), scaled(2)
+IMPORTS, FAILOVERS = scaled(15), scaled(2)
+ROUNDS = scaled(15)  # a cancel waits for any part of an 80 ms poll, so the median of a few is mostly chance
 _FLOOR = "import time; started = time.perf_counter(); import asyncio, msgspec; print(time.perf_counter() - started)"
 
 
