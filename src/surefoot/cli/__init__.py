@@ -1,6 +1,7 @@
 """The `surefoot` command. Exit 0: fine. 1: a finding. 2: a wrong call or unreadable input."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import keyword
@@ -50,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         try:
             command = build(next(iter(arguments), None))
-            gc.freeze()  # collections then skip all that was imported, which takes longer to scan than a page to list
+            _freeze_imports()
             command(arguments, prog_name="surefoot")
         finally:
             sys.stdout.flush()  # here, a failure can still be explained
@@ -69,6 +70,12 @@ def main(arguments: list[str] | None = None) -> None:
         _end(2, f"{shorten(error.object)!r} cannot be written as {error.encoding}. Check the arguments and the locale.")
     except OSError as error:
         _end(2, f"The command stopped part way: {error}. Check the current folder, and the files and output it uses.")
+
+
+@functools.cache
+def _freeze_imports() -> None:
+    """Or each full collection, and the exit, would scan them all. Only once: what is frozen is never collected."""
+    gc.freeze()
 
 
 def _replace_closed_streams() -> None:
