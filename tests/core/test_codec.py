@@ -174,3 +174,8 @@ def test_the_short_way_takes_only_what_the_walk_would_store_alike(part, is_json)
     walked = codec.encode(collections.OrderedDict(value), "it")
     assert codec.encode_if_json(value, 1000) == (walked if is_json else None)
     assert codec.encode_if_json(value, len(walked) - 1) is None
+
+
+def test_a_large_list_of_small_records_takes_the_short_way():
+    records = [{"number": number, "text": "x" * 74} for number in range(100_000)]
+    assert len(codec.encode_if_json(records, 2**24)) > 10**7

@@ -102,6 +102,9 @@ class TestEachStore:
         assert ids(status="queued", tenant="default") == ["later"]
         assert ids(search="%_") == ["100%_done"]
         assert ids(search="COUNTING", tenant="europe") == ["abroad"]
+        for limit in (1, 50):  # the counts are of every match, whether or not one page holds them all
+            counts = get(desk, "api/runs", search="counting", tenant="default", limit=limit)["counts"]
+            assert {status: count for status, count in counts.items() if count} == {"queued": 1, "succeeded": 1}
         assert get(desk, "api/runs")["tenants"] == ["default", "europe"]
 
     def test_a_resolution_is_for_the_attempt_that_was_shown(self, app, desk, pay):

@@ -1,5 +1,6 @@
 """The SQLite file: what it refuses, how it fails, and what other programs can do to it."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -240,3 +241,17 @@ def test_neither_closing_nor_forking_waits_for_ever_for_a_transaction(store, mon
 
     assert opened.read(stuck) == (0, [])
     assert run_one(store) == "done"
+
+
+def test_a_query_with_a_limit_is_compiled_once(store):
+    compiled = []
+
+    def read_thrice(reader):
+        reader._connection.authorizer = lambda *asked: compiled.append(asked) or apsw.SQLITE_OK
+        for limit in (1, 2, 3):
+            compiled.clear()
+            reader.events(Key("default", "run", "id"), 0, limit)
+            yield bool(compiled)
+
+    with contextlib.closing(open_store(str(store))) as opened:
+        assert opened.read(lambda reader: list(read_thrice(reader))) == [True, False, False]
