@@ -16,7 +16,7 @@ import pytest
 
 import surefoot
 from surefoot.admin import audit, exporting, importing
-from surefoot.admin.delivery import Delivery
+from surefoot.admin.staging import StagedImport
 from surefoot.core import codec
 from surefoot.core.values import Values
 from surefoot.proof.check import fixture
@@ -128,11 +128,11 @@ def imported(store, content):
     """What the store would hold after importing this. The transaction is undone."""
 
     def job(writer):
-        importing.store(writer, delivery, 0.0, ignore)
+        importing.store(writer, staged, 0.0, ignore)
         raise Undo(held=contents(writer))
 
-    with contextlib.closing(Delivery("fuzz", None, None, ignore)) as delivery:
-        delivery.read(io.BytesIO(content))
+    with contextlib.closing(StagedImport("fuzz", None, None, ignore)) as staged:
+        staged.read(io.BytesIO(content))
         try:
             store.write(job)
         except Undo as undone:

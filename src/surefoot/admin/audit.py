@@ -31,6 +31,8 @@ _CONTINUED = events.TYPE_NAMES[events.Continued]
 
 @dataclass
 class Verdict:
+    """What checking one stream found."""
+
     head: Head
     events: int = 0
     damage: str = ""  # empty if the history is sound
@@ -45,7 +47,7 @@ class Verdict:
     position: state.Position | None = None
     sound: list[Checkpoint] = field(default_factory=list)  # oldest first, and without their values
     unsound: list[Checkpoint] = field(default_factory=list)
-    misfiled: list[tuple[int, str | None]] = field(default_factory=list)
+    misfiled: list[tuple[int, str | None]] = field(default_factory=list)  # revisions, and the ids they should have
 
 
 class RunFold:
@@ -197,7 +199,7 @@ def _check_id(reader: Reader, verdict: Verdict, revision: int, id: str) -> None:
 
 
 def store_listing(writer: Writer, key: Key, summary: Summary) -> None:
-    """An owner is given no time: if it lives it renews its lease, and otherwise the run is due."""
+    """An owner gets a lease of no length: a live one renews it, and otherwise the run is due at once."""
     writer.summarize(key, summary, lease=0 if summary.owner else None)
 
 
@@ -259,7 +261,7 @@ def _reindex(writer: Writer, verdict: Verdict) -> None:
             writer.reindex(verdict.head.key, ids)
 
 
-def against(reader: Reader, key: Key, kept: Link) -> tuple[str, bool]:
+def compare_head(reader: Reader, key: Key, kept: Link) -> tuple[str, bool]:
     """Compare with a head kept elsewhere. Gives what is wrong or could not be checked, and whether it is a fault."""
     head = recovery.find(reader, key)
     if head is None:
@@ -273,7 +275,7 @@ def against(reader: Reader, key: Key, kept: Link) -> tuple[str, bool]:
     return "", False
 
 
-def named(reader: Reader, tenant: str, name: str) -> list[Head]:
+def heads_named(reader: Reader, tenant: str, name: str) -> list[Head]:
     """The run and the stream of this name, whichever exist."""
     if found := reader.heads([Key(tenant, "run", name), Key(tenant, "stream", name)]):
         return list(found.values())

@@ -14,6 +14,7 @@ from surefoot.api.streams import recovery
 from surefoot.core.chain import Key
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
+from surefoot.engine.history import run_key
 from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
@@ -35,11 +36,11 @@ def export(
     heads_only: bool,
     progress: Progress,
 ) -> Exported:
-    chosen = [head for name in dict.fromkeys(names) for head in audit.named(reader, tenant or "default", name)]
+    chosen = [head for name in dict.fromkeys(names) for head in audit.heads_named(reader, tenant or "default", name)]
     done, export_id = Exported(), uuid.uuid4().hex
     write(cloudevents.opening(export_id, heads_only))
     taken = {head.key for head in chosen}
-    children: list[Head] = []  # it grows as it is read
+    children: list[Head] = []  # awaited runs from outside the selection, added as the loop finds them
     for head in itertools.chain(chosen or _oldest_first(reader, Query(tenant, deleted=True)), children):
         if heads_only:
             write(cloudevents.head_line(head))
@@ -80,7 +81,7 @@ def _awaited(run: Run | None) -> Iterator[Key]:
     open = (call for call in run.calls.values() if call.outcome is None or call.outcome.failure or run.start.undoes)
     reversals = run.earlier_children if run.start.undoes else ()
     for ref in filter(None, (*(call.child for call in open), *reversals, *run.nested, run.undo)):
-        yield Key(ref.tenant, "run", ref.id)
+        yield run_key(ref)
 
 
 def _oldest_first(reader: Reader, query: Query) -> Iterator[Head]:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from surefoot.admin.delivery import Foreign, blocked
+from surefoot.admin.staging import Foreign, blocked
 from surefoot.api.streams import recovery
 from surefoot.core import chain, streams
 from surefoot.core.chain import Envelope, Key, Link, Record, Validator
@@ -157,7 +157,8 @@ class ForeignStreams:
         self.applied += self._count
         self._waiting, self._waiting_ids, self._count, self._bytes = {}, {}, 0, 0
 
-    def forget(self) -> None:
+    def finish(self) -> None:
+        """Append what is waiting, and drop the streams' cached heads, which an exported stream may go on to change."""
         self._flush()
         self.streams += len(self._streams)
         self._streams = {}

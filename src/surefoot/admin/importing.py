@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from surefoot.admin import audit
 from surefoot.admin.audit import Progress
-from surefoot.admin.delivery import Begin, Delivery, End, Foreign, Item, Page
 from surefoot.admin.foreign import ForeignStreams
-from surefoot.admin.formats.cloudevents import KeptHead
+from surefoot.admin.formats.cloudevents import HeadLine
+from surefoot.admin.staging import Begin, End, Foreign, Item, Page, StagedImport
 from surefoot.api.streams import recovery
 from surefoot.core import chain, streams
 from surefoot.core.chain import Key
@@ -25,10 +25,10 @@ class Imported:
     undated: int = 0  # applied events that had no time, and were given the present
 
 
-def store(writer: Writer, delivery: Delivery, now: float, progress: Progress) -> Imported:
-    done = Imported(skipped=delivery.duplicates)
-    foreign = ForeignStreams(writer, delivery.label, now)
-    items = delivery.items()
+def store(writer: Writer, staged: StagedImport, now: float, progress: Progress) -> Imported:
+    done = Imported(skipped=staged.duplicates)
+    foreign = ForeignStreams(writer, staged.label, now)
+    items = staged.items()
     for item in items:
         assert isinstance(item, Begin | Foreign)
         try:
@@ -36,16 +36,19 @@ def store(writer: Writer, delivery: Delivery, now: float, progress: Progress) ->
                 foreign.take(item)
                 progress(1)
             else:
-                foreign.forget()
+                foreign.finish()
                 _merge(writer, item.head, items, done, progress)
         except Conflict as conflict:
-            raise Conflict(f"{delivery.label}, line {item.line}: {conflict}", line=item.line) from None
-    foreign.forget()
-    counts = (done.streams + foreign.streams, done.applied + foreign.applied, done.skipped + foreign.skipped)
-    return Imported(*counts, done.restored, foreign.undated)
+            raise Conflict(f"{staged.label}, line {item.line}: {conflict}", line=item.line) from None
+    foreign.finish()
+    done.streams += foreign.streams
+    done.applied += foreign.applied
+    done.skipped += foreign.skipped
+    done.undated = foreign.undated
+    return done
 
 
-def _merge(writer: Writer, kept: KeptHead, items: Iterator[Item], done: Imported, progress: Progress) -> None:
+def _merge(writer: Writer, kept: HeadLine, items: Iterator[Item], done: Imported, progress: Progress) -> None:
     key, start = kept.key, kept.floor or chain.origin(kept.key)
     head = recovery.lock_if_there(writer, key)
     if head is not None and _must_restore(writer, head, kept):
@@ -74,7 +77,7 @@ def _merge(writer: Writer, kept: KeptHead, items: Iterator[Item], done: Imported
         _derive(writer, kept, item, head)
 
 
-def _derive(writer: Writer, kept: KeptHead, end: End, before: Head | None) -> None:
+def _derive(writer: Writer, kept: HeadLine, end: End, before: Head | None) -> None:
     if kept.tombstone:
         writer.delete(kept.key, tombstone=True)
     if end.summary is not None:
@@ -86,7 +89,7 @@ def _derive(writer: Writer, kept: KeptHead, end: End, before: Head | None) -> No
             writer.save_checkpoint(kept.key, each)
 
 
-def _must_restore(writer: Writer, head: Head, kept: KeptHead) -> bool:
+def _must_restore(writer: Writer, head: Head, kept: HeadLine) -> bool:
     """A damaged history is replaced only by the very same one."""
     damage = audit.check_history(writer, head).damage
     if damage and (head.link != kept.link or head.kind != kept.kind):
@@ -97,12 +100,12 @@ def _must_restore(writer: Writer, head: Head, kept: KeptHead) -> bool:
     return bool(damage)
 
 
-def _check_ends(writer: Writer, head: Head, kept: KeptHead) -> None:
-    """One history must continue the other. Equal hashes at one revision vouch for all before it."""
+def _check_ends(writer: Writer, head: Head, kept: HeadLine) -> None:
+    """One history must continue the other. Equal hashes at one revision mean equal events up to it."""
     streams.check_kind(head, kept.kind)
     at = head.link.revision
     if at >= kept.link.revision:
-        if audit.against(writer, head.key, kept.link)[1]:
+        if audit.compare_head(writer, head.key, kept.link)[1]:
             raise _diverged(head.key, kept.link.revision)
     elif head.deleted or (kept.floor is not None and at < kept.floor.revision):
         raise Conflict(

@@ -44,7 +44,10 @@ class Decision(NamedTuple):
 
 
 class Pruner:
-    """Without an age, what is named goes at any age, except an event with an id: a repeat of it would apply again."""
+    """Without `older_than`, whatever is named is pruned at any age.
+
+    An event with an id is still kept for `USUAL_DAYS`, since a repeat of it would otherwise be applied again.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Pruner:
         self._progress = progress
 
     def everything(self, query: Query) -> Iterator[Decision]:
-        for batch in audit.in_batches(self._engine, replace(query, space=self._space), self._decide_unasked):
+        for batch in audit.in_batches(self._engine, replace(query, space=self._space), self._decide_from_listing):
             yield from self._carry_out(batch)
         if self._space == "stream":
             for batch in audit.in_batches(self._engine, Query(query.tenant, "run"), self._decide_if_continued):
@@ -89,7 +92,7 @@ class Pruner:
         """All or none: if one of them has to stay, so do the rest. A run takes its finished descendants along."""
 
         def decide(reader: Reader, name: str) -> Decision:
-            for head in audit.named(reader, tenant, name):
+            for head in audit.heads_named(reader, tenant, name):
                 if head.key.space == self._space:
                     return self._decide(reader, head)
             if self._space == "stream" and head.summary is not None and head.summary.base:
@@ -120,7 +123,7 @@ class Pruner:
                 parents.append(child)
         return list(decisions.values())
 
-    def _decide_unasked(self, reader: Reader, head: Head) -> Decision:
+    def _decide_from_listing(self, reader: Reader, head: Head) -> Decision:
         """The listing is enough to keep a run. To prune one, its events must be read and verified."""
         if head.kind == "stream":
             return Decision(head, "keep", "a stream is pruned only by name")
@@ -210,7 +213,7 @@ _TOO_RECENT = "it finished too recently"
 
 
 def _why_needed(reader: Reader, run: Run) -> str:
-    """A run that has yet to record this one's result would meet a tombstone."""
+    """A run is kept while another has yet to record its result."""
     others = [run_key(ref) for ref in (undo.creator(run), run.undo, *run.watchers) if ref is not None]
     for head in reader.heads(others).values() if others else ():
         if not head.deleted and (head.summary is None or head.summary.status not in ENDED):
@@ -221,7 +224,7 @@ def _why_needed(reader: Reader, run: Run) -> str:
 
 
 def _has_moved_on(reader: Reader, parent: Head, child: Run) -> bool:
-    """Whether only an earlier generation called the child. Or a run that never ends would keep all its children."""
+    """Whether only an earlier generation called the child. Without this, an endless run's children would all stay."""
     try:
         run = History(parent.key).catch_up(reader, parent).run
     except (Blocked, NewerRelease):

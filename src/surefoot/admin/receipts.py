@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from surefoot.admin.event_files import read_rows
 from surefoot.admin.formats.notation import Notation
-from surefoot.admin.formats.rows import Columns, Row, Schema, listed
+from surefoot.admin.formats.rows import Columns, Row, Schema, listed, normalized
 from surefoot.api.bulk import Item, Outcome, Plan, Skipped
 from surefoot.core import codec, json_schema, report, words
 from surefoot.core.errors import Invalid
@@ -47,7 +47,7 @@ _ISO_FORMATS = {"date-time": datetime, "date": date}
 
 
 class _Doubt(Exception):
-    """Why a row cannot be used."""
+    """Says why a row cannot be used."""
 
 
 class _TextColumns(Columns):
@@ -60,7 +60,7 @@ class _TextColumns(Columns):
     def field_of(self, column: str) -> str | None:
         if column in self._typed:
             return "typed"
-        is_a_status = "outcome" not in self.mapped and _plain(column).endswith(("status", "statuscode"))
+        is_a_status = "outcome" not in self.mapped and normalized(column).endswith(("status", "statuscode"))
         return super().field_of(column) or ("outcome" if is_a_status else "other")
 
     def check_mapped(self, found: Collection[str], label: str) -> None:
@@ -144,10 +144,6 @@ def _outcome(row: Row, columns: Columns, stated: Outcome | None) -> Outcome:
     )
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).lower()
-
-
 def _without_null(schema: json_schema.Schema) -> json_schema.Schema:
     others = [each for each in schema.get("anyOf", ()) if each.get("type") != "null"]
     return others[0] if len(others) == 1 else schema
@@ -161,9 +157,11 @@ def _sources(row: Row, columns: Columns, whole: json_schema.Schema) -> dict[str 
     if column and (is_an_object or "properties" not in schema):
         return {None: (column, schema)}
     if "properties" in schema:
-        named = {_plain(name): name for name in row.fields}
+        named = {normalized(name): name for name in row.fields}
         fields = schema["properties"].items()
-        return {name: (named[_plain(name)], _without_null(each)) for name, each in fields if _plain(name) in named}
+        return {
+            name: (named[normalized(name)], _without_null(each)) for name, each in fields if normalized(name) in named
+        }
     return {name: (name, {"anyOf": [{}]}) for name in row.fields} if schema.get("type") == "object" else {}
 
 

@@ -9,7 +9,7 @@ import msgspec
 from surefoot.admin import event_files
 from surefoot.admin.audit import NEWER, Progress, RunFold
 from surefoot.admin.formats import cloudevents
-from surefoot.admin.formats.cloudevents import Closing, KeptCheckpoint, KeptEvent, KeptHead, Opening
+from surefoot.admin.formats.cloudevents import CheckpointLine, Closing, EventLine, HeadLine, Opening
 from surefoot.admin.formats.notation import Notation
 from surefoot.admin.formats.plain_events import USUAL_COLUMNS, PlainEvent, plain_event
 from surefoot.admin.formats.rows import Columns, Row, listed
@@ -31,7 +31,7 @@ class _Item(msgspec.Struct, tag=True, tag_field="item", array_like=True):
 
 class Begin(_Item):
     line: int
-    head: KeptHead
+    head: HeadLine
 
 
 class Page(_Item):
@@ -73,7 +73,7 @@ def blocked(label: str, line: int, key: Key, damage: Blocked, applied: int, reme
     )
 
 
-class Delivery:
+class StagedImport:
     """`tenant` replaces the tenant that the file names, and `stream` the stream of events from elsewhere."""
 
     def __init__(self, label: str, tenant: str | None, stream: str | None, progress: Progress) -> None:
@@ -127,16 +127,16 @@ class Delivery:
             raise Invalid(f"Cannot set {self.label} aside in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from None
 
     def _take(self, row: Row, line: cloudevents.Line) -> None:
-        if isinstance(line, Opening | Closing | KeptHead):
+        if isinstance(line, Opening | Closing | HeadLine):
             self._end_history()
         if isinstance(line, Opening) and line.heads_only:
             raise row.fault("This export holds heads alone, for `surefoot verify --head`. Export it without --heads.")
-        if isinstance(line, KeptHead):
+        if isinstance(line, HeadLine):
             if self._stream is not None:
                 raise row.fault("--stream is for events from elsewhere: an exported stream cannot be renamed.")
             self._history = _History(self, row, line)
             self.put(Begin(row.line, line._replace(key=self._placed(row, line.key))))
-        elif isinstance(line, KeptEvent | KeptCheckpoint):
+        elif isinstance(line, EventLine | CheckpointLine):
             if self._history is None or self._history.head.key != line.key:
                 raise row.fault(f"The head of {line.key} must come before its events. Keep the lines in their order.")
             self._history.take(line)
@@ -198,14 +198,14 @@ def framed(rows: Iterable[Row]) -> Iterator[tuple[Row, cloudevents.Line | None]]
             if heads is not None:
                 raise _incomplete(row, "The export before this line is cut short")
             heads = 0
-        elif heads is not None and isinstance(line, KeptHead):
+        elif heads is not None and isinstance(line, HeadLine):
             heads += 1
         elif heads is not None and isinstance(line, Closing):
             if heads != line.streams:
                 raise _incomplete(row, f"The export should hold {line.streams:,} streams, but holds {heads:,}")
             heads = None
     if row is not None and heads is not None:
-        yield row, Closing(heads)  # a stream that was cut in the middle has more to say
+        yield row, Closing(heads)  # first, so that a stream which was cut short is named in the error
         raise _incomplete(row, "The export is cut short: its closing line is missing")
 
 
@@ -216,9 +216,9 @@ def _incomplete(row: Row, what: str) -> Blocked:
 class _History:
     """One exported stream on its way through the validator."""
 
-    def __init__(self, delivery: Delivery, row: Row, head: KeptHead) -> None:
+    def __init__(self, staged: StagedImport, row: Row, head: HeadLine) -> None:
         self.head = head
-        self._delivery = delivery
+        self._staged = staged
         self._row = row
         self._checkpoints: list[Checkpoint] = []
         self._run = RunFold(head.key)
@@ -230,8 +230,8 @@ class _History:
     def applied(self) -> int:
         return self._validator.applied if self._validator else 0
 
-    def take(self, line: KeptEvent | KeptCheckpoint) -> None:
-        if isinstance(line, KeptCheckpoint):
+    def take(self, line: EventLine | CheckpointLine) -> None:
+        if isinstance(line, CheckpointLine):
             if not checkpoint.is_whole(line.key, line.checkpoint):
                 revision = line.checkpoint.link.revision
                 raise Blocked(f"the checkpoint at revision {revision} was altered", revision=revision)
@@ -240,7 +240,7 @@ class _History:
         validator = self._validator or self._start()
         validator.feed([line.record])
         if validator.skipped:
-            self._delivery.duplicates += 1
+            self._staged.duplicates += 1
             validator.skipped.clear()
             return
         self._page.records.append(line.record)
@@ -270,7 +270,7 @@ class _History:
 
     def _flush(self) -> None:
         if self._page.records:
-            self._delivery.put(self._page)
+            self._staged.put(self._page)
         self._page, self._page_bytes = Page([], []), 0
 
     def finish(self, tenant: str | None) -> End:

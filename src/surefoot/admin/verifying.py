@@ -41,7 +41,7 @@ class Verification:
     def compare(self, kept: Iterator[tuple[Key, Link]]) -> None:
         """Only heads kept elsewhere can show that a whole store was rolled back."""
         while batch := list(itertools.islice(kept, audit.BATCH)):
-            found = block(self._engine.read(lambda reader: [audit.against(reader, *each) for each in batch]))
+            found = block(self._engine.read(lambda reader: [audit.compare_head(reader, *each) for each in batch]))
             self.heads += len(batch)
             for (key, link), (message, is_fault) in zip(batch, found, strict=True):
                 if message:
@@ -65,7 +65,7 @@ class Verification:
 
         def named(reader: Reader, name: str) -> list[Verdict]:
             try:
-                return [examine(reader, head) for head in audit.named(reader, self._tenant or "default", name)]
+                return [examine(reader, head) for head in audit.heads_named(reader, self._tenant or "default", name)]
             except NotFound:
                 if must_exist:
                     raise

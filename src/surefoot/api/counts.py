@@ -35,7 +35,7 @@ def _unknown_since(reader: Reader, engine: Engine, tenant: str | None, since: fl
         if summary.created >= since:
             break
         with contextlib.suppress(NotFound):
-            run = describe.glance(reader, engine, head.key).run
+            run = describe.look_cached(reader, engine, head.key).run
             attempts = [each for call in run.unknown_calls() for each in call.attempts] if run else []
             since = min([since, *(each.began for each in attempts if each.state == "unknown")])
     return since

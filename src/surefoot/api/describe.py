@@ -1,4 +1,4 @@
-"""Runs as a reader sees them: the log, plus what the lease, the pulse and the workers' heartbeats add."""
+"""Runs as a reader sees them: their events, plus the lease, the reported progress and the workers' heartbeats."""
 
 import contextlib
 import functools
@@ -71,7 +71,7 @@ def look(reader: Reader, engine: Engine, key: Key) -> RunView:
     return RunLoader(engine, key).look(reader)
 
 
-def glance(reader: Reader, engine: Engine, key: Key) -> RunView:
+def look_cached(reader: Reader, engine: Engine, key: Key) -> RunView:
     """As `look`, but of a long run only the events that this process has not yet verified are read."""
     try:
         history = engine.db.load(reader, key)
@@ -100,7 +100,7 @@ def _busy_descendant(reader: Reader, engine: Engine, run: Run) -> RunRef | None:
     for parent in parents:
         for ref in generations.children_of(parent):
             with contextlib.suppress(NotFound):
-                child = glance(reader, engine, run_key(ref)).run
+                child = look_cached(reader, engine, run_key(ref)).run
                 if child is not None and child.start.parent == parent.ref:
                     if child.cancelled_at is not None and not has_stopped(child):
                         return ref

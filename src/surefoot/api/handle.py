@@ -96,7 +96,7 @@ async def _status(self: _Run) -> Status:
     """The status now. The run's history is verified, and damage shows as `blocked`."""
     engine = self._place.engine
     return await self._see(
-        "status", lambda reader: Status(describe.glance(reader, engine, self._key).summary.status), Status
+        "status", lambda reader: Status(describe.look_cached(reader, engine, self._key).summary.status), Status
     )
 
 
@@ -113,7 +113,7 @@ async def _pending(self: _Run) -> list[Pending]:
     def gather(reader: Reader) -> list[Pending]:
         found, keys = [], [self._key]
         for key in keys:
-            run = describe.glance(reader, self._place.engine, key).verified()
+            run = describe.look_cached(reader, self._place.engine, key).verified()
             found += report.pending(run)
             keys += [child for child in map(run_key, run.stuck_on) if child not in keys]
         return found

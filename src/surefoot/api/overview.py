@@ -10,23 +10,21 @@ import msgspec
 
 from surefoot.api import scheduler
 from surefoot.api.client import Client
-from surefoot.api.selection import cause_of, count_by_status, stated_reason
+from surefoot.api.selection import MOST_OWNED, cause_of, count_by_status, stated_reason
 from surefoot.core import budgets, words
 from surefoot.core.errors import Blocked, Conflict, Invalid
 from surefoot.core.events import Amounts
 from surefoot.core.permits import HELD, INVITED, WAITING
 from surefoot.core.schedules import Entry
-from surefoot.core.status import BY_URGENCY, FROZEN_AFTER, Status, why_not_taken
+from surefoot.core.status import FROZEN_AFTER, RANKS, Status, why_not_taken
 from surefoot.store.contract import Query, Reader, ReasonCount
 
 CHARTED = (Status.SUCCEEDED, Status.CANCELLED, Status.FAILED, Status.BLOCKED, Status.UNKNOWN)
 
 _HOURS_CHARTED = 24
 _MOST_CAUSES = 20
-_MOST_OWNED = 2000
 _ENTRIES_COUNTED = 100
 _OVERDUE_SECONDS = 5.0
-_RANKS = {status.value: rank for rank, statuses in enumerate(BY_URGENCY) for status in statuses}
 
 
 class Cause(msgspec.Struct):
@@ -99,7 +97,7 @@ def read(
 def _causes(reader: Reader, client: Client, tenant: str | None) -> list[Cause]:
     owned = [
         ReasonCount(each.summary.status, each.summary.workflow, stated_reason(each), 1, each.summary.changed, None)
-        for each in client.page(reader, Query(tenant, owned=True, limit=_MOST_OWNED))
+        for each in client.page(reader, Query(tenant, owned=True, limit=MOST_OWNED))
         if each.summary.attention
     ]
     groups: dict[_Group, list[ReasonCount]] = {}
@@ -114,7 +112,7 @@ def _causes(reader: Reader, client: Client, tenant: str | None) -> list[Cause]:
         )
         for group, rows in groups.items()
     ]
-    return sorted(causes, key=lambda each: (_RANKS.get(each.status, 0), -each.runs, each.since))
+    return sorted(causes, key=lambda each: (RANKS.get(each.status, 0), -each.runs, each.since))
 
 
 def workers(reader: Reader, client: Client) -> Iterator[Line]:

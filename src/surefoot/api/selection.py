@@ -17,8 +17,8 @@ from surefoot.core.status import Status
 from surefoot.store.contract import Query, Reader
 
 EFFECT_KEY = re.compile(r"sf_[0-9a-f]{32}\S*", re.IGNORECASE)
+MOST_OWNED = 2000  # owned runs that are looked at for a stall or a dead owner
 
-_OWNED_RECOUNTED = 2000
 _MOST_HOLDERS = 100
 _IN_BRACKETS = re.compile(r" ?\([^()]*\)")
 _ANOTHER_RUN = re.compile(r"""run ('(\\.|[^'])*'|"(\\.|[^"])*")""")
@@ -72,7 +72,7 @@ def stated_reason(each: Listed) -> str:
 
 
 def _has_sent(reader: Reader, client: Client, head: Head, key: str) -> bool:
-    """A run may hold another's key in a value. A damaged one is given the benefit of the doubt."""
+    """The key may only be part of a value in this run. A damaged run cannot be checked, and counts as a match."""
     keys = set()
 
     def note(run: Run, event: events.Event, time: float) -> None:
@@ -94,7 +94,7 @@ def count_by_status(
     for (tenant, status), count in stored.items():
         counts[status] += count if query.tenant in (None, tenant) else 0
     # A dead or frozen owner cannot update its listing.
-    for head, seen in client.page(reader, replace(query, owned=True, limit=_OWNED_RECOUNTED)):
+    for head, seen in client.page(reader, replace(query, owned=True, limit=MOST_OWNED)):
         counts[head.summary.status if head.summary else ""] -= 1
         counts[seen.status] += 1
     return {status.value: counts[status] for status in Status}

@@ -50,21 +50,21 @@ class Worker:
         self._engine = place.engine
         self._concurrency = concurrency
         self._drain = drain
-        self._slots = Slots(self._engine, place.app._registry, self._call)
+        self._slots = Slots(self._engine, place.app._registry, self._wake)
         self._scheduler = Scheduler(self._engine, place.app._registry)
         self._alerter = Alerter(self._engine, place.app._registry)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._newer: set[Key] = set()
         self._sentinel_task: asyncio.Task[object] | None = None
         self._sentinel: Sentinel | None = None
-        self._called: Promise[None] = Promise()
+        self._woken: Promise[None] = Promise()
         self._has_started = False
         self._last_tenant = ""
         self._taking: Promise[None] = Promise()
         self._stopping: Promise[None] = Promise()
 
     def __enter__(self) -> Self:
-        block(self._sign_on())
+        block(self._register())
         self._start()
         return self
 
@@ -76,7 +76,7 @@ class Worker:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def __aenter__(self) -> Self:
-        await drive(self._sign_on())
+        await drive(self._register())
         self._loop = asyncio.get_running_loop()
         self._sentinel_task = self._loop.create_task(asyncio.Event().wait(), name="surefoot worker")
         self._sentinel = Sentinel(self._sentinel_task)
@@ -90,7 +90,7 @@ class Worker:
         if self._sentinel_task is not None:
             self._sentinel_task.cancel()
 
-    async def _sign_on(self) -> None:
+    async def _register(self) -> None:
         if self._has_started:
             raise Conflict("A worker runs once. Make another with app.worker().")
         engine, remind_at = self._engine, -math.inf
@@ -112,9 +112,9 @@ class Worker:
 
     def _start(self) -> None:
         self._has_started = True
-        self._engine.watcher.add_worker(self._call)
+        self._engine.watcher.add_worker(self._wake)
         self._taking = launch(self._take_runs())
-        launch(self._beat())
+        launch(self._send_heartbeats())
 
     async def _stop(self) -> None:
         self._stopping.settle()
@@ -131,14 +131,14 @@ class Worker:
             for request in list(self._slots.active.values()):
                 act(request)
             await self._until_idle(patience)
-        self._engine.watcher.remove_worker(self._call)
+        self._engine.watcher.remove_worker(self._wake)
         until = self._engine.system.monotonic() + _UNWIND_SECONDS
         for runner in evicted + self._engine.evict_all(self._slots):  # their code needs the loop to unwind
             await first(
                 runner.unwound, timeout=max(until - self._engine.system.monotonic(), 0), clock=self._engine.system
             )
-        signed_off = launch(self._engine.commit(lambda writer: writer.save_worker(self._id, None)))
-        await first(signed_off, timeout=_CLOSING_SECONDS, clock=self._engine.system)
+        unregistered = launch(self._engine.commit(lambda writer: writer.save_worker(self._id, None)))
+        await first(unregistered, timeout=_CLOSING_SECONDS, clock=self._engine.system)
 
     async def _until_idle(self, patience: float) -> None:
         system = self._engine.system
@@ -156,9 +156,9 @@ class Worker:
         definitions = list(self._place.app._registry.values())
         return [numbers for each in definitions if each.limits for numbers in each.limits.numbers]
 
-    # Saying that it is alive
+    # Heartbeats
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await first(self._stopping, timeout=self._engine.settings.lease / 3, clock=self._engine.system)
             if self._stopping.done:
@@ -183,15 +183,15 @@ class Worker:
 
     # Taking runs
 
-    def _call(self) -> None:
+    def _wake(self) -> None:
         """Look for work now, and not at the next poll."""
-        if not self._called.done:
-            self._engine.system.later(0, self._called.settle)
+        if not self._woken.done:
+            self._engine.system.later(0, self._woken.settle)
 
     async def _take_runs(self) -> None:
         system = self._engine.system
         while not self._stopping.done:
-            self._called = Promise()
+            self._woken = Promise()
             freed, pause, has_more = self._slots.freed, POLL_SECONDS, False
             try:
                 await self._scheduler.start_due()
@@ -200,7 +200,7 @@ class Worker:
             except Exception as error:
                 log.warning("The worker cannot take runs: %s", error, exc_info=not isinstance(error, StoreError))
                 pause = 1.0
-            await first(self._stopping, self._called, *([freed] if has_more else []), timeout=pause, clock=system)
+            await first(self._stopping, self._woken, *([freed] if has_more else []), timeout=pause, clock=system)
 
     async def _take_some(self) -> bool:
         """Returns whether more may be due than there was room for."""

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from surefoot.admin import delivery, event_files
-from surefoot.admin.formats.cloudevents import KeptHead
+from surefoot.admin import event_files, staging
+from surefoot.admin.formats.cloudevents import HeadLine
 from surefoot.admin.pruning import USUAL_DAYS, Decision, Pruner
 from surefoot.admin.verifying import Finding, Verification
 from surefoot.api.client import Client
@@ -94,11 +94,11 @@ def _kept_heads(client: Client, given: str, tenant: str | None, names: list[str]
         raise Invalid(f"The file given to --head holds no head{subject}. Write heads with `surefoot export --heads`.")
 
 
-def _heads_in(path: str) -> Iterator[KeptHead]:
+def _heads_in(path: str) -> Iterator[HeadLine]:
     with opened(path) as (file, label):
         try:
-            lines = (line for _, line in delivery.framed(event_files.read_rows(file, label)))
-            yield from (line for line in lines if isinstance(line, KeptHead))
+            lines = (line for _, line in staging.framed(event_files.read_rows(file, label)))
+            yield from (line for line in lines if isinstance(line, HeadLine))
         except Blocked as incomplete:  # exit 1 would say that the store is damaged
             raise Invalid(str(incomplete)) from None
 

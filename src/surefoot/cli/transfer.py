@@ -10,10 +10,10 @@ import typer
 
 from surefoot.admin import exporting, importing
 from surefoot.admin.audit import NEWER
-from surefoot.admin.delivery import Delivery
 from surefoot.admin.formats.notation import Notation
 from surefoot.admin.formats.plain_events import EVENTS
 from surefoot.admin.formats.rows import Columns
+from surefoot.admin.staging import StagedImport
 from surefoot.cli.common import JsonOption, StoreOption, console, open_client, print_json, warn
 from surefoot.cli.meter import Meter
 from surefoot.cli.words import counted
@@ -130,12 +130,12 @@ def _import(
 ) -> importing.Imported:
     with contextlib.ExitStack() as stack:
         with opened(path) as (file, label), Meter("Read", "lines") as meter:
-            delivery = stack.enter_context(contextlib.closing(Delivery(label, tenant, stream, meter)))
-            delivery.read(file, columns, notation)
+            staged = stack.enter_context(contextlib.closing(StagedImport(label, tenant, stream, meter)))
+            staged.read(file, columns, notation)
         client = open_client(store, tenant or "default", create=True)
         with Meter("Stored") as meter:
-            done = client.write(lambda writer: importing.store(writer, delivery, client.now(), meter))
-    if delivery.jumps:
-        places = counted(delivery.jumps, "place")
-        warn(f"Events may be missing: a source's sequence skips numbers in {places}. {delivery.first_jump}.")
+            done = client.write(lambda writer: importing.store(writer, staged, client.now(), meter))
+    if staged.jumps:
+        places = counted(staged.jumps, "place")
+        warn(f"Events may be missing: a source's sequence skips numbers in {places}. {staged.first_jump}.")
     return done

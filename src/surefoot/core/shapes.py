@@ -16,11 +16,11 @@ import msgspec
 
 from surefoot.core import codec, models, standard
 from surefoot.core.errors import Invalid
+from surefoot.core.hints import PLAIN
 from surefoot.core.limits import shorten
 
 _SEQUENCES = {list: list, abc.Sequence: list, abc.Iterable: list, abc.Collection: list, set: set, frozenset: frozenset}
-_PLAIN = (str, int, float, bool, bytes, dict, list, type(None))
-_MODEL_FREE = (*_PLAIN, Any, object, tuple)
+_MODEL_FREE = (*PLAIN, Any, object, tuple)
 AMBIGUOUS = "more than one member of the union fits. Tell them apart with a Literal field"
 _JSON_KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 

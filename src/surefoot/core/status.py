@@ -34,7 +34,7 @@ BY_URGENCY = (
     (Status.QUEUED,),
     tuple(sorted(ENDED)),
 )
-_RANKS: dict[str, int] = {status: rank for rank, statuses in enumerate(BY_URGENCY) for status in statuses}
+RANKS: dict[str, int] = {status: rank for rank, statuses in enumerate(BY_URGENCY) for status in statuses}
 
 
 class Pulse(msgspec.Struct, omit_defaults=True):
@@ -252,4 +252,4 @@ def why_not_taken(workflow: str, workers: Sequence[WorkerReport]) -> str:
 
 def urgency(summary: Summary) -> tuple[bool, int]:
     """Sorts what needs a person first."""
-    return not summary.attention, _RANKS.get(summary.status, len(BY_URGENCY))
+    return not summary.attention, RANKS.get(summary.status, len(BY_URGENCY))

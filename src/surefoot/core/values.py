@@ -197,7 +197,7 @@ class Values:
         reach = self.hints.reach(annotation)
         if type(node) is not Noted and not reach.has_codec:
             try:
-                return _eager(shapes.shape(node, annotation), reach)
+                return _refusing_iterators(shapes.shape(node, annotation), reach)
             except Invalid:
                 if not (lenient and reach.needs_parts):
                     raise
@@ -224,7 +224,7 @@ def _read(data: bytes, annotation: Any) -> Any:
     return codec.decode(data, for_models=shapes.may_hold_models(annotation), noted=codec.has_notes(data))
 
 
-def _eager(value: Any, reach: hints.Reach) -> Any:
+def _refusing_iterators(value: Any, reach: hints.Reach) -> Any:
     """Pydantic makes an iterator of an `Iterable` in a `TypedDict`, which can be read only once, and not stored."""
     if reach.has_dict_union:
         codec.write(value, "it", sys.maxsize, Form.PLAIN)

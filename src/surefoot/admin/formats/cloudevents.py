@@ -64,7 +64,7 @@ class _Event(msgspec.Struct):
     surefootattributes: str | None = None
 
 
-class KeptHead(NamedTuple):
+class HeadLine(NamedTuple):
     key: Key
     kind: str
     link: Link
@@ -72,17 +72,17 @@ class KeptHead(NamedTuple):
     tombstone: bool
 
 
-class KeptCheckpoint(NamedTuple):
+class CheckpointLine(NamedTuple):
     key: Key
     checkpoint: Checkpoint
 
 
-class KeptEvent(NamedTuple):
+class EventLine(NamedTuple):
     key: Key
     record: Record
 
 
-Line = Opening | Closing | KeptHead | KeptCheckpoint | KeptEvent
+Line = Opening | Closing | HeadLine | CheckpointLine | EventLine
 
 
 # Writing
@@ -101,7 +101,7 @@ def _own_line(source: str, role: str, id: str, data: object) -> bytes:
     return _line(source, f"{role}-{id}", f"surefoot.{role}", data, surefootrole=role)
 
 
-def _spelled(link: Link) -> dict[str, Any]:
+def _link_fields(link: Link) -> dict[str, Any]:
     return {"revision": link.revision, "hash": link.hash.hex()}
 
 
@@ -114,13 +114,13 @@ def closing(export_id: str, streams: int) -> bytes:
 
 
 def head_line(head: Head) -> bytes:
-    data = {"kind": head.kind, **_spelled(head.link), "floor": head.floor and _spelled(head.floor)}
+    data = {"kind": head.kind, **_link_fields(head.link), "floor": head.floor and _link_fields(head.floor)}
     id = f"{head.link.hash.hex()}-{head.floor.revision if head.floor else 0}"
     return _own_line(source_of(head.key), "head", id, data | {"tombstone": head.deleted})
 
 
 def checkpoint_line(key: Key, kept: Checkpoint) -> bytes:
-    data = {"projection": kept.projection, "version": kept.version, **_spelled(kept.link)}
+    data = {"projection": kept.projection, "version": kept.version, **_link_fields(kept.link)}
     data |= {"checksum": kept.checksum.hex(), "value": Raw(kept.value)}
     return _own_line(source_of(key), "checkpoint", kept.checksum.hex(), data)
 
@@ -197,7 +197,7 @@ def _parse(fields: dict[str, Any]) -> Line:
     if role == "checkpoint":
         kept = msgspec.convert(data, _Checkpoint)
         value, digest = _encode(kept.value), bytes.fromhex(kept.checksum)
-        return KeptCheckpoint(key, Checkpoint(kept.projection, kept.version, kept.link(), value, digest))
+        return CheckpointLine(key, Checkpoint(kept.projection, kept.version, kept.link(), value, digest))
     event = msgspec.convert(fields, _Event)
     time = msgspec.json.decode(event.surefoottime, type=int | float)
     id = None if event.surefootid is None else check_id(event.surefootid, "id of the event")
@@ -205,14 +205,14 @@ def _parse(fields: dict[str, Any]) -> Line:
     # Encoding the data afresh gives the stored bytes back, however the file was spaced or escaped on its way.
     stamp, stored = int(event.surefootstamp), Raw(_encode(data))
     envelope = Envelope(event.type, time, stamp, stored, id, event.surefootversion, attributes)
-    return KeptEvent(key, (int(event.sequence), chain.encode_envelope(envelope), bytes.fromhex(event.surefoothash)))
+    return EventLine(key, (int(event.sequence), chain.encode_envelope(envelope), bytes.fromhex(event.surefoothash)))
 
 
-def _kept_head(key: Key, head: _Head) -> KeptHead:
+def _kept_head(key: Key, head: _Head) -> HeadLine:
     is_run = key.space == "run"
     if (head.kind == "run") != is_run or (head.tombstone and not (is_run and head.floor is not None)):
         raise ValueError("its kind, floor and source do not agree")
-    return KeptHead(key, head.kind, head.link(), head.floor.link() if head.floor else None, head.tombstone)
+    return HeadLine(key, head.kind, head.link(), head.floor.link() if head.floor else None, head.tombstone)
 
 
 def _key_of(source: object) -> Key:

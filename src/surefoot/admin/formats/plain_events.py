@@ -8,8 +8,6 @@ from surefoot.admin.formats.rows import Columns, Row, Schema, listed
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id, check_tenant, shorten
 
-__all__ = ["EVENTS", "USUAL_COLUMNS", "PlainEvent", "Row", "plain_event"]
-
 EVENTS = Schema(
     {
         "stream": ("stream", "streamid", "streamname", "aggregateid"),
@@ -81,7 +79,7 @@ def _split(fields: dict[str, Any], columns: Columns) -> tuple[dict[str, Any], di
 
 
 def _cloudevent(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """An extension means what its producer says, so one that is named like a field is seldom taken for it."""
+    """Its own fields. Unless `--map` says so, an extension such as `sequence` is not taken for one of ours."""
 
     def is_own(name: str, value: Any) -> bool:
         meant = columns.field_of(name)

@@ -29,7 +29,7 @@ def listed(names: Iterable[str]) -> str:
 class Schema(NamedTuple):
     """The fields that a command wants from each row. Their CSV cells stay text, unless they are named here."""
 
-    spellings: Mapping[str, Collection[str]]  # each field's usual column names, as `_plain` leaves them
+    spellings: Mapping[str, Collection[str]]  # each field's usual column names, as `normalized` leaves them
     required: str  # its column marks the header of a CSV file
     values: Collection[str] = ()  # read as JSON, a number or a boolean where they are one
     dates: Collection[str] = ()
@@ -46,14 +46,14 @@ class Columns:
             if not equals or field not in schema.spellings or (field == schema.required and not column):
                 fields = ", ".join(schema.spellings)
                 raise Invalid(f"--map takes FIELD=COLUMN, where FIELD is one of {fields}, but it got {choice!r}.")
-            if field in self.mapped or (column and _plain(column) in map(_plain, self.mapped.values())):
+            if field in self.mapped or (column and normalized(column) in map(normalized, self.mapped.values())):
                 raise Invalid(f"--map {choice} repeats a field or a column of an earlier --map. Name each once.")
             self.mapped[field] = column
         usual = {name: field for field, names in schema.spellings.items() if field not in self.mapped for name in names}
-        self._fields = usual | {_plain(column): field for field, column in self.mapped.items() if column}
+        self._fields = usual | {normalized(column): field for field, column in self.mapped.items() if column}
 
     def field_of(self, column: str) -> str | None:
-        return self._fields.get(_plain(column))
+        return self._fields.get(normalized(column))
 
     def check_mapped(self, found: Collection[str], label: str) -> None:
         """A misspelled --map would otherwise leave its field at the default."""
@@ -63,5 +63,5 @@ class Columns:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
+def normalized(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
