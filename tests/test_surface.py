@@ -17,6 +17,7 @@ import surefoot
 from surefoot import _pytest_plugin as pytest_plugin
 from surefoot import cli, testing
 from surefoot.desk import Desk
+from surefoot.integrations._tools import ToolOptions
 from surefoot.proof.crashtest.results import Trial
 from surefoot.proof.provider import ProviderCall
 
@@ -97,6 +98,7 @@ def reached_names():
         function = getattr(app, kind)(name=kind)(lambda: None)
         yield from (f"{kind}.{name}" for name in sorted(vars(function)) if not name.startswith("_"))
         yield from (f"{kind}.aio.{name}" for name in sorted(vars(function.aio)))
+    yield from (f"tool option {name}" for name in ToolOptions.__annotations__)
     yield from (f"fixture {name}" for name in vars(pytest_plugin) if name.startswith("surefoot_"))
 
 

@@ -42,14 +42,12 @@ def crashtest(
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     routes: str | os.PathLike[str] | None = None,
-    init: bool = False,
     faults: Collection[str] | None = None,
     drive: str | None = None,
     ready: str | None = None,
     copy_cwd: bool = False,
 ) -> CrashReport:
     """`surefoot crashtest` as a function. Unless `check` is false, a test that does not pass raises AssertionError."""
-    from surefoot.proof.crashtest.discovery import write_routes
     from surefoot.proof.crashtest.sweep import sweep
 
     __tracebackhide__ = True
@@ -72,14 +70,11 @@ def crashtest(
         cwd=None if cwd is None else os.fspath(cwd),
         env=env or {},
         routes=None if routes is None else os.fspath(routes),
-        init=init,
         faults=faults,
         drive=drive,
         ready=ready,
         copy_cwd=copy_cwd,
     )
-    if init:
-        return write_routes(options)
     report = sweep(options)
     if check and not report.passed:
         raise AssertionError(str(report))

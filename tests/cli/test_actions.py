@@ -89,13 +89,6 @@ def test_a_repeated_command_never_approves_the_next_request(cli, paste, shop, ap
     assert shop.carry(handle, "succeeded").result() == [True, False]
 
 
-def test_a_signal_with_an_id_counts_once(cli, shop, app):
-    handle = app.workflow(name="flow")(lambda: [surefoot.wait("n"), surefoot.wait("n")]).start("r")
-    said = [cli("signal", "r", "n", value, "--id", id) for value, id in ((1, "a"), (1, "a"), (2, "b"))]
-    assert [(each.code, "was dropped" in each.out) for each in said] == [(0, False), (0, True), (0, False)]
-    assert shop.carry(handle, "succeeded").result() == [1, 2]
-
-
 def test_a_cancelled_parent_has_not_stopped_while_its_childs_tool_runs_on(cli, app):
     entered, release = threading.Event(), threading.Event()
     tool = app.step(name="tool")(lambda: entered.set() or release.wait(PATIENCE))

@@ -49,9 +49,6 @@ def test_gauges_read_every_tenant_and_a_recheck_does_not_make_an_effect_younger(
         ("surefoot.oldest", "unknown"): 110,
         ("surefoot.oldest", "queued"): 30,
     }
-    with app.using(tenant="acme"):
-        own = app.counts()
-    assert (own["runs"]["unknown"], round(own["oldest"]["unknown"]), own["oldest"]["queued"]) == (1, 30, 0)
 
 
 def test_a_store_that_does_not_exist_reads_as_zeros_and_is_not_created(sqlite_store):

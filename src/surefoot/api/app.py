@@ -344,11 +344,10 @@ class App:
         """The tenant's runs: first those that need a person, then the newest."""
         return block(_runs(self._place(), status, prefix, labels, workflow))
 
-    def counts(self, *, all_tenants: bool = False) -> dict[str, dict[str, Any]]:
-        """`"runs"` has their number by status. `"oldest"` has the age in seconds for "unknown" and "queued", or 0."""
-        from surefoot.api import counts
+    def _gauges(self) -> dict[str, dict[str, Any]]:
+        from surefoot.api import gauges
 
-        return block(counts.read(self._place(), all_tenants))
+        return block(gauges.read(self._place()))
 
     def worker(self, *, concurrency: int = 16, drain: Duration = 30) -> Worker:
         """A worker to use in `with` or `async with`. On leaving, effects in flight get `drain` seconds to finish."""
@@ -443,11 +442,6 @@ class AsyncApp:
         self, *, status: Statuses = None, prefix: str | None = None, labels: Labels = None, workflow: str | None = None
     ) -> list[Handle[Any]]:
         return await drive(_runs(self._app._place(), status, prefix, labels, workflow))
-
-    async def counts(self, *, all_tenants: bool = False) -> dict[str, dict[str, Any]]:
-        from surefoot.api import counts
-
-        return await drive(counts.read(self._app._place(), all_tenants))
 
     async def streams(self, *, prefix: str | None = None) -> list[str]:
         from surefoot.api.streams import named

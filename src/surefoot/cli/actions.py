@@ -217,9 +217,6 @@ def signal(
     run: RunArgument,
     name: Annotated[str, typer.Argument(metavar="WAIT", help="The wait's name or id.", show_default=False)],
     value: Annotated[str, typer.Argument(metavar="JSON", help="The value that the wait returns.")] = "null",
-    id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="Drop this signal if the run has had one with this id.")
-    ] = None,
     by: ByOption = None,
     store: StoreOption = None,
     tenant: TenantOption = "default",
@@ -229,12 +226,9 @@ def signal(
     parsed = _parse(value, "The signal's value")
     target = open_target(run, store, tenant)
     seen = target.run()
-    if id in seen.signal_ids:
-        report(target, json, [plain(f"It has had the signal with the id {id!r} already, so this one was dropped.")])
-        return
     if takes := _misfit(seen, name, parsed):  # a type's own validators may accept more than its schema
         warn(f"{takes} This answer will be set aside unless its type accepts it.")
-    _send(target, seen, name, parsed, "Answered", by, json, id)
+    _send(target, seen, name, parsed, "Answered", by, json)
 
 
 def approve(
@@ -297,10 +291,8 @@ def _misfit(run: Run, name: str, value: object) -> str | None:
     return None if json_schema.fits(value, schema) else f"The wait {name!r} takes {json_schema.in_words(schema)}."
 
 
-def _send(
-    target: Target, before: Run, name: str, value: object, verb: str, by: str | None, json: bool, id: str | None = None
-) -> None:
-    target.handle.signal(name, value, by=by, id=id)
+def _send(target: Target, before: Run, name: str, value: object, verb: str, by: str | None, json: bool) -> None:
+    target.handle.signal(name, value, by=by)
     new = [each.event for each in target.run().inbox.values() if each.revision > before.revision]
     if any((each.name, each.to) == (name, None) for each in new):
         warn(f"No wait named {name!r} is open. The signal is kept for the next wait of that name, but not an approval.")

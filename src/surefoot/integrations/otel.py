@@ -154,7 +154,7 @@ def gauges(app: surefoot.App, *, meter_provider: metrics.MeterProvider | None = 
 
     def observe(part: str, options: metrics.CallbackOptions) -> list[metrics.Observation]:
         if part not in unreported:  # one read serves both gauges of a collection
-            unreported.update(app.counts(all_tenants=True))
+            unreported.update(app._gauges())
         return [metrics.Observation(value, {"surefoot.status": each}) for each, value in unreported.pop(part).items()]
 
     meter = metrics.get_meter("surefoot", meter_provider=meter_provider)

@@ -7,10 +7,16 @@ import tomllib
 import pytest
 
 import surefoot
+from surefoot.proof.crashtest.discovery import write_routes
+from surefoot.proof.crashtest.options import Options
 from surefoot.proof.crashtest.routes import read_routes
 
 SOUND = '[[route]]\nmatch = "POST /v1/refunds"\nenv = "BANK"\nreply = "{}"\n'
 UPSTREAM = SOUND.replace('reply = "{}"', 'upstream = "%s"')
+
+
+def init(victims, command, env):
+    write_routes(Options(command, init=True, cwd=str(victims.folder), env=victims.environment | env))
 
 
 @pytest.fixture
@@ -80,7 +86,7 @@ def test_init_writes_routes_that_the_test_can_use(victims, fake, tmp_path):
             call(os.environ["BANK_URL"] + f"/v1/charges/{order}/refunds", b"amount=1200")
     """
     fakes = {"MODEL_URL": url + "/v1", "BANK_URL": url, "UNUSED_URL": url}
-    victims.sweep(program, init=True, env=fakes, check=True)
+    init(victims, victims.write(program), fakes)
     written = (tmp_path / "routes.toml").read_text()
     assert tomllib.loads(written)["route"] == [
         {"match": "POST /v1/charges/*/refunds", "env": "BANK_URL", "upstream": url, "keys": "ignored"},
@@ -92,11 +98,11 @@ def test_init_writes_routes_that_the_test_can_use(victims, fake, tmp_path):
     [trial] = victims.sweep(program, routes="routes.toml", at="during request #3").trials
     assert (trial.detail, trial.reason) == ("GET /v1/charges/ch_8", "repeated: /v1/charges/ch_7/refunds amount=1200")
     with pytest.raises(surefoot.Invalid, match="writes a new file"):
-        victims.sweep(program, init=True, env=fakes)
+        init(victims, victims.write(program), fakes)
     assert (tmp_path / "routes.toml").read_text() == written
 
 
 def test_init_says_how_to_be_seen(victims, tmp_path):
     with pytest.raises(surefoot.Invalid, match="sent no request that the proxy could see"):
-        victims.sweep([sys.executable, "-S", "-c", ""], init=True)
+        init(victims, [sys.executable, "-S", "-c", ""], {})
     assert not (tmp_path / "routes.toml").exists()

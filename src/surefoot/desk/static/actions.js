@@ -118,7 +118,7 @@ export const Cancel = ({ run, onClose }) => html`
   <//>`;
 
 export const Recheck = ({ run, says, onClose }) => html`
-  <${Confirm} title="Check again now" verb="Recheck" onConfirm=${() => post("api/run/recheck", target(run))} onClose=${onClose}>
+  <${Confirm} title="Check again now" verb="Recheck" onConfirm=${() => post("view/run/recheck", target(run))} onClose=${onClose}>
     <p>${says}</p>
   <//>`;
 

@@ -1,4 +1,4 @@
-"""The numbers to monitor: the runs in each status, and how long the oldest unknown and queued ones have waited."""
+"""What OpenTelemetry's gauges report of a whole store: its runs by status, and the oldest unknown and queued ones."""
 
 import contextlib
 import sys
@@ -14,23 +14,23 @@ from surefoot.engine.engine import Engine
 from surefoot.store.contract import Query, Reader
 
 
-async def read(place: Place, all_tenants: bool) -> dict[str, dict[str, Any]]:
-    engine, tenant = place.engine, None if all_tenants else place.tenant
+async def read(place: Place) -> dict[str, dict[str, Any]]:
+    engine = place.engine
 
     def look(reader: Reader) -> dict[str, dict[str, Any]]:
         now = engine.system.now()
-        queued = min([now, *(since for _, _, since in reader.backlog(tenant))])
-        ages = {"unknown": now - _unknown_since(reader, engine, tenant, now), "queued": now - queued}
-        return {"runs": count_by_status(reader, Client(place), Query(tenant)), "oldest": ages}
+        queued = min([now, *(since for _, _, since in reader.backlog(None))])
+        ages = {"unknown": now - _unknown_since(reader, engine, now), "queued": now - queued}
+        return {"runs": count_by_status(reader, Client(place), Query()), "oldest": ages}
 
     if await engine.has_store():
         return await engine.read(look)
     return {"runs": {status.value: 0 for status in Status}, "oldest": {"unknown": 0.0, "queued": 0.0}}
 
 
-def _unknown_since(reader: Reader, engine: Engine, tenant: str | None, since: float) -> float:
+def _unknown_since(reader: Reader, engine: Engine, since: float) -> float:
     """A listing changes with every recheck, so histories are read: of the oldest runs, until none can be older."""
-    listed = describe.page(reader, engine, Query(tenant, statuses=[Status.UNKNOWN], limit=sys.maxsize))
+    listed = describe.page(reader, engine, Query(statuses=[Status.UNKNOWN], limit=sys.maxsize))
     for head, summary in sorted(listed, key=lambda each: each.summary.created):
         if summary.created >= since:
             break
