@@ -39,6 +39,31 @@ def test_json_lines_are_the_updates_and_resume_by_cursor(cli, app):
     assert watch("--updates", "final") == updates[-1:]
 
 
+def test_what_happens_to_the_whole_run_is_told_in_words(cli, shop, app):
+    slip = app.step(name="slip")(lambda: shop.refund("order-7", 1))
+
+    @app.workflow(name="flow")
+    def flow(is_first):
+        if is_first:
+            surefoot.continue_as_new(False)
+        with contextlib.suppress(surefoot.NoRun):
+            slip()
+        surefoot.wait("go")
+        shop.refund("order-7", 1200)
+
+    handle = shop.carry(flow.start("r", True))
+    handle.rewind(2, by="ann")
+    shop.carry(handle).signal("go")
+    shop.carry(handle, "unknown").recheck(by="bob")
+    handle.resolve("applied")
+    shop.carry(handle, "succeeded").undo(by="cat")
+    told = [line.partition("  ")[2] for line in cli("watch", "r").out.splitlines()]
+    expected = ["continued as new", "rewound to before go by ann", "recheck requested by bob", "undo requested by cat"]
+    assert [line for line in told if line in expected] == expected
+    assert any(re.match(r"parked: refund \(call \d\) may or may not have happened", line) for line in told)
+    assert any(line.startswith("flagged: refused") for line in told) and "None" not in " ".join(told)
+
+
 def test_piped_it_tells_of_a_frozen_owner_then_a_dead_one_then_the_end(programs, app):
     agent = programs.write("""
         app = surefoot.App(lease=600)

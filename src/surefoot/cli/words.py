@@ -33,10 +33,14 @@ def status_text(status: str) -> Text:
     return plain(status, COLOURS.get(status, ""))
 
 
+def after_status(reason: str) -> str:
+    """As in "is waiting for 'pay'" and "is blocked: its history is damaged"."""
+    return reason and (" " if reason.startswith(("for ", "to ")) else ": ") + reason
+
+
 def headline(id: str, summary: Summary) -> Text:
-    reason = summary.reason and f"{' ' if summary.reason.startswith(('for ', 'to ')) else ': '}{summary.reason}"
     verb = {"succeeded": "has", "failed": "has", "cancelled": "was"}.get(summary.status, "is")
-    return Text.assemble(plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(reason))
+    return Text.assemble(plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(after_status(summary.reason)))
 
 
 def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
@@ -71,7 +75,12 @@ _SENTENCES = {
     "claimed": "taken up",
     "released": "let go",
     "owner_lost": "its owner died or lost its lease",
+    "continued": "continued as new",
     "retried": "retried",
+    "rewound": "rewound to before {name}",
+    "rechecked": "recheck requested",
+    "undone": "undo requested",
+    "flagged": "flagged",
     "cancel_requested": "cancel requested",
     "signal": "signal {name!r} sent",
     "set_aside": "a signal was set aside",
@@ -86,13 +95,16 @@ _SENTENCES = {
     "failed": "{call} failed",
     "waiting": "waiting for {name!r}",
     "woke": "the wait for {name!r} is over",
+    "progress": "{call}",
+    "emit": "{call}",
+    "dropped": "{call}",
     "heartbeat": "{call} is alive",
-    "unknown": "parked: an effect may or may not have happened",
+    "unknown": "parked",
     "blocked": "blocked",
     "end": "{status}",
     "status": "{status}",
 }
-_SLEEP = {"waiting": "asleep", "woke": "awake"}
+_SLEEP = _SENTENCES | {"waiting": "asleep", "woke": "awake"}
 
 
 def sentence(update: Update) -> str:
@@ -100,7 +112,7 @@ def sentence(update: Update) -> str:
     call = f"{update.name} (call {update.call}{attempt})"
     sentences = _SLEEP if update.call_kind == "sleep" else _SENTENCES
     facts = {"call": call, "name": update.name, "status": update.status, "workflow": update.workflow}
-    said = sentences.get(update.kind, "{call}").format(**facts)
+    said = sentences.get(update.kind, update.kind).format(**facts)
     remark = milestone(update.message, update.done, update.total)
     if update.data is not None:
         remark = value(report.stored_form(update.data), 300)
