@@ -89,6 +89,24 @@ def test_a_repeated_command_never_approves_the_next_request(cli, paste, shop, ap
     assert shop.carry(handle, "succeeded").result() == [True, False]
 
 
+@pytest.mark.parametrize("way", ["continue_as_new", "rewind"])
+def test_a_repeated_command_approves_nothing_once_the_first_request_has_left_the_history(cli, shop, app, way):
+    @app.workflow(name="flow")
+    def flow(cents):
+        assert surefoot.approval("pay", details=cents) and way == "continue_as_new"
+        surefoot.continue_as_new(9_000_000)
+
+    handle = shop.carry(flow.start("r", 100))
+    assert cli("approve", "r").code == 0
+    if way == "rewind":
+        shop.carry(handle, "failed").rewind(1)
+    with app.worker():
+        [second] = eventually(lambda: [each for each in handle.pending() if each.id != "pay#1"])
+    again = cli("approve", "r")
+    assert again.code == 2 and f"give the id of the request that you mean: {second.id!r}" in again.err
+    assert handle.pending() == [second] and cli("approve", "r", second.id).code == 0
+
+
 def test_a_cancelled_parent_has_not_stopped_while_its_childs_tool_runs_on(cli, app):
     entered, release = threading.Event(), threading.Event()
     tool = app.step(name="tool")(lambda: entered.set() or release.wait(PATIENCE))

@@ -39,7 +39,7 @@ from surefoot.cli.transfer import DecimalOption, EncodingOption, MapOption, open
 from surefoot.core import codec, commands, json_schema
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import seconds, shorten
-from surefoot.core.run import Run, is_approval, wait_id
+from surefoot.core.run import Call, Run, is_approval, wait_id
 from surefoot.core.status import Status
 
 ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who to record. Default: user@host.")]
@@ -275,11 +275,18 @@ def _address(target: Target, run: Run, status: str, name: str | None) -> str:
     ids = ", ".join(repr(wait_id(call)) for call in waits[:10])
     if len(waits) != 1:
         found = f"has {len(waits)} open waits. Name one: {ids}" if waits else "has no open wait"
-    elif run.usage.answers or any(is_approval(call) and call is not waits[0] for call in run.calls.values()):
-        found = f"has had another approval, so give the id of the request that you mean: {ids}"
+    elif _may_have_asked_before(run, waits[0]):
+        found = f"may have had another approval, so give the id of the request that you mean: {ids}"
     else:
         return wait_id(waits[0])
     raise Conflict(f"Run {target.id!r} is {status} and {found}. See: {target.command('show')}")
+
+
+def _may_have_asked_before(run: Run, wait: Call) -> bool:
+    """A new generation or a rewind takes earlier approvals out of `calls`."""
+    if run.generation > 1 or run.rewinds or run.usage.answers:
+        return True
+    return any(is_approval(call) and call is not wait for call in run.calls.values())
 
 
 def _misfit(run: Run, name: str, value: object) -> str | None:
