@@ -1,1 +1,1 @@
-"""Adapters for agent frameworks and protocols, each built on the public API alone."""
+"""Adapters for agent frameworks and protocols. They import `surefoot`, and none of the packages under it."""

@@ -25,6 +25,7 @@ from typing import Any
 import surefoot
 from surefoot import Status
 from surefoot.integrations._registry import registered
+from surefoot.integrations._where import in_workflow, unclaimed
 
 Send = Callable[[], Awaitable[Any]]
 # Given an earlier call's id, and its outcome if it is settled: does the conversation show that the model has that
@@ -34,6 +35,8 @@ Record = Callable[[Send], Awaitable[Any]]  # runs a function, as a step if the c
 
 # For ids. `str.isprintable` will not do: its answers change with Python's version of Unicode.
 UNFIT = "\x00-\x1f\x7f-\x9f\ud800-\udfff"
+
+HELD = (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError)  # the model must not hear of these as failures
 
 _ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
 _REMEMBERED_FAILURES = 5
@@ -134,7 +137,7 @@ class Guard:
     async def _claim(self, call: ToolCall, seen: Seen | None) -> tuple[str, bool]:
         """The id of the run that answers this call. With False, it is one that must be settled first."""
         series, polls = call.series, 0
-        state = self.app.state(_state_name(series))
+        state = self.app.state(state_name(series))
         while True:
             delivering = set(self._delivering)  # before the read, so that a mark is in one or the other
             read = await state.aio.read()
@@ -208,12 +211,12 @@ class Guard:
         return str(known.latest) != number or known.is_spent(await self.settled(run_id), seen, is_being_delivered)
 
     async def _read(self, series: str) -> _Series:
-        return _Series(**(await self.app.state(_state_name(series)).aio.read()).value)
+        return _Series(**(await self.app.state(state_name(series)).aio.read()).value)
 
     async def _answer(self, run_id: str, outcome: Awaitable[Any]) -> Answer:
         try:
             value = await outcome
-        except (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError):
+        except HELD:
             raise
         except Exception as error:
             return await self._after_error(run_id, error)
@@ -228,7 +231,7 @@ class Guard:
 
     async def _mark(self, run_id: str) -> None:
         series, _, number = run_id.rpartition("/")
-        state = self.app.state(_state_name(series))
+        state = self.app.state(state_name(series))
         try:
             while (read := await state.aio.read()).value.get("latest") == int(number) != read.value.get("delivered"):
                 if await swap(state, {"delivered": int(number)}, read.revision):
@@ -239,7 +242,7 @@ class Guard:
     async def undelivered(self, run_id: str) -> None:
         """The model never got it after all."""
         series, _, number = run_id.rpartition("/")
-        state = self.app.state(_state_name(series))
+        state = self.app.state(state_name(series))
         while (read := await state.aio.read()).value.get("delivered") == int(number):
             await swap(state, {"delivered": 0}, read.revision)
 
@@ -252,10 +255,10 @@ class Guard:
         """As `claimed`, for a call in a conversation's history, whose arguments may not be those that were sent."""
         if run_id := await self.claimed(call):
             return run_id
-        for name in await self.app.aio.streams(prefix=_state_name(call.prefix)):
+        for name in await self.app.aio.streams(prefix=state_name(call.prefix)):
             calls = (await self.app.state(name).aio.read()).value.get("calls", ())
             if number := _Series(calls=calls).number_of(call.id):
-                return f"{name.removeprefix(_state_name(''))}/{number}"
+                return f"{name.removeprefix(state_name(''))}/{number}"
         return None
 
     async def peek(self, run_id: str) -> Answer | None:
@@ -329,19 +332,9 @@ def model_call_id(run_id: str) -> str | None:
     return _sending.get({}).get(run_id)
 
 
-def unclaimed() -> dict[str, str]:
-    """The runs of tool calls that a rewind of the calling run has dropped, each with a name for that rewind."""
-    try:
-        return surefoot.current()._unclaimed()
-    except surefoot.NoRun:
-        return {}
-
-
-def in_workflow() -> bool:
-    try:
-        return surefoot.current().in_workflow
-    except surefoot.NoRun:
-        return False
+def do_not_retry(held: Exception) -> str:
+    """What a model is told of a call that is held."""
+    return str(held) if isinstance(held, surefoot.OutcomeUnknown) else f"Do not retry. {held}"
 
 
 async def swap(state: Any, changes: dict[str, Any], revision: int) -> bool:
@@ -353,7 +346,7 @@ async def swap(state: Any, changes: dict[str, Any], revision: int) -> bool:
     return True
 
 
-def _state_name(series: str) -> str:
+def state_name(series: str) -> str:
     return f"tool-calls/{series}"
 
 

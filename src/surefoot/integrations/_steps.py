@@ -53,6 +53,20 @@ class Steps:
         return await self.run("surefoot.claim", place, body, deadline=None)
 
 
+async def run_agent(
+    app: surefoot.App, agent: str, id: str, prompt: Any, run: Body, raises: tuple[type[Exception], ...]
+) -> Any:
+    """`run` as a workflow, whose id is bound to the agent's name and the prompt."""
+
+    async def workflow(prompt: Any, run: Any) -> Any:
+        return await run()
+
+    def register(name: str) -> Any:
+        return app.workflow(name=name, ignore=("run",), raises=raises)(workflow)
+
+    return await registered(app, "agent", f"{agent}.run", {}, register).run(id, prompt, run)
+
+
 def report_tokens(input_tokens: int, output_tokens: int) -> None:
     """Every integration calls this inside the step or effect that made a model request, so never on a replay."""
     used = input_tokens or 0, output_tokens or 0
@@ -62,12 +76,3 @@ def report_tokens(input_tokens: int, output_tokens: int) -> None:
 def emit_text(text: str) -> None:
     for start in range(0, len(text), _LONGEST_EMIT):
         surefoot.emit(text[start : start + _LONGEST_EMIT])
-
-
-def in_a_body() -> bool:
-    """Whether the caller is in a step or an effect, which may be tried again with its conversation from the start."""
-    try:
-        current = surefoot.current()
-    except surefoot.NoRun:
-        return False
-    return bool(current.run_id) and not current.in_workflow

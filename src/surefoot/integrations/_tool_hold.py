@@ -17,7 +17,8 @@ from dataclasses import dataclass
 
 import surefoot
 from surefoot import Status
-from surefoot.integrations._guard import POLL_SECONDS, Answer, Guard, ToolCall, swap, unclaimed
+from surefoot.integrations._guard import POLL_SECONDS, Answer, Guard, ToolCall, state_name, swap
+from surefoot.integrations._where import unclaimed
 
 IsTold = Callable[[str], Awaitable[bool]]  # given a run's id: has the model got its outcome?
 
@@ -37,7 +38,7 @@ class ToolHold:
 
     @property
     def _state(self) -> surefoot.State:
-        return self.guard.app.state(f"tool-calls/{self.call.tool_scope}")
+        return self.guard.app.state(state_name(self.call.tool_scope))
 
     async def enter(self) -> None:
         """Call it in the effect's body. It always writes, so that `refusal` cannot drop a run that was sent anew."""
@@ -113,6 +114,7 @@ class ToolHold:
 
 
 def refusal_error(text: str) -> surefoot.Error:
+    """A workflow records only a refusal's text, so that has to tell which kind it was."""
     return surefoot.OutcomeUnknown(text) if text.startswith("Do not retry") else surefoot.Conflict(text)
 
 

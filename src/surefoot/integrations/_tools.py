@@ -10,14 +10,13 @@ from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar
 
 import surefoot
-from surefoot.integrations._guard import Answer, Guard, Record, Seen, Send, ToolCall
+from surefoot.integrations._guard import Answer, Guard, Record, Seen, Send, ToolCall, do_not_retry
 from surefoot.integrations._lost_replies import raise_if_lost
 from surefoot.integrations._tool_hold import ToolHold, refusal_error
 
 T = TypeVar("T")
 
 APPLIED = "The call was applied. What it returned is not on record."
-HELD = (surefoot.OutcomeUnknown, surefoot.Blocked, surefoot.StoreError)  # the model must not hear of these as failures
 
 _TAG = "surefoot"
 _SWITCHES = ("hold_tool", "hold_errors")
@@ -114,8 +113,7 @@ class Tools:
                 raise
 
         async def lookup() -> Any:
-            found = await in_thread(lambda: _call_with(find, call.arguments))
-            return await found if inspect.isawaitable(found) else found
+            return await awaited(await in_thread(lambda: _call_with(find, call.arguments)))
 
         options["lookup"] = find and lookup
         if run_id:
@@ -158,7 +156,7 @@ class Tools:
         except surefoot.OutcomeUnknown as unknown:
             return Answer("", error=unknown)
         except surefoot.Blocked as blocked:
-            return Answer("", error=surefoot.OutcomeUnknown(f"Do not retry. {blocked}"))
+            return Answer("", error=surefoot.OutcomeUnknown(do_not_retry(blocked)))
 
 
 def pause(why: str, **facts: Any) -> surefoot.NotApplied:
@@ -234,6 +232,17 @@ def unpack(answer: Answer) -> tuple[str, Any]:
     if isinstance(answer.value, dict) and answer.value.keys() == {_TAG, "content"}:
         return answer.value[_TAG], answer.value["content"]
     return "value", answer.value
+
+
+def defaults(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """From the JSON schemas of a tool's parameters. To spell out a default does not make another call."""
+    return {
+        name: each["default"] for name, each in properties.items() if isinstance(each, Mapping) and "default" in each
+    }
+
+
+async def awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -19,9 +19,9 @@ import msgspec
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer, Send, ToolCall, in_workflow
-from surefoot.integrations._steps import in_a_body
+from surefoot.integrations._guard import HELD, Answer, Send, ToolCall, do_not_retry
 from surefoot.integrations._tools import ToolOptions, Tools
+from surefoot.integrations._where import in_a_body, in_workflow
 
 __all__ = ["guard"]
 
@@ -166,7 +166,7 @@ class _Tool:
             answer = await self._tools.call(
                 replace(call, id=f"repeat {repeat}"), send, lambda *_: True, told=memory.told
             )
-        except _tools.HELD as held:
+        except HELD as held:
             return self._tell(held)
         finally:
             if answer is None or isinstance(answer.error, surefoot.OutcomeUnknown):
@@ -194,9 +194,7 @@ class _Tool:
         """Frameworks hide an exception's message from the model, or add an invitation to try again."""
         if self._raises:
             raise error
-        text = (
-            str(error) if isinstance(error, surefoot.OutcomeUnknown | surefoot.Conflict) else f"Do not retry. {error}"
-        )
+        text = str(error) if isinstance(error, surefoot.Conflict) else do_not_retry(error)
         log.warning("%s", text if text.isprintable() else ascii(text))
         return text
 

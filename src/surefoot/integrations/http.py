@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import surefoot
+from surefoot.integrations import _where
 from surefoot.integrations._extras import require
 from surefoot.integrations._http_errors import REFUSALS, transient
 
@@ -101,11 +102,8 @@ _lock = threading.Lock()
 
 
 def _begin(request: Any, rules: _Rules) -> "_Write | None":
-    try:
-        current = surefoot.current()
-    except surefoot.NoRun:
-        return None
-    if not current.in_effect or request.method in _READS:
+    current = _where.current()
+    if current is None or not current.in_effect or request.method in _READS:
         return None
     try:
         identity: object = (request.method, request.url, request.content)

@@ -22,7 +22,7 @@ from langgraph.types import Command, Interrupt
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer, ToolCall
+from surefoot.integrations._guard import HELD, Answer, ToolCall
 from surefoot.integrations._tools import ToolOptions, Tools
 
 __all__ = ["SurefootMiddleware"]
@@ -159,7 +159,7 @@ class _GuardedTool:
             if not self._is_effect:
                 return call()
             return _tools.run_apart(self._guarded(input, lambda: _tools.in_thread(call)))
-        except _tools.HELD as held:
+        except HELD as held:
             raise self._interrupt(held) from None
 
     async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
@@ -168,7 +168,7 @@ class _GuardedTool:
 
         try:
             return await (self._guarded(input, call) if self._is_effect else call())
-        except _tools.HELD as held:
+        except HELD as held:
             raise self._interrupt(held) from None
 
     def marked(self, result: Any) -> Any:
@@ -314,8 +314,7 @@ def _functions(tool: object) -> list[object]:
 
 
 def _defaults(tool: object) -> dict[str, Any]:
-    schemas = getattr(tool, "args", {}).items()
-    return {name: each["default"] for name, each in schemas if isinstance(each, Mapping) and "default" in each}
+    return _tools.defaults(getattr(tool, "args", {}))
 
 
 def _refused_input(error: Exception) -> bool:

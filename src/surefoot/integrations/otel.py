@@ -4,7 +4,6 @@ Observers hear only what this process has committed, so a replay, which commits 
 started with the context of its caller's span, which is stored with it, so that every process adds to the same trace.
 """
 
-import contextlib
 import functools
 import re
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 
 import surefoot
 from surefoot import Status, Update
+from surefoot.integrations import _where
 from surefoot.integrations._extras import require
 from surefoot.integrations._guard import model_call_id
 
@@ -73,9 +73,8 @@ class OpenTelemetry:
 
     def _callers_span(self) -> trace.Span | None:
         """The current span, unless the caller is a run and that span is from outside it: its own caller's, say."""
-        span, run = trace.get_current_span(), None
-        with contextlib.suppress(surefoot.NoRun):
-            run = self._open.get((surefoot.current().tenant, surefoot.current().run_id))
+        span, here = trace.get_current_span(), _where.current()
+        run = self._open.get((here.tenant, here.run_id)) if here else None
         context = span.get_span_context()
         if run is None:
             return span if context.is_valid else None

@@ -16,7 +16,7 @@ from google.genai import types
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer, ToolCall
+from surefoot.integrations._guard import HELD, Answer, ToolCall
 from surefoot.integrations._intercept import intercept
 from surefoot.integrations._lost_replies import mcp_error_text, proves_refusal
 from surefoot.integrations._tools import ToolOptions, Tools
@@ -57,7 +57,7 @@ class SurefootPlugin(BasePlugin):
         is_effect = tool.name not in _STEERING_TOOLS and self._tools.is_effect(tool.name, getattr(tool, "func", None))
         try:
             return await (self._guarded(tool.name, args, context, invoke) if is_effect else invoke())
-        except _tools.HELD as held:
+        except HELD as held:
             context.actions.state_delta[f"{_HELD_KEY}{context.function_call_id}"] = str(held)
             raise
 

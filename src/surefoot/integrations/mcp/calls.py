@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import surefoot
-from surefoot.integrations._guard import Answer, Guard, ToolCall
+from surefoot.integrations._guard import Answer, Guard, ToolCall, do_not_retry
 from surefoot.integrations._registry import registered
 from surefoot.integrations._tool_hold import ToolHold
 from surefoot.integrations.mcp import wire
@@ -106,7 +106,7 @@ class Calls:
         return result
 
     async def _hold(self, exchange: Exchange, held: surefoot.Error) -> None:
-        text = str(held) if isinstance(held, surefoot.OutcomeUnknown) else f"Do not retry. {held}"
+        text = do_not_retry(held)
         log.warning("%s", text if text.isprintable() else ascii(text))
         if exchange.accepted:  # it is only the result that cannot be stored
             await self._send(exchange, exchange.accepted)

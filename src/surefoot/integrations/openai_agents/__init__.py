@@ -26,11 +26,10 @@ from agents import (
 from pydantic_core import to_jsonable_python
 
 import surefoot
-from surefoot.integrations._guard import in_workflow
 from surefoot.integrations._intercept import intercept
-from surefoot.integrations._registry import registered
-from surefoot.integrations._steps import Steps
+from surefoot.integrations._steps import Steps, run_agent
 from surefoot.integrations._tools import ToolOptions, Tools
+from surefoot.integrations._where import in_workflow
 from surefoot.integrations.openai_agents import _hooks, _results
 from surefoot.integrations.openai_agents._models import HOSTED
 from surefoot.integrations.openai_agents._runs import AgentRun, conversation_of
@@ -79,14 +78,7 @@ class SurefootRunner:
             results.append(await self.run(agent, input, **kwargs))
             return _results.stored(results[-1])
 
-        async def workflow(input: Any, run: Any) -> Any:
-            return await run()
-
-        def register(name: str) -> Any:
-            return self._tools.app.workflow(name=name, ignore=("run",), raises=_KEPT_TYPES)(workflow)
-
-        durable = registered(self._tools.app, "agent", f"{agent.name}.run", {}, register)
-        stored = await durable.run(id, to_jsonable_python(input), run)
+        stored = await run_agent(self._tools.app, agent.name, id, to_jsonable_python(input), run, _KEPT_TYPES)
         return results[-1] if results else await _results.revived(stored, agent, kwargs.get("context"))
 
     async def run(self, starting_agent: Agent[Any], input: Any, **kwargs: Any) -> RunResult:

@@ -12,9 +12,10 @@ from agents import OpenAIConversationsSession, RunState
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer, Send, ToolCall, in_workflow
-from surefoot.integrations._steps import Steps, in_a_body
+from surefoot.integrations._guard import HELD, Answer, Send, ToolCall
+from surefoot.integrations._steps import Steps
 from surefoot.integrations._tools import Tools
+from surefoot.integrations._where import in_a_body, in_workflow
 
 _current: ContextVar["AgentRun | None"] = ContextVar("surefoot.openai_agents", default=None)
 
@@ -88,7 +89,7 @@ class AgentRun:
     def holding(self) -> Iterator[None]:
         try:
             yield
-        except _tools.HELD as error:
+        except HELD as error:
             self.held.append(error)
             raise
 

@@ -1,14 +1,14 @@
 """In a workflow, a session's reads and writes are recorded, so that a replay sees the same items and adds none."""
 
-import inspect
 from functools import partial
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from surefoot.integrations._guard import in_workflow
 from surefoot.integrations._intercept import intercept
 from surefoot.integrations._registry import registered
+from surefoot.integrations._tools import awaited
+from surefoot.integrations._where import in_workflow
 from surefoot.integrations.openai_agents._runs import current_run
 
 _METHODS = ("get_items", "add_items", "pop_item", "clear_session", "run_compaction")
@@ -28,8 +28,7 @@ def _around(method: str, session: Any, real: Any, /, *args: Any, **kwargs: Any) 
     async def body() -> Any:
         if method == "add_items" and await _ends_with(session, *args, **kwargs):
             return None
-        result = real(*args, **kwargs)
-        return to_jsonable_python(await result if inspect.isawaitable(result) else result)
+        return to_jsonable_python(await awaited(real(*args, **kwargs)))
 
     if method != "pop_item":
         return run.steps.run(f"session.{method}", run.place(), body)

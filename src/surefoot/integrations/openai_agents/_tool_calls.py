@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import json
 import traceback
 from collections.abc import Awaitable, Callable
@@ -28,9 +27,10 @@ from pydantic_core import to_jsonable_python
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer, in_workflow
+from surefoot.integrations._guard import Answer
 from surefoot.integrations._intercept import intercept
 from surefoot.integrations._lost_replies import mcp_error_text, proves_refusal
+from surefoot.integrations._where import in_workflow
 from surefoot.integrations.openai_agents._runs import AgentRun, current_run
 
 Result = sdk._FunctionToolInvocationResult
@@ -126,7 +126,7 @@ class _FunctionCall:
         assert answer.error is not None
         if handler is None:
             raise answer.error
-        return await _awaited(handler(self._context, answer.error))
+        return await _tools.awaited(handler(self._context, answer.error))
 
     def _named(self) -> dict[str, Any]:
         """What the model asked for, with defaults filled in."""
@@ -134,8 +134,7 @@ class _FunctionCall:
             asked = json.loads(self._arguments or "{}")
         except ValueError:
             asked = self._arguments
-        schemas = self._tool.params_json_schema.get("properties", {}).items()
-        defaults = {name: each["default"] for name, each in schemas if isinstance(each, dict) and "default" in each}
+        defaults = _tools.defaults(self._tool.params_json_schema.get("properties", {}))
         return defaults | asked if isinstance(asked, dict) else {"input": asked}
 
     def _as_data(self, value: Any) -> Any:
@@ -230,7 +229,7 @@ def _around_local(name: str, describe: Callable[..., Any], owner: Any, real: Any
 
 async def _call_local(run: AgentRun, name: str, call_id: str, arguments: dict[str, Any], invoke: Any) -> Any:
     async def body() -> Any:
-        value = await _awaited(invoke())
+        value = await _tools.awaited(invoke())
         if isinstance(value, ShellResult):
             return _tools.tagged("shell", to_jsonable_python(value))
         return _tools.plain(dataclasses.asdict(value) if dataclasses.is_dataclass(type(value)) else value)
@@ -244,7 +243,3 @@ async def _call_local(run: AgentRun, name: str, call_id: str, arguments: dict[st
         raise answer.error  # the SDK tells the model that the call failed
     kind, content = _tools.unpack(answer)
     return ShellResult(**content) if kind == "shell" else content
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value

@@ -32,9 +32,8 @@ from pydantic_ai.tools import AgentDepsT
 from pydantic_ai.toolsets import AbstractToolset
 
 import surefoot
-from surefoot.integrations._guard import in_workflow
-from surefoot.integrations._registry import registered
-from surefoot.integrations._steps import emit_text, report_tokens
+from surefoot.integrations import _where
+from surefoot.integrations._steps import emit_text, report_tokens, run_agent
 from surefoot.integrations._tools import ToolOptions, Tools
 from surefoot.integrations.pydantic_ai._outcomes import CODEC
 from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units, note_response, stop_if_held
@@ -76,7 +75,7 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
 
     @property
     def in_durable_context(self) -> bool:
-        return in_workflow()
+        return _where.in_workflow()
 
     def get_durable_operation_backend(self) -> "_Backend":
         return _Backend(self)
@@ -108,11 +107,8 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
         return (lambda: datetime.now(UTC)) if self.in_durable_context else None
 
     def get_default_run_id(self) -> str | None:
-        try:
-            current = surefoot.current()
-        except surefoot.NoRun:
-            return None
-        if not current.run_id:
+        current = _where.current()
+        if current is None or not current.run_id:
             return None
         # In a step's body nothing is recorded, but its key is the same for each attempt.
         return f"{current.run_id}:{current._new_id()[-12:]}"
@@ -209,16 +205,8 @@ async def durable_run(agent: Agent[Any, Any], id: str, prompt: Any = None, /, **
         results.append(await agent.run(prompt, **kwargs))
         return CODEC.dump(result_type, results[-1])
 
-    async def workflow(prompt: Any, run: Any) -> Any:
-        return await run()
-
-    def register(name: str) -> Any:
-        return app.workflow(name=name, ignore=("run",), raises=(exceptions.AgentRunError, exceptions.UserError))(
-            workflow
-        )
-
-    durable = registered(app, "agent", f"{capability.name}.run", {}, register)
-    stored = await durable.run(id, JSON_CODEC.dump(Any, prompt), run)
+    raises = (exceptions.AgentRunError, exceptions.UserError)
+    stored = await run_agent(app, capability.name, id, JSON_CODEC.dump(Any, prompt), run, raises)
     return results[-1] if results else CODEC.load(result_type, stored)
 
 

@@ -17,9 +17,10 @@ from pydantic_ai.usage import RunUsage
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer, ToolCall, in_workflow
-from surefoot.integrations._steps import Body, Steps, in_a_body
+from surefoot.integrations._guard import HELD, Answer, ToolCall
+from surefoot.integrations._steps import Body, Steps
 from surefoot.integrations._tools import Tools
+from surefoot.integrations._where import in_a_body, in_workflow
 from surefoot.integrations.pydantic_ai import _outcomes
 from surefoot.integrations.pydantic_ai._history import Asked, History, calls_in
 from surefoot.integrations.pydantic_ai._outcomes import CODEC, as_data
@@ -210,7 +211,7 @@ class GuardedToolset(WrapperToolset[Any]):
         held.pop(ctx.tool_call_id, None)
         try:
             return await self._guarded(name, tool_args, ctx, tool)
-        except _tools.HELD as error:
+        except HELD as error:
             held[ctx.tool_call_id] = error
             raise
 

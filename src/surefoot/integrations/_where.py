@@ -1,0 +1,27 @@
+"""Where the calling code is: in a workflow's own code, in the body of a step or an effect, or outside any run."""
+
+from typing import Any
+
+import surefoot
+
+
+def current() -> Any:
+    """As `surefoot.current()`, but None outside any run."""
+    try:
+        return surefoot.current()
+    except surefoot.NoRun:
+        return None
+
+
+def in_workflow() -> bool:
+    return (here := current()) is not None and here.in_workflow
+
+
+def in_a_body() -> bool:
+    """A step or an effect may be tried again, with its agent's conversation from the start."""
+    return (here := current()) is not None and bool(here.run_id) and not here.in_workflow
+
+
+def unclaimed() -> dict[str, str]:
+    """The runs of tool calls that a rewind of the calling run has dropped, each with a name for that rewind."""
+    return here._unclaimed() if (here := current()) else {}
