@@ -1,3 +1,4 @@
+import random
 import shutil
 from typing import NamedTuple
 
@@ -6,8 +7,14 @@ import pytest
 
 import surefoot
 from surefoot.engine import system
-from surefoot.proof.power_loss import Disk, OnDisk, half_survive, none_survive
+from surefoot.proof.power_loss import Disk, OnDisk, none_survive
 from surefoot.store.sqlite_file import SqliteFile
+
+
+def half_survive(seed):
+    """The disk was free to write any of the unsynced changes, in any order."""
+    chance = random.Random(seed)
+    return lambda: chance.random() < 0.5
 
 
 class Promised(NamedTuple):

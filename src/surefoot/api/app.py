@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 from surefoot.api import describe, handle
 from surefoot.api.functions import decorate, definition_of
 from surefoot.api.handle import Handle
-from surefoot.api.place import Place
+from surefoot.api.place import Place, default_store
 from surefoot.core import alerts, reloads, schedules
 from surefoot.core import labels as run_labels
 from surefoot.core.arguments import Kind
@@ -57,7 +57,7 @@ if _TRIAL_FOLDER:
 
 def resolve_address(store: Address | None) -> str:
     if store is None:
-        store = os.environ.get("SUREFOOT_STORE") or "surefoot.db"
+        store = default_store()
     if not isinstance(store, str | os.PathLike):
         raise Invalid(f"The store must be a file path or a postgresql:// URL, but it is a {type(store).__name__}.")
     address = os.fspath(store)
@@ -389,7 +389,6 @@ class App:
         self, *, initial: Any, version: int = 1, name: str | None = None, checkpoint_every: int = 100
     ) -> Callable[[Callable[[T, Event], T]], Projection[T]]:
         """A fold for `stream.project`. Raise `version` whenever it would give another answer."""
-
         from surefoot.api.streams.projection import Projection
 
         def register(fn: Callable[[T, Event], T]) -> Projection[T]:

@@ -91,23 +91,22 @@ def plan(reader: Reader, client: Client, verb: Verb, selection: Selection, most:
             listed = Item(tenant=ref.tenant, id=ref.id, status=summary.status, revision=view.head.link.revision)
             is_held_back = verb == "cancel" and permits.wait_of(run, permits.WHOLE_RUN)
             (held_back if is_held_back else result.items).extend(
-                make_items(reader, client, run, msgspec.structs.replace(listed, about=summary.workflow))
+                make_items(reader, client, run, replace(listed, about=summary.workflow))
             )
         except _REFUSALS as refusal:
             result.skipped.append(Skipped(ref.id, str(refusal)))
             continue
-        for child, saw in run.awaiting.items() if verb in ("resolve", "recheck") else ():  # the effect may be a child's
-            if saw in STUCK and child not in seen and client.may_open(child):
-                seen.add(child)
-                queue.append(child)
-    result.items[:0] = reversed(
-        held_back
-    )  # a limit's queue goes from the back, or each cancel would start the next run
+        if verb in ("resolve", "recheck"):  # the effect may be a child's
+            stuck = [child for child in run.stuck_on if child not in seen and client.may_open(child)]
+            seen.update(stuck)
+            queue += stuck
+    # A limit's queue is cancelled first, from its back. Otherwise each cancel would start the next run.
+    result.items[:0] = reversed(held_back)
     return result
 
 
 def with_outcome(listed: Plan, outcome: Outcome, result: Raw) -> Plan:
-    """One word for every effect. One that lacks only its result, or that the result does not fit, is skipped."""
+    """The same outcome for every effect. It skips one that lacks only its result, or that `result` does not fit."""
     made = Plan([], list(listed.skipped))
     for item in listed.items:
         if item.has_receipt:
@@ -115,14 +114,14 @@ def with_outcome(listed: Plan, outcome: Outcome, result: Raw) -> Plan:
         elif len(result) and not json_schema.fits(codec.decode(result), item.schema):
             made.skipped.append(Skipped(item.id, f"The result of {item.about} is {json_schema.in_words(item.schema)}."))
         else:
-            made.items.append(msgspec.structs.replace(item, outcome=outcome, result=result))
+            made.items.append(replace(item, outcome=outcome, result=result))
     return made
 
 
 def _to_resolve(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[Item]:
     for call in commands.calls_to_resolve(run):
         need = advice.effect_need(run, call)
-        yield msgspec.structs.replace(
+        yield replace(
             item,
             about=f"{named(call)} {words.value(need.details, _ARGUMENTS_SHOWN)}",
             call=need.call,
@@ -138,7 +137,7 @@ def _to_resolve(reader: Reader, client: Client, run: Run, item: Item) -> Iterato
 def _to_recheck(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[Item]:
     if calls := [call for call in run.unknown_calls() if call.intent]:
         commands.recheck(run, "a preview")
-        yield msgspec.structs.replace(item, warnings=[advice.recheck_warning(run, call) for call in calls])
+        yield replace(item, warnings=[advice.recheck_warning(run, call) for call in calls])
 
 
 def _to_retry(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[Item]:
@@ -151,7 +150,7 @@ def _to_retry(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[
         for holder, call, _ in resent
     ]
     warnings += advice.retry_warnings(client, preview, run.ref)
-    yield msgspec.structs.replace(item, warnings=warnings, resend=[key for _, _, key in resent])
+    yield replace(item, warnings=warnings, resend=[key for _, _, key in resent])
 
 
 def _to_cancel(reader: Reader, client: Client, run: Run, item: Item) -> Iterator[Item]:
@@ -200,6 +199,6 @@ def _act(client: Client, verb: Verb, item: Item, by: str, note: str) -> None:
             raise Conflict(f"It has changed since it was listed, and is now {view.summary.status}.")
 
     if verb == "resolve":
-        client.resolve_if(item.id, by, check, str(item.outcome), item.call, item.attempt, item.result, note)
+        client.resolve_checked(item.id, by, check, str(item.outcome), item.call, item.attempt, item.result, note)
     else:
-        {"recheck": client.recheck_if, "retry": client.retry_if, "cancel": client.cancel_if}[verb](item.id, by, check)
+        client.act_checked(verb, item.id, by, check)

@@ -5,7 +5,7 @@ A method that takes a `Reader` is one part of a read: call it inside `read` or `
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Raw
 
@@ -127,16 +127,11 @@ class Client:
 
     # Actions that are refused if `check` raises. It sees the store in the action's own transaction.
 
-    def retry_if(self, id: str, by: str, check: Check) -> None:
-        self._act_if(id, check, functools.partial(operator.retry, by=by))
+    def act_checked(self, verb: Literal["retry", "recheck", "cancel"], id: str, by: str, check: Check) -> None:
+        act = {"retry": operator.retry, "recheck": operator.recheck, "cancel": operator.cancel}[verb]
+        self._act_if(id, check, functools.partial(act, by=by))
 
-    def recheck_if(self, id: str, by: str, check: Check) -> None:
-        self._act_if(id, check, functools.partial(operator.recheck, by=by))
-
-    def cancel_if(self, id: str, by: str, check: Check) -> None:
-        self._act_if(id, check, functools.partial(operator.cancel, by=by))
-
-    def resolve_if(
+    def resolve_checked(
         self, id: str, by: str, check: Check, outcome: str, call: int | None, attempt: int | None, value: Raw, note: str
     ) -> None:
         def resolve(transaction: Transaction, draft: Draft) -> None:

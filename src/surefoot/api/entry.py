@@ -75,6 +75,7 @@ def _binding(
 
 
 def _above(scope: Scope, context: RunContext) -> Above:
+    """What a run that is started here inherits: the budgets that cover it, and the rewinds that left receipts."""
     run = context.run
     budgets = (*run.start.budgets, run.ref) if run.start.budget else run.start.budgets
     rewound = (*run.start.rewound, run.ref) if rewind.has_unclaimed_effects(run) else run.start.rewound
@@ -82,7 +83,7 @@ def _above(scope: Scope, context: RunContext) -> Above:
     return Above(context.store_id, budgets, rewound, run.ref if is_nested else None)
 
 
-async def _reach(engine: Engine, key: Key, binding: Binding) -> None:
+async def _note_nested_run(engine: Engine, key: Key, binding: Binding) -> None:
     """A body or a thread is about to call another run. Its own run records that, for a rewind or an undo to find."""
     scope = SCOPE.get()
     if scope is None or (run := scope.run) is None or binding.above.caller is None:
@@ -166,7 +167,7 @@ async def run(place: Place, definition: Definition, id: str, args: Args, kwargs:
     binding = _binding(place, definition, id, args, kwargs)
     scope = SCOPE.get()
     if scope is not None and scope.run is not None:
-        await _reach(engine, key, binding)
+        await _note_nested_run(engine, key, binding)
         _refuse_if_stopped(scope, scope.run, key)
     if workflow := workflow_calls():
         return await _run_child(place, workflow, key, binding)
@@ -262,8 +263,8 @@ def _request(
     loop: asyncio.AbstractEventLoop | None = None,
     sentinel: Sentinel | None = None,
 ) -> Request:
-    """A workflow's thread does not record this call, so it makes it again on every replay."""
     scope, context = SCOPE.get(), contextvars.copy_context()
+    # In a thread of a workflow's, this call is not recorded, so every replay makes it again.
     is_replayed = scope is not None and scope.workflow is not None and scope.workflow.run.has_calls_to_replay
     return Request(key, definition, binding, context, loop, has_caller=True, is_replayed=is_replayed, sentinel=sentinel)
 
@@ -294,7 +295,7 @@ async def _wait_awaited(engine: Engine, definition: Definition, make: Callable[.
             if is_ctrl_c or not is_effect:  # cancelling an await does not cancel an effect
                 request.interrupt()
             elif scope is not None and scope.run is not None and not scope.run.is_over:
-                launch(_see_out(scope, scope.run, engine, ended))
+                launch(_keep_open_until_ended(scope, scope.run, engine, ended))
             if is_effect and definition.limits and not is_ctrl_c:
                 launch(_withdraw(engine, request.key, ended))
             if is_ctrl_c:  # `asyncio.run` is about to cancel every task, effects among them
@@ -318,7 +319,7 @@ async def _withdraw(engine: Engine, key: Key, ended: Promise[History | None]) ->
         await first(ended, timeout=0.01, clock=engine.system)
 
 
-async def _see_out(scope: Scope, run: RunContext, engine: Engine, ended: Promise[History | None]) -> None:
+async def _keep_open_until_ended(scope: Scope, run: RunContext, engine: Engine, ended: Promise[History | None]) -> None:
     """A body has stopped awaiting an effect. Its run still cannot finish before that has an outcome."""
     run.post(KeepOpen(1))
     try:
@@ -348,7 +349,7 @@ async def start(place: Place, definition: Definition, id: str, args: Args, kwarg
         )
     workflow = workflow_calls()
     parent = workflow.run.run.ref if workflow else None
-    await _reach(engine, key, binding)
+    await _note_nested_run(engine, key, binding)
 
     def create(transaction: Transaction) -> None:
         claims.create(transaction, key, binding, engine.store.id, parent)

@@ -15,6 +15,10 @@ from surefoot.engine.engine import Engine
 from surefoot.store import is_url
 
 
+def default_store() -> str:
+    return os.environ.get("SUREFOOT_STORE") or "surefoot.db"
+
+
 class Home(Protocol):
     """An app, as the objects that it hands out use it."""
 
@@ -46,8 +50,7 @@ class Place(NamedTuple):
     @property
     def store_option(self) -> str | None:
         """What a suggested command needs after --store. A URL is left out, since it may hold a password."""
-        found_anyway = os.path.abspath(os.environ.get("SUREFOOT_STORE") or "surefoot.db")
-        return None if is_url(self.address) or self.address == found_anyway else self.address
+        return None if is_url(self.address) or self.address == os.path.abspath(default_store()) else self.address
 
     def key(self, space: Space, name: str) -> Key:
         return Key(self.tenant, space, check_id(name, "id" if space == "run" else "name"))

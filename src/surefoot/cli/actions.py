@@ -209,7 +209,7 @@ def retry(
         console(stderr=True).print(Text("\n").join(warnings))
         if not yes and sys.stdin.isatty() and not agrees("Retry?"):
             raise Invalid("Nothing was retried.")
-    target.client.retry_if(run, actor(by), lambda reader: None)
+    target.client.act_checked("retry", run, actor(by), lambda reader: None)
     report(target, json, [Text("Retried. Finished calls will not be made again.")])
 
 

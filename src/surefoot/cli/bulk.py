@@ -9,7 +9,7 @@ from rich.text import Text
 from surefoot.api import bulk
 from surefoot.api.bulk import Item, Plan, Skipped, Verb
 from surefoot.api.client import Client
-from surefoot.api.operator import whoami
+from surefoot.api.operator import actor
 from surefoot.cli import words
 from surefoot.cli.common import console, has_consent, plain, print_json
 from surefoot.core.errors import Conflict, Invalid, StoreError
@@ -44,10 +44,7 @@ def perform(client: Client, verb: Verb, plan: Plan, consent: Consent, note: str 
     outcomes: list[Skipped | None] = []
     try:
         if refusal is None:
-            for outcome in bulk.carry_out(
-                client, verb, plan.items, whoami() if consent.by is None else consent.by, note
-            ):
-                outcomes.append(outcome)
+            outcomes.extend(bulk.carry_out(client, verb, plan.items, actor(consent.by), note))
     except (StoreError, KeyboardInterrupt):
         console(stderr=True).print(f"Stopped after the first {len(outcomes):,} of {things}. List them again to go on.")
         raise

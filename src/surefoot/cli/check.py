@@ -109,7 +109,7 @@ def _check_runs(
         found = check_runs(app, address, tenant=tenant and check_tenant(tenant), finished=finished, timeout=timeout)
     counts = Counter(each.verdict for each in found)
     if json:
-        totals = {"fits": counts["fits"], "blocked": counts["blocked"], "not checked": counts["not checked"]}
+        totals = {verdict: counts[verdict] for verdict in ("fits", "blocked", "not checked")}
         print_json({"counts": totals, "runs": [each._asdict() for each in found]})
         return found
     out = console()

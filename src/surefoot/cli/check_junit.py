@@ -61,7 +61,7 @@ def _open(path: Path) -> BinaryIO:
     try:
         if path.is_file():  # `check --junit inventory.toml` must not cost the fixture
             with path.open("rb") as old:
-                if old.read(1) not in b"<":
+                if old.read(1) not in (b"", b"<"):
                     raise Invalid(f"--junit would overwrite {path}, which is not XML. Name another file after --junit.")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open("wb")

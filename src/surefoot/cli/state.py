@@ -1,7 +1,6 @@
 """`surefoot streams` and `surefoot state`."""
 
 import json
-import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -21,7 +20,7 @@ from surefoot.cli.common import (
     print_json,
     printable,
 )
-from surefoot.core import codec, differences
+from surefoot.core import differences, report
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import check_id
 from surefoot.core.listing import Head
@@ -135,7 +134,7 @@ def _event(event: Event) -> dict[str, Any]:
 
 
 def _as_stored(value: object) -> Any:
-    return msgspec.json.decode(codec.encode(value, "the value", sys.maxsize))
+    return msgspec.json.decode(report.stored_form(value))
 
 
 def _lines(view: dict[str, Any]) -> Iterator[str]:

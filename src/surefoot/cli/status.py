@@ -7,7 +7,7 @@ import msgspec
 from rich.text import Text
 
 from surefoot.api import overview
-from surefoot.api.overview import Cause, Chart, Overview
+from surefoot.api.overview import Cause, Chart, Line, Overview
 from surefoot.cli import listing, words
 from surefoot.cli.common import (
     AllTenantsOption,
@@ -50,25 +50,26 @@ def _lines(seen: Overview) -> Iterator[Text]:
     if seen.more_causes:
         yield Text(f"  And {words.counted(seen.more_causes, 'more cause')}; `surefoot runs` lists the runs.", "dim")
     yield Text("\nWorkers" if seen.workers else "\nNo worker is running.", "bold")
-    yield from (Text("  ") + listing.line(each) for each in seen.workers + seen.backlog)
-    yield from [Text("\nLimits", "bold")] if seen.limits else ()
-    yield from (Text("  ") + listing.line(each) for each in seen.limits)
-    if seen.schedules:
-        yield Text("\nSchedules", "bold")
-    yield from (Text("  ") + listing.line(each) for each in seen.schedules)
-    yield from [Text("\nAlerts", "bold")] if seen.alerts else ()
-    yield from (Text("  ") + listing.line(each) for each in seen.alerts)
+    yield from map(_indented, seen.workers + seen.backlog)
+    for title, lines in {"Limits": seen.limits, "Schedules": seen.schedules, "Alerts": seen.alerts}.items():
+        if lines:
+            yield Text(f"\n{title}", "bold")
+            yield from map(_indented, lines)
     yield from _chart(seen.chart)
     if seen.chart.spent:
         yield Text("\nSpent, by the runs that were active in the last day", "bold")
     yield from (plain(f"  {workflow}: {budgets.in_words(spent)}") for workflow, spent in seen.chart.spent.items())
 
 
+def _indented(line: Line) -> Text:
+    return Text("  ") + listing.line(line)
+
+
 def _cause(cause: Cause, now: float) -> Text:
     runs = plain(f"  {words.counted(cause.runs, 'run')} of {cause.workflow} {'is' if cause.runs == 1 else 'are'} ")
     since = f" since {words.recent(cause.since, now)}"
     due = f" The first wakes at {words.recent(cause.due, now)}." if cause.due and cause.due > now else ""
-    why = f"{' ' if cause.cause.startswith(('for ', 'to ')) else ': '}{cause.cause}".rstrip(".: ")
+    why = words.after_status(cause.cause).rstrip(".")
     return Text.assemble(runs, words.status_text(cause.status), plain(why), (f",{since}.{due}", "dim"))
 
 

@@ -75,7 +75,7 @@ def export(
 def opened(path: str | None) -> Iterator[tuple[IO[bytes], str]]:
     """A file and its name in messages. `-` is standard input."""
     if path is None or path == "-":
-        if sys.stdin is None or (path is None and sys.stdin.isatty()):
+        if path is None and sys.stdin.isatty():
             raise Invalid("Name a file, or pipe one in.")
         yield sys.stdin.buffer, "Standard input"
         return

@@ -17,10 +17,12 @@ _MOST_IDS = 50
 
 
 def _cells(line: Line, length: int) -> list[str]:
-    values = [each if isinstance(each, str) else shown(each, length) for each in (line.expected, line.initial)]
-    recovered = line.recovered if isinstance(line.recovered, str) else shown(line.recovered, length)
-    initial = "" if line.initial is None else values[1]
-    return [line.result, line.expectation, values[0], initial, "" if line.result == "not run" else recovered]
+    def cell(value: object) -> str:
+        return value if isinstance(value, str) else shown(value, length)
+
+    initial = "" if line.initial is None else cell(line.initial)
+    recovered = "" if line.result == "not run" else cell(line.recovered)
+    return [line.result, line.expectation, cell(line.expected), initial, recovered]
 
 
 def _title(section: Section) -> str:

@@ -73,7 +73,7 @@ async def retry(source: Source, ask: Retry, by: str) -> None:
             named = ", ".join(f"{_in_words(each)} (key {each['key']})" for each in unseen)
             raise Conflict(f"A retry could send again: {named}. To allow that, list each key in `resend`.")
 
-    await asyncio.to_thread(source.client(ask).retry_if, ask.id, check_id(by, "person's name"), check)
+    await asyncio.to_thread(source.client(ask).act_checked, "retry", ask.id, check_id(by, "person's name"), check)
 
 
 def _in_words(effect: Json) -> str:

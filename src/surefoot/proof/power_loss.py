@@ -6,7 +6,6 @@ its file has been synced. Not modelled: torn sectors, directory entries that are
 
 import contextlib
 import os
-import random
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -31,12 +30,6 @@ class Operation(NamedTuple):
 
 def none_survive() -> bool:
     return False
-
-
-def half_survive(seed: int) -> Survives:
-    """The disk was free to write any of the unsynced changes, in any order."""
-    chance = random.Random(seed)
-    return lambda: chance.random() < 0.5
 
 
 class Disk(apsw.VFS):

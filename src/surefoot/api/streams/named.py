@@ -34,7 +34,7 @@ class Target:
         return place, Key(place.tenant, "stream", self.name)
 
     def recall(self, place: Place) -> Any:
-        """What was last seen there. It is only a guess: the store accepts it by its hash, or not at all."""
+        """The head that this handle last saw there. It may be stale: an append on it is checked against its hash."""
         latest = self.latest
         return latest[1] if latest is not None and latest[0] == place else None
 
@@ -57,7 +57,7 @@ def optional_id(value: str | None) -> str | None:
 
 
 def _row(revision: int, envelope: Envelope) -> Any:
-    """An event as plain data, which a run can record."""
+    """An event as plain data, which a run can record: its fields in order, less `attributes` if it has none."""
     row = msgspec.structs.astuple(streams.event_of(revision, envelope))
     row = row[:-1] if row[-1] is msgspec.UNSET else row
     noted = streams.noted_data(envelope)

@@ -8,8 +8,8 @@ from surefoot.api.streams import named, recorded, recovery
 from surefoot.api.streams.named import Named, Target
 from surefoot.api.streams.recorded import Job
 from surefoot.api.streams.snapshot import Snapshot
-from surefoot.api.streams.state_access import Access, Outcome
-from surefoot.api.streams.state_update import Update
+from surefoot.api.streams.state_access import Access, Written
+from surefoot.api.streams.state_update import Updater
 from surefoot.core import patch, state, streams
 from surefoot.core.errors import Invalid
 from surefoot.core.limits import shorten, whole_number
@@ -70,7 +70,7 @@ async def _update(
         raise Invalid("update takes a plain function from the value to the keys that change. It cannot be async.")
     access = self._access("update", id)
     access.begin_write(None)
-    return (await access.record(None, Update(access, fn, whole_number(retries, "retries")).prepare))[0]
+    return (await access.record(None, Updater(access, fn, whole_number(retries, "retries")).prepare))[0]
 
 
 async def _add(self: _State, key: str, delta: float = 1, *, id: str | None = None) -> Any:
@@ -93,7 +93,7 @@ async def _compensate(self: _State, *, expect: Expect = ANY, id: str | None = No
     access, expected = self._access("compensate", id), streams.parse_expect(expect)
     access.begin_write(None)
 
-    def job(writer: Writer) -> Outcome:
+    def job(writer: Writer) -> Written:
         head = writer.lock(access.key)
         streams.check_kind(head, "state")
         if outcome := access.repeated(writer):
@@ -101,7 +101,7 @@ async def _compensate(self: _State, *, expect: Expect = ANY, id: str | None = No
         change = recovery.compensation(writer, access.key, head)
         return access.commit(writer, expected, lambda head, position: change)
 
-    async def prepare() -> Job[Outcome]:
+    async def prepare() -> Job[Written]:
         return job
 
     return (await access.record(expected, prepare))[0]

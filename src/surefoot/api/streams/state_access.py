@@ -18,7 +18,7 @@ from surefoot.engine.context import workflow_calls
 from surefoot.engine.transaction import new_stamp
 from surefoot.store.contract import Append, Reader, Writer
 
-Outcome = tuple[int, Any]  # the revision, and the total if it was an `add`
+Written = tuple[int, Any]  # the revision, and the total if it was an `add`
 Decide = Callable[[Value], Change]
 
 
@@ -69,23 +69,23 @@ class Access:
         else:
             self.request = fingerprint(codec.encode([self.verb, request], "the change", 2**62, canonical=True))
 
-    async def write(self, request: object, expected: int | None, decide: Decide) -> Outcome:
+    async def write(self, request: object, expected: int | None, decide: Decide) -> Written:
         self.begin_write(request)
         if self.id is None and not workflow_calls() and (outcome := await self._append_blindly(expected, decide)):
             return outcome
 
-        async def prepare() -> Job[Outcome]:
+        async def prepare() -> Job[Written]:
             if self.target.recall(self.place) is None:
                 await self.look()
             return lambda writer: self.commit(writer, expected, lambda head, position: decide(position.value))
 
         return await self.record([request, expected], prepare)
 
-    async def record(self, arguments: object, prepare: recorded.Prepare[Outcome]) -> Outcome:
+    async def record(self, arguments: object, prepare: recorded.Prepare[Written]) -> Written:
         described = [self.key.name, arguments, self.id]
         return await recorded.write(self.engine, f"state.{self.verb}", described, prepare, self.key)
 
-    async def _append_blindly(self, expected: int | None, decide: Decide) -> Outcome | None:
+    async def _append_blindly(self, expected: int | None, decide: Decide) -> Written | None:
         """The fast path: a bare append on the last position seen. Only a locked head may refuse a write."""
         known: Position | None = self.target.recall(self.place)
         if known is None or self.target.is_contended or not self.engine.is_open:
@@ -109,7 +109,7 @@ class Access:
         record, after = state.advance(self.key, position, envelope)
         return Append(self.key, "state", position.link, [record], [self.id]), after
 
-    def repeated(self, reader: Reader) -> Outcome | None:
+    def repeated(self, reader: Reader) -> Written | None:
         record: Record | None = reader.event_by_id(self.key, self.id) if self.id else None
         if self.id is None or record is None:
             return None
@@ -120,7 +120,7 @@ class Access:
 
     def commit(
         self, writer: Writer, expected: int | None, decide: Callable[[Head | None, Position], Change]
-    ) -> Outcome:
+    ) -> Written:
         head = writer.lock(self.key)
         if outcome := self.repeated(writer):
             return outcome

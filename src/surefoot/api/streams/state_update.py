@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot.api.streams import recorded
 from surefoot.api.streams.recorded import Job, Stale
-from surefoot.api.streams.state_access import Access, Outcome
+from surefoot.api.streams.state_access import Access, Written
 from surefoot.core import patch, state
 from surefoot.core.errors import Conflict
 from surefoot.core.listing import Head
@@ -21,7 +21,7 @@ _HOLD_SECONDS = 0.25
 _LONGEST_PAUSE = 0.25
 
 
-class Update:
+class Updater:
     """Calls the function outside the write lock, and again when another writer got in first.
 
     A busy writer could win every time. So after a few tries a quick function is called with the lock held: on a
@@ -36,7 +36,7 @@ class Update:
         self._holds_left = _MOST_HOLDS
         self._quickest = math.inf
 
-    async def prepare(self) -> Job[Outcome]:
+    async def prepare(self) -> Job[Written]:
         access, engine = self._access, self._access.engine
         if self._tries >= _FREE_TRIES and self._holds_left and self._quickest < _HOLD_SECONDS / 5:
             self._holds_left -= 1

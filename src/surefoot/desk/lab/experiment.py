@@ -22,7 +22,7 @@ class Setting:
 
 
 @dataclass
-class Outcome:
+class Playback:
     """Steps and frames each have a position, `at`. A frame holds only what is known by then."""
 
     steps: list[Json] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Experiment:
     does_not_prove: str
     pace: Literal["transitions", "seconds"]  # the unit of `at`
     settings: tuple[Setting, ...]
-    run: Callable[[Chosen], Outcome]
+    run: Callable[[Chosen], Playback]
 
     def about(self) -> Json:
         return {name: value for name, value in asdict(self).items() if name != "run"}
@@ -58,5 +58,5 @@ class Experiment:
             if value not in known[name].choices:
                 raise Invalid(f"{name} must be one of {', '.join(known[name].choices)}, but it is {value!r}.")
         chosen = {name: given.get(name, setting.default) for name, setting in known.items()}
-        outcome = self.run(chosen)
-        return {"experiment": self.name, "settings": chosen, "final": outcome.frames[-1]} | vars(outcome)
+        playback = self.run(chosen)
+        return {"experiment": self.name, "settings": chosen, "final": playback.frames[-1]} | vars(playback)

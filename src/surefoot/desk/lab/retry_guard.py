@@ -10,7 +10,7 @@ from surefoot.core.events import Site
 from surefoot.core.moves import Move, Policy
 from surefoot.core.status import Status, status_of
 from surefoot.core.values import Values
-from surefoot.desk.lab.experiment import Chosen, Experiment, Outcome, Setting
+from surefoot.desk.lab.experiment import Chosen, Experiment, Playback, Setting
 from surefoot.desk.lab.model import ModelRun, stored
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Json
@@ -183,14 +183,14 @@ class _Surefoot:
 class _Script:
     def __init__(self, chosen: Chosen) -> None:
         self._chosen = chosen
-        self._outcome = Outcome()
+        self._playback = Playback()
         self._world = _World(chosen, self._tell)
         kind = chosen["guard"]
         self._guard: _Guard = _Surefoot(self._world) if kind == "surefoot" else _Receipts(self._world, kind != "memory")
         self._process, self._is_alive = 1, True
         self._answers: list[Json] = []
 
-    def play(self) -> Outcome:
+    def play(self) -> Playback:
         chosen, guard = self._chosen, self._guard
         self._tell("Ready", f"One refund of {_CENTS} cents is intended.", "plain", None)
         self._call("order-7", _CENTS)
@@ -205,8 +205,8 @@ class _Script:
             self._call(id, _OTHER_CENTS)
         if isinstance(guard, _Surefoot):
             logs = guard.models.items()
-            self._outcome.events = [{"run": id} | plain_record(each) for id, model in logs for each in model.records]
-        return self._outcome
+            self._playback.events = [{"run": id} | plain_record(each) for id, model in logs for each in model.records]
+        return self._playback
 
     def _call(self, id: str, cents: int) -> None:
         self._tell(f"Call refund({id!r}, {cents})", "", "plain", "caller")
@@ -245,7 +245,7 @@ class _Script:
             "calls": world.calls,
             "lookups": world.lookups,
         }
-        self._outcome.add_transition(title, detail, tone, frame)
+        self._playback.add_transition(title, detail, tone, frame)
 
 
 _CRASHES = {

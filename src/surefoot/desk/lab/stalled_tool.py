@@ -7,7 +7,7 @@ from surefoot.core.events import Event, Site
 from surefoot.core.moves import Move, Policy
 from surefoot.core.supervision import Action, Progress
 from surefoot.core.updates import PLACE_BITS, FeedItem
-from surefoot.desk.lab.experiment import ON_OFF, Chosen, Experiment, Outcome, Setting
+from surefoot.desk.lab.experiment import ON_OFF, Chosen, Experiment, Playback, Setting
 from surefoot.desk.lab.model import ModelRun, stored
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Json
@@ -42,18 +42,18 @@ class _Worker:
         self._model.claim(0)
         self._run = self._model.run
 
-    def work(self) -> Outcome:
-        outcome = Outcome()
+    def work(self) -> Playback:
+        playback = Playback()
         for second in range(_SECONDS + 1):
             self._now = second
             self._take_results()
             self._supervise()
             self._advance()
             self._beat()
-            outcome.frames.append(self._frame())
-        outcome.steps = [step | {"at": step["time"]} for step in self._model.builder.transitions]
-        outcome.events = list(map(plain_record, self._model.records))
-        return outcome
+            playback.frames.append(self._frame())
+        playback.steps = [step | {"at": step["time"]} for step in self._model.builder.transitions]
+        playback.events = list(map(plain_record, self._model.records))
+        return playback
 
     def _write(self, event: Event) -> None:
         self._model.write(event, self._now)

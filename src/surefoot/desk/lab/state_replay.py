@@ -9,7 +9,7 @@ from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Conflict
 from surefoot.core.state import Change, Position
 from surefoot.core.words import counted
-from surefoot.desk.lab.experiment import ON_OFF, Chosen, Experiment, Outcome, Setting
+from surefoot.desk.lab.experiment import ON_OFF, Chosen, Experiment, Playback, Setting
 from surefoot.desk.runs import plain_record
 from surefoot.desk.source import Json
 
@@ -40,7 +40,7 @@ class _Worker:
 class _Counter:
     def __init__(self, chosen: Chosen) -> None:
         self._chosen = chosen
-        self._outcome = Outcome()
+        self._playback = Playback()
         self._workers = [_Worker(name, int(chosen[f"increment_{name.lower()}"])) for name in "AB"]
         self._memory = state.empty(_KEY)
         self._status = "live"
@@ -51,7 +51,7 @@ class _Counter:
         self._checkpoints: list[Checkpoint] = []
         self._delivered: list[Json] = []
 
-    def play(self) -> Outcome:
+    def play(self) -> Playback:
         chosen = self._chosen
         self._tell("Ready", f"Each worker adds its increment in each of {_ROUNDS} rounds.", "plain", None)
         in_order = self._workers if chosen["order"] == "a_first" else self._workers[::-1]
@@ -65,10 +65,10 @@ class _Counter:
         if chosen["crash"] == "on":
             self._recover()
         else:
-            self._outcome.events = list(map(plain_record, self._log))
+            self._playback.events = list(map(plain_record, self._log))
         if chosen["compensate"] == "on":
             self._compensate()
-        return self._outcome
+        return self._playback
 
     # Writing
 
@@ -117,7 +117,7 @@ class _Counter:
             fold.validator.feed(self._log[:-1])
             previous = fold.position
         try:
-            change = state.compensating(_KEY, self._memory, previous, len(self._log), self._outcome.error or "")
+            change = state.compensating(_KEY, self._memory, previous, len(self._log), self._playback.error or "")
         except (Blocked, Conflict) as refusal:
             self._tell("Compensation is refused", str(refusal), "warn", "memory")
         else:
@@ -141,7 +141,7 @@ class _Counter:
                 left = f"The checkpoint leaves {counted(len(delivered), 'event')} to deliver."
                 self._tell("The delivery fault changes nothing", f"{left} Try another interval.", "warn", "memory")
             self._replay(delivered, head)
-        if self._outcome.error is None:
+        if self._playback.error is None:
             is_behind = self._memory.link != head
             self._status = "behind" if is_behind else "recovered"
             detail = f"At revision {self._memory.link.revision} of {head.revision}."
@@ -164,7 +164,7 @@ class _Counter:
         return _DELIVERIES[self._chosen["delivery"]][1](events, forged)
 
     def _replay(self, delivered: list[Record], head: Link) -> None:
-        self._outcome.events = list(map(plain_record, delivered))
+        self._playback.events = list(map(plain_record, delivered))
         fold = state.Fold(_KEY, self._memory)
         try:
             for record in delivered:
@@ -177,7 +177,7 @@ class _Counter:
                 self._tell(f"Revision {record[0]} is {fate}", detail, "plain", "delivery")
             fold.validator.finish(head)
         except Blocked as damage:
-            self._status, self._outcome.error = "blocked", str(damage)
+            self._status, self._playback.error = "blocked", str(damage)
             self._tell(f"Blocked at {_count(self._memory)}", str(damage), "bad", "memory")
 
     def _tell(self, title: str, detail: str, tone: str, where: str | None) -> None:
@@ -193,9 +193,9 @@ class _Counter:
             "keeps_history": self._chosen["history"] == "on",
             "checkpoint": _point(state.restore(_KEY, self._checkpoints)) if self._checkpoints else None,
             "delivered": list(self._delivered),
-            "error": self._outcome.error,
+            "error": self._playback.error,
         }
-        self._outcome.add_transition(title, detail, tone, frame)
+        self._playback.add_transition(title, detail, tone, frame)
 
 
 _DELIVERIES: dict[str, tuple[str, Callable[[list[Record], Record], list[Record]]]] = {
