@@ -40,7 +40,9 @@ def after_status(reason: str) -> str:
 
 def headline(id: str, summary: Summary) -> Text:
     verb = {"succeeded": "has", "failed": "has", "cancelled": "was"}.get(summary.status, "is")
-    return Text.assemble(plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(after_status(summary.reason)))
+    return Text.assemble(
+        plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(after_status(summary.reason))
+    )
 
 
 def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
