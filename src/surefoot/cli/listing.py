@@ -1,5 +1,7 @@
 """What `surefoot runs` reads and prints: the runs, most urgent first, and why any are not being taken."""
 
+import json
+import sys
 from collections import Counter
 from itertools import chain, repeat
 
@@ -12,8 +14,8 @@ from rich.text import Text
 from surefoot.api import describe, overview
 from surefoot.api.client import Client
 from surefoot.cli import words
-from surefoot.cli.common import plain, printable
-from surefoot.core import labels
+from surefoot.cli.common import plain, print_json, printable
+from surefoot.core import labels, report
 from surefoot.core.status import BY_URGENCY, urgency
 from surefoot.store.contract import Query, Reader
 
@@ -21,6 +23,7 @@ Cell = tuple[str, str]  # its text and style
 
 _TITLES = ("TENANT", "RUN", "WORKFLOW", "STATUS", "CHANGED")
 _WIDEST_COLUMN = 40
+_RUNS_A_BATCH = 50
 
 
 def most_urgent(client: Client, query: Query, limit: int | None) -> list[describe.Listed]:
@@ -38,6 +41,17 @@ def most_urgent(client: Client, query: Query, limit: int | None) -> list[describ
         return list(found.values())[:limit]
 
     return client.read(read)
+
+
+def print_as_json(runs: list[describe.Listed]) -> None:
+    """One array, written a batch at a time, since the whole of it takes several times the memory of the runs."""
+    if sys.stdout.isatty():
+        return print_json([report.listed(*each) for each in runs])
+    print("[", end="")
+    for start in range(0, len(runs), _RUNS_A_BATCH):
+        batch = json.dumps([report.listed(*each) for each in runs[start : start + _RUNS_A_BATCH]])
+        print(", " if start else "", batch[1:-1], sep="", end="")
+    print("]", flush=True)
 
 
 def table(runs: list[describe.Listed], now: float, *, tenants: bool) -> Segments:

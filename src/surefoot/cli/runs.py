@@ -26,7 +26,6 @@ from surefoot.cli.common import (
 )
 from surefoot.cli.target import Target, open_target
 from surefoot.cli.timeline import Printer
-from surefoot.core import report
 from surefoot.core.errors import Invalid
 
 _ROWS = 50
@@ -61,7 +60,7 @@ def runs(
     found = listing.most_urgent(client, query, most and most + 1)
     shown, is_cut = found[:most], most is not None and len(found) > most
     if json:
-        print_json([report.listed(*each) for each in shown])
+        listing.print_as_json(shown)
         if is_cut:
             warn(f"These are only the first {most:,} runs. Leave out --limit for them all.")
         return
