@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +35,18 @@ threading.Timer(0.01, post, ("/in-a-thread", "", "thread")).start()
     report = victims.sweep([*victims.write(program), "a b"], provider="dedupe", sample=12)
     assert report.passed and not report.notes[1:], str(report)
     assert {trial.output for trial in report.trials} == {"forked\n"}
+
+
+@pytest.mark.parametrize(
+    ("file", "how"), [("json.py", "started"), ("json/__init__.py", "started"), ("json/order.json", "forked")]
+)
+def test_a_script_is_started_anew_only_if_its_own_module_hides_one_that_was_imported_ahead(victims, file, how):
+    (victims.folder / file).parent.mkdir(exist_ok=True)
+    (victims.folder / file).touch()
+    program = "print('forked' if sys._getframe().f_back else 'started')\nfor n in 'ab': post('/' + n, key=n)"
+    command = victims.write(program)
+    Path(command[1]).write_text("import json\n" + Path(command[1]).read_text())
+    assert {trial.output for trial in victims.sweep(command, provider="dedupe").trials} == {f"{how}\n"}
 
 
 SYNCS = """

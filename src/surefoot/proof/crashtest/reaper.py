@@ -25,6 +25,7 @@ import os
 import select
 import signal
 import struct
+from importlib.machinery import PathFinder
 
 DESCRIPTORS = struct.Struct("4i")
 _PR_SET_CHILD_SUBREAPER = 36
@@ -180,13 +181,19 @@ def execute(command: list[str], environment: dict[str, str], cwd: str) -> None:
         os._exit(127)
 
 
+def hides_a_loaded_module(folder: str) -> bool:
+    """A mere folder of the same name hides nothing, since a namespace package is the last resort."""
+    names = {name.partition(".")[0] for name in os.listdir(folder)} & sys.modules.keys() - {"__main__"}
+    return any((found := PathFinder.find_spec(name, [folder])) and found.has_location for name in names)
+
+
 def run_script(command: list[str], changes: dict[str, str], cwd: str) -> None:
     """What the interpreter does with a script, from the point where its modules are imported."""
     os.chdir(cwd)
     os.environ.update(changes)
     path = os.path.abspath(command[1])
     folder = os.path.dirname(os.path.realpath(path))
-    if any(name.removesuffix(".py") in sys.modules for name in os.listdir(folder) if name != "__main__.py"):
+    if hides_a_loaded_module(folder):
         execute(command, dict(os.environ), cwd)  # the script would get its own module of that name
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, folder)

@@ -20,7 +20,7 @@ Progress = Callable[[int, int], object]  # trials done, trials planned so far
 
 _MOST_CLEAN_RUNS = 12
 _RUNS_ALONE = 3
-WORTH_PRELOADING = 12  # trials
+WORTH_PRELOADING = 4  # trials: they start the program twice each, and preloading starts it four times
 
 
 class Trials:
