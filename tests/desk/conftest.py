@@ -1,16 +1,13 @@
 import contextlib
-import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import surefoot
 from surefoot.desk import Desk
+from tests.support.browser import chromium
 from tests.support.desk import in_background
 from tests.support.programs import PATIENCE
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 @pytest.fixture
@@ -41,11 +38,7 @@ def desk(serve):
 @pytest.fixture(scope="module")
 def browser():
     """For one module only: while Playwright is open, its event loop would get in the way of other tests."""
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+    with chromium() as browser:
         yield browser
 
 

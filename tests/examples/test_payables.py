@@ -10,13 +10,13 @@ from pathlib import Path
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import surefoot
-from tests.desk.conftest import QUIET
 from tests.support.answers import Answers
+from tests.support.browser import chromium
 from tests.support.programs import PATIENCE, eventually
-from tests.support.tools import HOST, find_program, free_port
+from tests.support.tools import HOST, free_port
 
 FOLDER = Path(__file__).parents[2] / "examples" / "payables"
 AGENT, WEB = FOLDER / "agent.py", FOLDER / "web.py"
@@ -49,6 +49,13 @@ def mocks(store, sdk, tmp_path, monkeypatch):
         yield mocks
     for path in FOLDER.glob("*.py"):
         sys.modules.pop(path.stem, None)
+
+
+@pytest.fixture
+def programs(mocks, programs):
+    for script in (AGENT, WEB):
+        programs.import_ahead(script, "anthropic", "stripe", "surefoot")
+    return programs
 
 
 @pytest.fixture
@@ -211,10 +218,10 @@ def test_the_api_keeps_companies_apart_and_pays_only_what_was_approved(mocks, pr
 
 
 def test_the_page_follows_a_request_through_a_kill_of_its_server_on_its_own_mocks(mocks, programs):
-    chromium, port, faults = find_program("chromium"), free_port(), []
+    port, faults = free_port(), []
     offline = {"PAYABLES_LIVE": "", "SUREFOOT_PROVIDER_URL": ""}
     server, url = serve(programs, port, **offline)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+    with chromium() as browser:
         page = browser.new_page()
         page.set_default_timeout(PATIENCE * 1000)
         page.on("pageerror", faults.append)
