@@ -6,14 +6,17 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 unexport PYTHONDONTWRITEBYTECODE
 EXTRAS := postgres,desk,otel,pydantic-ai,langgraph,adk,openai-agents,http,sqlalchemy,mcp
 
-.PHONY: demo test quick lint bench soak soak-limits simulate constraints
+.PHONY: demo test quick lint bench soak soak-limits simulate constraints tools
 
 demo: .venv/.base
 	$(BIN)/surefoot demo
 
+# Four workers keep two cores busy, since many tests wait for a sync or for another process.
+WORKERS := -n 4 --dist loadfile --no-loadscope-reorder
+
 test: .venv/.dev
-	bash .ci/tools
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 tools .venv/.compiled
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 # The rules and the engine, on SQLite, less the files that spend their time on real processes and real seconds.
 quick: .venv/.dev
@@ -26,17 +29,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
-	bash .ci/tools
+bench: .venv/.bench tools
 	-$(MAKE) --silent .tools/restate
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: .venv/.dev
-	bash .ci/tools
+soak: .venv/.dev tools
 	$(BIN)/python -m tests.soak $(ARGS)
 
-soak-limits: .venv/.dev
-	bash .ci/tools
+soak-limits: .venv/.dev tools
 	$(BIN)/python -m tests.soak_limits $(ARGS)
 
 simulate: .venv/.dev
@@ -45,6 +45,9 @@ simulate: .venv/.dev
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev --group bench --output-file constraints.txt pyproject.toml
+
+tools:
+	bash .ci/tools
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -56,6 +59,11 @@ $(BIN)/uv:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[$(EXTRAS)]' --group dev
+	touch $@
+
+# Or each worker would compile the same frameworks at the same time. The workers report any error.
+.venv/.compiled: .venv/.dev
+	-$(BIN)/pytest --collect-only >/dev/null
 	touch $@
 
 .venv/.bench: .venv/.dev

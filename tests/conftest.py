@@ -16,6 +16,21 @@ from tests.support.programs import Programs
 from tests.support.raw import Raw
 from tests.support.tools import Missing
 
+TESTS = Path(__file__).parent
+# `make test` hands out whole files, in order. The long ones go first, or one worker would be left with them at the end.
+LONG = (
+    "upgrade/test_killed_runs",
+    "integrations/test_framework_examples",
+    "proof/",
+    "desk/test_browser",
+    "examples/",
+    "integrations/mcp/",
+    "store/test_postgres",
+    "typing/",
+    "upgrade/",
+    "test_docs",
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -93,6 +108,12 @@ def provider():
         yield provider
 
 
+@pytest.fixture
+def large_imports(monkeypatch):
+    """Speeds up the programs that the test starts, if they import a large framework. Ask for it before `programs`."""
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "support" / "site"), prepend=os.pathsep)
+
+
 @pytest.fixture(scope="session")
 def forks():
     with contextlib.closing(Forks()) as forks:
@@ -114,6 +135,13 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        return next((index for index, start in enumerate(LONG) if item.nodeid.startswith(f"tests/{start}")), len(LONG))
+
+    items.sort(key=turn)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -72,7 +72,7 @@ def test_the_wheel_runs_the_demo_with_only_its_base_install_and_with_proxies_set
     run(uv, "pip", "install", "--quiet", "--python", "venv", "--constraints", ROOT / "constraints.txt", wheel)
     # The provider stands in for a proxy, so that a request which went through it would be seen.
     proxies = dict.fromkeys(("http_proxy", "HTTP_PROXY", "https_proxy", "ALL_PROXY"), provider.url)
-    settings = proxies | {"no_proxy": "", "NO_PROXY": "", "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
+    settings = proxies | {"no_proxy": "", "NO_PROXY": "", "PYTHONPATH": ""}
     command = tmp_path / "venv" / "bin" / "surefoot"
     assert "crashtest" in run(command, "--help", **settings)
     shown = run(command, "demo", **settings)

@@ -10,6 +10,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 REWORDING = ["openai-agents", "strands", "smolagents"]  # their models word the email, the second effect, anew each time
 
+pytestmark = pytest.mark.usefixtures("large_imports")
 each_framework = pytest.mark.parametrize("framework", ["pydantic-ai", "langgraph", "adk", *REWORDING])
 
 

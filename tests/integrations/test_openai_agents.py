@@ -112,6 +112,7 @@ def test_a_session_gets_each_item_once_and_a_replay_reads_what_the_run_read(app,
     assert len(app.runs(prefix="customer-7/create_job/")) == 1
 
 
+@pytest.mark.usefixtures("large_imports")
 def test_a_kill_between_a_sessions_write_and_its_record_adds_nothing_twice(programs):
     program = programs.write("""
         from agents import Agent, SQLiteSession
@@ -394,6 +395,7 @@ def test_the_sdks_approvals_are_the_runs_and_a_worker_goes_on_after_each(app, jo
     assert "job-1" in chat.told and any("not approved" in each for each in chat.told)
 
 
+@pytest.mark.usefixtures("large_imports")
 def test_an_approval_outlasts_a_kill_and_allows_one_send(programs, provider, app):
     program = programs.write("""
         from agents import Agent, SQLiteSession, function_tool

@@ -64,6 +64,7 @@ def test_a_turn_sent_again_after_a_later_tool_parked_it_does_not_repeat_the_earl
 
 
 @pytest.mark.parametrize(("read_only", "signal"), [([], "ModelRetry"), (["fetch"], "ToolFailed")])
+@pytest.mark.usefixtures("large_imports")
 def test_a_tell_the_model_error_runs_once_and_is_the_same_after_a_kill(programs, provider, read_only, signal):
     program = programs.write(f"""
         from pydantic_ai import Agent, exceptions

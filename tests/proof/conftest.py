@@ -4,5 +4,5 @@ from tests.support.victims import Victims
 
 
 @pytest.fixture
-def victims(tmp_path, tmp_path_factory):
-    return Victims.sharing_bytecode(tmp_path, tmp_path_factory)
+def victims(tmp_path):
+    return Victims(tmp_path)

@@ -24,6 +24,7 @@ def comparison():
     return runpy.run_path(str(EXAMPLES / "comparison" / "compare.py"))
 
 
+@pytest.mark.usefixtures("large_imports")
 def test_the_payables_agent_survives_a_crash_after_its_payment(victims):
     command = [sys.executable, EXAMPLES / "payables" / "agent.py", "--yes"]
     report = victims.sweep(command, at="after apply #1", env={"PAYABLES_LIVE": ""}, check=True)
@@ -39,12 +40,14 @@ def test_the_payables_agent_survives_a_crash_after_its_payment(victims):
         ("langgraph", "dedupe", "error-after-apply #2", "once"),
     ],
 )
+@pytest.mark.usefixtures("large_imports")
 def test_the_comparison_still_runs(comparison, victims, framework, provider, at, verdict):
-    report = comparison["sweep"](framework, provider, victims.environment, at=at, cwd=victims.folder, timeout=150)
+    report = comparison["sweep"](framework, provider, at=at, cwd=victims.folder, timeout=150)
     assert (report.counts, len(report.effects)) == ({verdict: 1}, 3)
 
 
 @pytest.mark.parametrize("program", ["on_openai_agents.py", "on_openai_agents_dbos.py"])
+@pytest.mark.usefixtures("large_imports")
 def test_the_comparisons_agents_retry_a_lost_reply_under_its_key(tmp_path, program):
     """One start each, since the SDK is slow to import."""
     with MockProvider("dedupe") as provider:

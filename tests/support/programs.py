@@ -27,7 +27,8 @@ def die():
 
 """
 _PRELUDE_IMPORTS = ("asyncio", "json", "urllib.request", "encodings.idna", "surefoot")
-_COMMAND_IMPORTS = tuple(f"surefoot.cli.{module}" for module in COMMANDS)
+_TYPER_LOADS = ("pydantic.fields", "pydantic.functional_validators", "pydantic.main", "pydantic.type_adapter")
+_COMMAND_IMPORTS = (*(f"surefoot.cli.{module}" for module in COMMANDS), *_TYPER_LOADS)
 
 
 def eventually(condition, patience=PATIENCE):

@@ -20,7 +20,7 @@ def install(folder):
     if archive.returncode:
         raise Missing(f"The release {COMMIT[:7]} is not in this checkout's history. Run `git fetch --unshallow`.")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+    return {"PYTHONPATH": str(folder)}
 
 
 def fill(address, version, folder):

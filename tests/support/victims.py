@@ -32,13 +32,8 @@ def runs_so_far():
 
 
 class Victims:
-    def __init__(self, folder, bytecode):
+    def __init__(self, folder):
         self.folder = folder
-        self.environment = {"PYTHONPYCACHEPREFIX": str(bytecode), "PYTHONDONTWRITEBYTECODE": ""}
-
-    @classmethod
-    def sharing_bytecode(cls, folder, tmp_path_factory):
-        return cls(folder, os.environ.get("PYTHONPYCACHEPREFIX") or tmp_path_factory.getbasetemp() / "bytecode")
 
     def write(self, source, *flags):
         """Returns the command. The program runs in its trial's folder, with `post`, `append` and `runs_so_far`."""
@@ -48,7 +43,7 @@ class Victims:
     def sweep(self, command, **options):
         command = self.write(command) if isinstance(command, str) else command
         options = {"points": ["commit", "effect", "provider"], "check": False, "cwd": self.folder} | options
-        return crashtest(command, **options | {"env": self.environment | options.get("env", {})})
+        return crashtest(command, **options)
 
 
 def verdicts(report):

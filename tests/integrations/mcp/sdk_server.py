@@ -1,5 +1,6 @@
 """A server on the official SDK. What its tools do is appended to files in the folder that it is given."""
 
+import gc
 import os
 import signal
 import sys
@@ -72,4 +73,5 @@ def hours() -> str:
     return "nine to five"
 
 
+gc.freeze()  # or the exit would go through all that the SDK imported
 server.run()

@@ -17,10 +17,8 @@ NAIVE = "post('/refund', 'order-7')"
 
 
 @pytest.fixture
-def run(victims, tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for name, value in victims.environment.items():
-        monkeypatch.setenv(name, value)
 
     def run(*arguments):
         with pytest.raises(SystemExit) as ended:
@@ -181,7 +179,7 @@ def test_a_day_passes(surefoot_store, surefoot_clock, surefoot_provider):
 def test_a_naive_agent(surefoot_crashtest):
     surefoot_crashtest({victims.write(NAIVE)!r})
 """)
-    environment = os.environ | victims.environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "no_proxy": "*"}
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "no_proxy": "*"}
     command = [sys.executable, "-m", "pytest", "-p", "surefoot", "-q", "test_mine.py"]
     printed = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     assert "1 failed, 1 passed" in printed

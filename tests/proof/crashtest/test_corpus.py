@@ -62,12 +62,12 @@ pytestmark = pytest.mark.skipif(bool(syscalls.why_unavailable()), reason=syscall
 
 
 @pytest.fixture
-def sweep(victims, tmp_path):
+def sweep(tmp_path):
     def sweep(name, options):
         shutil.copytree(CORPUS, tmp_path / "shop")
         options = {"routes": "routes.toml", "faults": QUICK, "parked_exit": 75} | options
         command = [sys.executable if name.endswith(".py") else find_program("node"), name]
-        return crashtest(command, cwd=tmp_path / "shop", env=victims.environment, check=False, **options)
+        return crashtest(command, cwd=tmp_path / "shop", check=False, **options)
 
     return sweep
 

@@ -9,6 +9,8 @@ import pytest
 
 from surefoot.testing import crashtest
 
+pytestmark = pytest.mark.usefixtures("large_imports")
+
 ROUTES = """
 [[route]]
 match = "POST /v1/chat/completions"

@@ -157,7 +157,7 @@ def test_an_interrupted_sweep_leaves_nothing_behind(victims, tmp_path, number):
     hang = DAEMON.format(pids=str(pids)) + "    time.sleep(600)"
     victim = victims.write("\n    if runs_so_far() == 1:\n        post('/refund')\n        sys.exit()" + hang)
     command = [sys.executable, "-m", "surefoot", "crashtest", "--jobs", "2", "--points", "provider", "--", *victim]
-    environment = os.environ | victims.environment | {"TMPDIR": str(scratch)}
+    environment = os.environ | {"TMPDIR": str(scratch)}
     with (
         subprocess.Popen(["sleep", "600"]) as bystander,
         subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as harness,
