@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+import surefoot
 from surefoot.api.selection import cause_of
 from tests.support.programs import eventually
 
@@ -62,3 +63,15 @@ def test_a_run_is_found_by_its_workflow_and_by_the_key_of_an_effect(cli, shop, a
 )
 def test_a_cause_leaves_out_what_is_particular_to_one_run(reason, cause):
     assert cause_of(reason) == cause
+
+
+def test_flagged_runs_that_have_ended_need_a_person_too(cli, shop, app):
+    slip = app.step(name="slip")(lambda: shop.refund("order-7", 1))
+
+    @app.workflow(name="flow")
+    def flow():
+        with pytest.raises(surefoot.NoRun):
+            slip()
+
+    flow.run("first"), flow.run("second")
+    assert "2 runs of flow have succeeded: refused: The effect refund" in cli("status").out

@@ -66,7 +66,7 @@ def _indented(line: Line) -> Text:
 
 
 def _cause(cause: Cause, now: float) -> Text:
-    runs = plain(f"  {words.counted(cause.runs, 'run')} of {cause.workflow} {'is' if cause.runs == 1 else 'are'} ")
+    runs = plain(f"  {words.counted(cause.runs, 'run')} of {cause.workflow} {words.verb(cause.status, cause.runs)} ")
     since = f" since {words.recent(cause.since, now)}"
     due = f" The first wakes at {words.recent(cause.due, now)}." if cause.due and cause.due > now else ""
     why = words.after_status(cause.cause).rstrip(".")

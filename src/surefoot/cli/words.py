@@ -26,6 +26,7 @@ COLOURS = {
     "failed": "red",
     "cancelled": "magenta",
 }
+_VERBS = {"succeeded": ("has", "have"), "failed": ("has", "have"), "cancelled": ("was", "were")}
 _LAST_DATE = 253_370_000_000  # a timeout may lie beyond the calendar
 
 
@@ -38,10 +39,15 @@ def after_status(reason: str) -> str:
     return reason and (" " if reason.startswith(("for ", "to ")) else ": ") + reason
 
 
+def verb(status: str, runs: int = 1) -> str:
+    """The one that goes before a status: "has failed", "are waiting"."""
+    one, many = _VERBS.get(status, ("is", "are"))
+    return one if runs == 1 else many
+
+
 def headline(id: str, summary: Summary) -> Text:
-    verb = {"succeeded": "has", "failed": "has", "cancelled": "was"}.get(summary.status, "is")
     return Text.assemble(
-        plain(id, "bold"), f" {verb} ", status_text(summary.status), plain(after_status(summary.reason))
+        plain(id, "bold"), f" {verb(summary.status)} ", status_text(summary.status), plain(after_status(summary.reason))
     )
 
 
