@@ -11,6 +11,8 @@ import pytest
 
 import surefoot
 from surefoot.cli import main
+from surefoot.integrations._steps import run_agent
+from surefoot.integrations.generic import guard
 from surefoot.proof.check.runs import check_runs
 
 
@@ -189,3 +191,23 @@ def test_the_command_lists_blocked_runs_and_exits_1(store, tmp_path, capsys, mon
     assert command("--store", store, "--tenant", "other")[0] == 0
     assert command("--store", str(tmp_path / "absent.db"))[0] == 2
     assert not (tmp_path / "absent.db").exists()
+
+
+def test_a_parked_tool_call_and_its_agent_hold_up_no_deploy_but_a_renamed_method_does(store, app):
+    @guard(conversation="ticket", app=app)
+    def send(text: str) -> str:
+        raise TimeoutError
+
+    class Agent:
+        @app.workflow(name="Agent.run")
+        def run(self) -> None:
+            pay()
+
+    pay = app.effect(name="pay")(lambda: 1 / 0)
+    assert send("Sorry.").startswith("Do not retry")
+    with pytest.raises(surefoot.OutcomeUnknown):
+        asyncio.run(run_agent(app, "clerk", "agent", "Refund it.", pay.aio, ()))
+    with pytest.raises(surefoot.OutcomeUnknown):
+        Agent().run.run("method")
+    found = [(each.workflow, each.verdict) for each in check_runs(surefoot.App(store), store)]
+    assert found == [("send", "not checked"), ("clerk.run", "not checked"), ("Agent.run", "blocked")]

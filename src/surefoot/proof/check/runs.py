@@ -100,6 +100,8 @@ class _Rehearsal:
         start = run.start
         definition = undoing.definition_for(self._app, run.ref, start.workflow)
         kind = "effect" if start.once else "workflow"
+        if definition is None and _may_be_an_integrations(start):
+            return "not checked", f"the app has no {kind} named {start.workflow!r}, as for a framework's tool or agent"
         if definition is None or definition.kind != kind:
             return "blocked", f"the app has no {kind} named {start.workflow!r}. After a rename, keep the old name="
         if not start.portable:
@@ -113,6 +115,12 @@ class _Rehearsal:
         if refused:
             return "not checked", f"it calls {refused[0]} from a thread of its own, where no history answers"
         return verdict
+
+
+def _may_be_an_integrations(start: events.Started) -> bool:
+    """Integrations declare a function only as they call it: a tool call, a `durable_run`, or a read through MCP."""
+    is_agent = ".run" in start.workflow and bytes(start.arguments).startswith(b'{"prompt":')
+    return not start.portable and (start.once or is_agent or start.workflow.endswith(" (repeatable)"))
 
 
 def _before_its_end(reader: Reader, head: Head) -> Run:
