@@ -11,7 +11,7 @@ assert app.workflow(name="flow")(lambda: step() + effect()).run("id") == 3
 print(*set(sys.modules) - before)
 """
 UNUSED = {"pathlib", "ipaddress", "psycopg", "pydantic"} | {
-    f"surefoot.{name}" for name in ("api.streams", "api.worker", "engine.limiter", "admin")
+    f"surefoot.{name}" for name in ("api.handle", "api.streams", "api.worker", "engine.limiter", "admin")
 }
 
 

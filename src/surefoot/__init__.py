@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from surefoot.api.app import App
-from surefoot.api.handle import Handle
 from surefoot.api.inside import (
     aio,
     approval,
@@ -32,22 +31,29 @@ from surefoot.core.errors import (
     StepFailed,
     StoreError,
 )
-from surefoot.core.report import Pending
 from surefoot.core.status import Status
 from surefoot.core.streams import ANY, Event
 from surefoot.core.updates import Update
 
 if TYPE_CHECKING:
+    from surefoot.api.handle import Handle
     from surefoot.api.streams.snapshot import Snapshot
     from surefoot.api.streams.state import State
     from surefoot.api.streams.stream import Stream
+    from surefoot.core.report import Pending
 else:
+    _IMPORTED_ON_USE = {
+        "Handle": "api.handle",
+        "Pending": "core.report",
+        "Snapshot": "api.streams.snapshot",
+        "State": "api.streams.state",
+        "Stream": "api.streams.stream",
+    }
 
     def __getattr__(name: str) -> object:
-        """States and streams are imported when they are first used."""
-        if name not in ("Snapshot", "State", "Stream"):
+        if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"surefoot.api.streams.{name.lower()}"), name)
+        return getattr(importlib.import_module(f"surefoot.{_IMPORTED_ON_USE[name]}"), name)
 
 
 __all__ = [

@@ -9,9 +9,7 @@ from contextvars import ContextVar
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
-from surefoot.api import describe, handle
 from surefoot.api.functions import decorate, definition_of
-from surefoot.api.handle import Handle
 from surefoot.api.place import Place, default_store
 from surefoot.core import alerts, reloads, schedules
 from surefoot.core import labels as run_labels
@@ -36,6 +34,7 @@ from surefoot.store.contract import Query
 # Many programs use none of these, so each is imported where it is first needed.
 if TYPE_CHECKING:
     from surefoot.api import typed
+    from surefoot.api.handle import Handle
     from surefoot.api.streams.projection import Projection
     from surefoot.api.streams.state import State
     from surefoot.api.streams.stream import Entry, Stream
@@ -336,6 +335,8 @@ class App:
 
     def get(self, id: str, /) -> Handle[Any]:
         """The run with this id. Raises `NotFound` if the tenant has none."""
+        from surefoot.api import handle
+
         return block(handle.get(self._place(), id))
 
     def runs(
@@ -435,6 +436,8 @@ class AsyncApp:
         self._app = app
 
     async def get(self, id: str, /) -> Handle[Any]:
+        from surefoot.api import handle
+
         return await drive(handle.get(self._app._place(), id))
 
     async def runs(
@@ -456,6 +459,9 @@ class AsyncApp:
 async def _runs(
     place: Place, status: Statuses, prefix: str | None, labels: Labels, workflow: str | None
 ) -> list[Handle[Any]]:
+    from surefoot.api import describe
+    from surefoot.api.handle import Handle
+
     query = Query(
         place.tenant,
         statuses=describe.parse_statuses(status),

@@ -5,10 +5,9 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surefoot.api import undoing
-from surefoot.api.handle import Handle
 from surefoot.api.place import Place
 from surefoot.core import events, failures, labels, permits, rewind, undo, verdicts
 from surefoot.core.chain import Key
@@ -28,6 +27,9 @@ from surefoot.engine.store_call import StoreCall
 from surefoot.engine.system import log
 from surefoot.engine.transaction import Transaction
 from surefoot.engine.work import Work
+
+if TYPE_CHECKING:  # a program that only runs its workflows needs no handle
+    from surefoot.api.handle import Handle
 
 _CTRL_C_PATIENCE = 5.0  # for an effect in flight to return
 
@@ -339,7 +341,9 @@ async def _stop_caller(scope: Scope | None, engine: Engine, other: History) -> N
     run.post(StopRun(Stop.PARKED if status is Status.UNKNOWN else Stop.BLOCKED))
 
 
-async def start(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> Handle[Any]:
+async def start(place: Place, definition: Definition, id: str, args: Args, kwargs: Kwargs) -> "Handle[Any]":
+    from surefoot.api.handle import Handle
+
     engine, key = place.engine, place.key("run", id)
     binding = _binding(place, definition, id, args, kwargs, is_awaited=False)
     if unstored := binding.arguments.unstored:

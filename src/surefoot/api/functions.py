@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from surefoot.api import entry, handle
+from surefoot.api import entry
 from surefoot.api.place import Home
 from surefoot.core import reloads, undo
 from surefoot.core.errors import Invalid
@@ -51,6 +51,8 @@ def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
         return await entry.start(app._place(), definition, id, (*owner, *args), kwargs)
 
     async def get(id: str, /) -> Any:
+        from surefoot.api import handle
+
         return await handle.get(app._place(), id, definition.name)
 
     function: Any = functools.wraps(definition.fn)(call_awaited if definition.is_async else call)
