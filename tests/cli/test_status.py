@@ -48,6 +48,15 @@ def test_a_run_is_found_by_its_workflow_and_by_the_key_of_an_effect(cli, shop, a
     assert (found("--key", shop.sent[0]), found("--key", shop.sent[0][:-1])) == (["a"], [])
     assert found("--key", shop.sent[0], "--tenant", "other") == []
 
+    @app.workflow(name="chat")
+    def chat(is_first):
+        if is_first:
+            shop.refund("order-8", 1)
+            surefoot.continue_as_new(False)
+
+    chat.run("d", True)
+    assert found("--key", shop.sent[-1]) == ["d"]
+
 
 @pytest.mark.parametrize(
     ("reason", "cause"),

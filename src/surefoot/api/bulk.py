@@ -78,7 +78,7 @@ def plan(reader: Reader, client: Client, verb: Verb, selection: Selection, most:
     wanted = [status.value for status in statuses if status in (selection.statuses or statuses)]
     if not wanted:
         raise Invalid(f"To {verb} is for runs that are {', '.join(sorted(statuses))}. Select one of those statuses.")
-    query = replace(selection.query(reader, client), statuses=wanted, limit=most + 1)
+    query = replace(selection.query(reader), statuses=wanted, limit=most + 1)
     found = client.page(reader, query, selection.keeps)
     result = Plan([], [], len(found) > most)
     queue = [RunRef(each.head.key.tenant, each.head.key.name) for each in reversed(found[:most])]

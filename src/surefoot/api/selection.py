@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from surefoot.api.client import Client
 from surefoot.api.describe import Listed
-from surefoot.core import events
+from surefoot.core import chain, events
+from surefoot.core.errors import NewerRelease
 from surefoot.core.limits import check_id, shorten
 from surefoot.core.listing import Head
-from surefoot.core.run import Run
 from surefoot.core.status import Status
+from surefoot.store import paging
 from surefoot.store.contract import Query, Reader
 
 EFFECT_KEY = re.compile(r"sf_[0-9a-f]{32}\S*", re.IGNORECASE)
@@ -52,13 +53,13 @@ class Selection:
             if value is not None:
                 check_id(value, what)
 
-    def query(self, reader: Reader, client: Client) -> Query:
+    def query(self, reader: Reader) -> Query:
         """With a key this reads every event in the store, so keep the answer."""
         query = Query(self.tenant, "run", self.prefix, self.text, self.workflow, self.labels)
         if self.key is not None:
             key = self.key.strip().lower()
             holders = reader.search(replace(query, event_bytes=f'"key":"{key}"'.encode(), limit=_MOST_HOLDERS))
-            query = replace(query, serials=[head.serial for head in holders if _has_sent(reader, client, head, key)])
+            query = replace(query, serials=[head.serial for head in holders if _has_sent(reader, head, key)])
         return replace(query, statuses=self.statuses, attention=self.attention or self.cause is not None)
 
     def keeps(self, each: Listed) -> bool:
@@ -71,16 +72,14 @@ def stated_reason(each: Listed) -> str:
     return stored.reason if stored and stored.owner is None else each.summary.reason
 
 
-def _has_sent(reader: Reader, client: Client, head: Head, key: str) -> bool:
-    """The key may only be part of a value in this run. A damaged run cannot be checked, and counts as a match."""
-    keys = set()
-
-    def note(run: Run, event: events.Event, time: float) -> None:
-        if isinstance(event, events.Intent):
-            keys.add(event.key)
-
-    seen = client.in_tenant(head.key.tenant).loader(head.key.name, note).look(reader)
-    return key in keys or seen.run is None
+def _has_sent(reader: Reader, head: Head, key: str) -> bool:
+    """In any generation. The key may only be part of a value. An event that cannot be read counts as a match."""
+    bodies = (body for _, body, _ in paging.records(reader, head.key) if key.encode() in body)
+    try:
+        found = (events.unwrap(chain.decode_envelope(body)) for body in bodies)
+        return any(isinstance(event, events.Intent) and event.key == key for event in found)
+    except (ValueError, chain.Inconsistent, NewerRelease):
+        return True
 
 
 def count_by_status(

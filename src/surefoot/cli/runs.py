@@ -56,7 +56,7 @@ def runs(
     )
     most = (None if json else _ROWS) if limit is None else limit or None
     client = open_client(store, tenant)
-    query = client.read(lambda reader: selection.query(reader, client))
+    query = client.read(selection.query)
     found = listing.most_urgent(client, query, most and most + 1)
     shown, is_cut = found[:most], most is not None and len(found) > most
     if json:

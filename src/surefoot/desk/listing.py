@@ -76,7 +76,7 @@ class RunsReader:
 
     def __call__(self, reader: Reader, source: Source, ask: RunsAsk) -> Json:
         client, selection = source.home, ask.selection(reader, source)
-        query = self._query = self._query or selection.query(reader, client)
+        query = self._query = self._query or selection.query(reader)
         groups = [(ask.status,)] if ask.status else BY_URGENCY if ask.attention else [()]
         first, before = map(int, ask.page.split(".")) if ask.page else (0, None)
         found: list[tuple[str, describe.Listed]] = []
