@@ -157,6 +157,21 @@ def test_a_family_is_a_tree_and_a_wide_one_keeps_those_that_need_a_person(cli, s
     assert in_order(cli("show", "ask-3").out, "\ntop  top", "\n└─ middle", "\n   └─ ask-3")
 
 
+def test_the_tree_outlasts_a_new_generation_and_the_pruning_of_the_old_one(cli, shop, app):
+    @app.workflow(name="middle")
+    def middle(is_first):
+        if is_first:
+            shop.ask.start("bottom", "go")
+            surefoot.continue_as_new(False)
+        shop.refund("order-7", 1)
+
+    with pytest.raises(surefoot.OutcomeUnknown):
+        app.workflow(name="top")(lambda: middle.run("middle", True)).run("top")
+    assert "of 1 stream" in cli("prune", "--history", "middle").out
+    for id in ("top", "bottom"):
+        assert in_order(cli("show", id).out, "\ntop  top", "\n└─ middle", "\n   └─ bottom")
+
+
 def test_a_blocked_run_says_how_to_go_on(cli, paste, shop, app, store):
     shop.park()
     app.get("ticket").resolve("applied")

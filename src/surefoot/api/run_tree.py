@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot.api.client import Client
-from surefoot.core import chain, events, undo
+from surefoot.core import chain, events, generations, undo
 from surefoot.core.errors import NewerRelease
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
@@ -69,7 +69,8 @@ class RunTree:
         for _, body, _ in self._reader.events(head.key, 0, 1):
             with contextlib.suppress(ValueError, chain.Inconsistent, NewerRelease):
                 first = events.unwrap(chain.decode_envelope(body))
-                return (first.parent or first.caller) if isinstance(first, events.Started) else None
+                start = first.start if isinstance(first, events.Continued) else first  # earlier generations were pruned
+                return (start.parent or start.caller) if isinstance(start, events.Started) else None
         return None
 
     def _descendants(self, run: Run, depth: int) -> Iterator[Node]:
@@ -89,7 +90,7 @@ class RunTree:
 
     def _children(self, run: Run, depth: int) -> list[tuple[int, RunRef | int, Head | None]]:
         """Last first. Where not all fit, those that need a person are kept, and the rest become a number."""
-        called = {each.child: "" for each in run.calls.values() if each.child}
+        called = dict.fromkeys(generations.children_of(run), "")
         others = {ref: "called from a body" for ref in run.nested if ref not in called}
         if undo.has_own_undo(run):
             others[undo.run_ref(run.ref)] = "its undo"
