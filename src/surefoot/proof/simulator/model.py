@@ -82,6 +82,7 @@ class Send(NamedTuple):
     key: str
     at: float
     wall: float
+    stamped: float  # the wall time on its intent
     was_frozen: bool  # its process was paused between the intent and the send, which nothing can guard against
 
 
@@ -153,7 +154,7 @@ class Model:
         self._consumers: dict[int, str] = {}
         self._attempts: defaultdict[str, _Attempts] = defaultdict(_Attempts)
         self._owners: dict[str, str] = {}
-        self._intents: dict[tuple[str, int], float] = {}
+        self._intents: dict[tuple[str, int], tuple[float, float]] = {}  # when each was stored, and its stamp
 
     @property
     def is_heard(self) -> bool:
@@ -183,7 +184,7 @@ class Model:
                 # A clock that was set has no bearing on an error that is final, but it may shorten a pause.
                 holds = is_early is None or (is_early < math.inf and self.counts["clock jump"])
                 self.require(holds, Rule.RETRY_OBEYED, f"{append.key.name} @{revision} is {is_early} s early")
-                self._stored(append.key.name, event)
+                self._stored(append.key.name, event, envelope.time)
                 stored.append((append.key.name, event, envelope.time))
         for run, summary in listed:
             self.statuses[run] = summary.status
@@ -196,7 +197,7 @@ class Model:
         if self.alerts:
             self.alerts.committed(stored, listed, self._world.wall() if has_handler else None)
 
-    def _stored(self, run: str, event: Event) -> None:
+    def _stored(self, run: str, event: Event, stamp: float) -> None:
         history, owner = self.histories[run], self._owners.get(run)
         is_late_receipt = isinstance(event, events.Flagged) and event.reason.endswith("after its generation had ended")
         is_refusal = isinstance(event, events.Failed) and any(each in event.failure.message for each in _REFUSALS)
@@ -214,7 +215,7 @@ class Model:
         elif isinstance(event, events.OwnerLost | events.Released | events.Finished | events.Continued):
             self._owners.pop(run, None)
         elif isinstance(event, events.Intent) and not is_copy:
-            self._intents[event.key, event.attempt] = self._world.time
+            self._intents[event.key, event.attempt] = (self._world.time, stamp)
             is_cancelled = any(isinstance(each, events.CancelRequested) for each in history)
             self.require(not is_cancelled, Rule.CANCEL_FINAL, f"{run} recorded an intent after its cancel")
         if isinstance(event, events.Continued):
@@ -275,15 +276,17 @@ class Model:
         """`window` is the time for which this provider honours a key."""
         assert self._world.running is not None
         self.note("effect", f"{name} attempt {attempt}")
-        operation, intended = self.operations[name], self._intents.get((key, attempt))
-        self.require(intended is not None, Rule.INTENT_FIRST, f"attempt {attempt} of {name} has no stored intent")
+        operation, intent = self.operations[name], self._intents.get((key, attempt))
+        self.require(intent is not None, Rule.INTENT_FIRST, f"attempt {attempt} of {name} has no stored intent")
+        stored, stamp = intent or (0.0, 0.0)
         send = Send(
-            attempt, key, self._world.time, self._world.wall(), self._world.running.paused_until > (intended or 0)
+            attempt, key, self._world.time, self._world.wall(), stamp, self._world.running.paused_until > stored
         )
         for other in operation.sends:
             earlier, later = sorted((other, send))
             is_cleared = earlier.attempt in operation.refused or earlier.attempt <= max(operation.cleared, default=0)
-            elapsed = min(send.at - other.at, send.wall - other.wall)  # a clock set back hides time from everyone
+            # A clock that is set back, at any time after the intent, hides that much time from everyone.
+            elapsed = min(send.at - other.at, send.wall - max(other.wall, other.stamped))
             is_deduped = window and key == other.key and (elapsed < window or send.was_frozen)
             detail = f"{name} was sent as attempt {other.attempt}, and {send.at - other.at:.2f} s later as {attempt}"
             self.require(earlier.attempt < later.attempt and (is_cleared or is_deduped), Rule.NO_REPEAT, detail)
