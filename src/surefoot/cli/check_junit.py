@@ -1,18 +1,15 @@
 """`surefoot check --junit`: a test case for each line of a worksheet, or for each stored run."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
-from xml.etree import ElementTree
+from typing import BinaryIO
 
-from surefoot.cli.common import printable
 from surefoot.core.errors import Invalid
 from surefoot.proof.check.runs import Replayed
 from surefoot.proof.check.worksheet import Worksheet
+from surefoot.proof.junit import Case, Result, document
 
-Result = Literal["passed", "failure", "error", "skipped"]
 _RESULTS: dict[str, Result] = {
     "passed": "passed",
     "failed": "failure",
@@ -21,13 +18,6 @@ _RESULTS: dict[str, Result] = {
     "blocked": "failure",
     "not checked": "skipped",
 }
-
-
-class Case(NamedTuple):
-    group: str
-    name: str
-    result: Result
-    message: str
 
 
 def of_worksheet(sheet: Worksheet) -> Iterator[Case]:
@@ -54,7 +44,7 @@ def report(path: Path | None) -> Iterator[list[Case]]:
             cases.append(Case("surefoot check", "The check runs to its end", "error", str(error) or repr(error)))
             raise
         finally:
-            file.write(_xml(cases))
+            file.write(document("surefoot check", cases).encode())
 
 
 def _open(path: Path) -> BinaryIO:
@@ -67,16 +57,3 @@ def _open(path: Path) -> BinaryIO:
         return path.open("wb")
     except OSError as error:
         raise Invalid(f"--junit cannot write {path}: {error.strerror}. Name another file.") from None
-
-
-def _xml(cases: list[Case]) -> bytes:
-    found = Counter(each.result for each in cases)
-    totals = {"tests": len(cases), "failures": found["failure"], "errors": found["error"], "skipped": found["skipped"]}
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in totals.items()}, name="surefoot check")
-    for each in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname=printable(each.group), name=printable(each.name))
-        if each.result != "passed":
-            ElementTree.SubElement(case, each.result, message=printable(each.message))
-    ElementTree.indent(root)
-    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))

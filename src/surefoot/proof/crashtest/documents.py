@@ -1,12 +1,10 @@
 """A report as a self-contained HTML page, and as JUnit XML."""
 
 import html
-import re
-from xml.etree import ElementTree
 
+from surefoot.proof import junit
 from surefoot.proof.crashtest.results import FAILING, MEANINGS, Report, Trial, Verdict, remarks, title
 
-_NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _STYLE = """
 :root { color-scheme: light dark; --good: #17692f; --safe: #7a5600; --bad: #b3261e; --dim: #5f6368; --line: #8884 }
 @media (prefers-color-scheme: dark) { :root { --good: #6fd08c; --safe: #e6c060; --bad: #ff8a80; --dim: #a8adb3 } }
@@ -21,13 +19,8 @@ summary { cursor: pointer } summary b { display: inline-block; min-width: 6.5rem
 """
 
 
-def _text(value: str) -> str:
-    """Escape the characters that neither XML nor UTF-8 can hold."""
-    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], value)
-
-
 def _html(value: str) -> str:
-    return html.escape(_text(value))
+    return html.escape(junit.escaped(value))
 
 
 def _tone(verdict: Verdict) -> str:
@@ -106,33 +99,17 @@ def error_as_junit(command: str, error: str) -> str:
 
 def _junit(command: str, trials: list[Trial], error: str, seconds: float, said_besides: list[str]) -> str:
     """`error` is why a test with no failure is no pass, which a CI server must not show as green."""
-    root = ElementTree.Element("testsuites")
-    totals = {
-        "tests": len(trials) + bool(error),
-        "failures": sum(trial.verdict in FAILING for trial in trials),
-        "errors": int(bool(error)),
-        "skipped": sum(trial.verdict == "not reached" for trial in trials),
-        "time": seconds,
-    }
-    name = _text(f"surefoot crashtest: {command}")
-    suite = ElementTree.SubElement(root, "testsuite", {key: str(value) for key, value in totals.items()}, name=name)
-    for trial in trials:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=name, name=_text(trial.point), time=str(trial.seconds)
-        )
-        said = _text(f"{trial.verdict}: {trial.reason or MEANINGS[trial.verdict]}")
-        if trial.verdict in FAILING:
-            failure = ElementTree.SubElement(case, "failure", type=trial.verdict, message=said)
-            failure.text = _text(f"Repeat: {trial.repeat}\n\n{_numbered(trial.requests)}\n\n{trial.output}")
-        elif trial.verdict == "not reached":
-            ElementTree.SubElement(case, "skipped", message=said)
-        else:
-            ElementTree.SubElement(case, "system-out").text = said
+    name = f"surefoot crashtest: {command}"
+    cases = [_case(name, trial) for trial in trials]
     if error:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=name, name="a crash is tried and its effects are counted"
-        )
-        ElementTree.SubElement(case, "error", message=_text(error))
-    ElementTree.SubElement(suite, "system-out").text = _text("\n".join(said_besides))
-    ElementTree.indent(root)
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+        cases.append(junit.Case(name, "a crash is tried and its effects are counted", "error", error))
+    return junit.document(name, cases, seconds, "\n".join(said_besides))
+
+
+def _case(group: str, trial: Trial) -> junit.Case:
+    said = f"{trial.verdict}: {trial.reason or MEANINGS[trial.verdict]}"
+    case = junit.Case(group, trial.point, "passed", said, seconds=trial.seconds)
+    if trial.verdict in FAILING:
+        details = f"Repeat: {trial.repeat}\n\n{_numbered(trial.requests)}\n\n{trial.output}"
+        return case._replace(result="failure", details=details, failure_type=trial.verdict)
+    return case._replace(result="skipped") if trial.verdict == "not reached" else case._replace(details=said)
