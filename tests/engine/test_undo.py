@@ -449,7 +449,7 @@ def test_a_worker_whose_app_declares_no_undo_reports_what_is_left_and_one_can_be
         mail.undo(name="recall")(lambda receipt: log.append(receipt))
         undoing.retry()
         assert (undoing.result(PATIENCE)["left"], log) == ([], ["sent"])
-    with pytest.raises(Conflict, match="is succeeded"):
+    with pytest.raises(Conflict, match="has succeeded"):
         undoing.retry()
     for each in (app, operator):
         each.close()

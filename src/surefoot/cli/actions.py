@@ -40,7 +40,7 @@ from surefoot.core import codec, commands, json_schema
 from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.limits import seconds, shorten
 from surefoot.core.run import Call, Run, is_approval, wait_id
-from surefoot.core.status import Status
+from surefoot.core.status import Status, is_or_has
 
 ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who to record. Default: user@host.")]
 WaitArgument = Annotated[
@@ -279,7 +279,7 @@ def _address(target: Target, run: Run, status: str, name: str | None) -> str:
         found = f"may have had another approval, so give the id of the request that you mean: {ids}"
     else:
         return wait_id(waits[0])
-    raise Conflict(f"Run {target.id!r} is {status} and {found}. See: {target.command('show')}")
+    raise Conflict(f"Run {target.id!r} {is_or_has(status)} and {found}. See: {target.command('show')}")
 
 
 def _may_have_asked_before(run: Run, wait: Call) -> bool:

@@ -8,7 +8,7 @@ from surefoot.core import events, failures, generations, holds, shapes, undo
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, Event, RunRef
 from surefoot.core.run import Call, Run, is_approval, wait_id
-from surefoot.core.status import ENDED, STUCK, Status, named, status_of
+from surefoot.core.status import ENDED, STUCK, Status, is_or_has, named, status_of
 
 OUTCOMES = ("applied", "not_applied", "fail")
 
@@ -56,7 +56,9 @@ def retry(run: Run, by: str) -> events.Retried:
     remedy = "Only a failed or blocked run can be retried."
     if status in STUCK:
         remedy = f"Retrying could repeat an effect. Settle it instead: {command('show', run.ref)}"
-    raise Conflict(f"Run {run.ref.id!r} is {status}. {remedy}", expected="failed or blocked", found=status.value)
+    raise Conflict(
+        f"Run {run.ref.id!r} {is_or_has(status)}. {remedy}", expected="failed or blocked", found=status.value
+    )
 
 
 def child_to_retry(run: Run) -> RunRef | None:
@@ -115,7 +117,9 @@ def call_to_rewind(run: Run, number: int) -> Call:
         remedy = "Only a failed, blocked or waiting run can be rewound."
         if status is Status.UNKNOWN:
             remedy = f"Rewinding could repeat an effect. Settle it first: {command('show', run.ref)}"
-        raise Conflict(f"Run {name} is {status}. {remedy}", expected="failed, blocked or waiting", found=status.value)
+        raise Conflict(
+            f"Run {name} {is_or_has(status)}. {remedy}", expected="failed, blocked or waiting", found=status.value
+        )
     for call in _lacking_result(run):
         raise Conflict(
             f"{named(call)} of run {name} was applied, and lacks its result. See: {command('show', run.ref)}"
@@ -150,7 +154,7 @@ def check_undo(run: Run) -> None:
 
 def recheck(run: Run, by: str) -> list[Event]:
     if not run.unknown_calls() or run.blocked:
-        raise Conflict(f"Run {run.ref.id!r} is {status_of(run)}, with no unknown effect to check again.")
+        raise Conflict(f"Run {run.ref.id!r} {is_or_has(status_of(run))}, with no unknown effect to check again.")
     if run.owner is not None:
         raise Conflict(f"The owner of run {run.ref.id!r} is still at work on it. Recheck once it has let go.")
     return [events.Rechecked(by=by)]
@@ -275,7 +279,7 @@ def _call_to_resolve(run: Run, number: int | None, *, replaces: bool) -> Call:
             "Wait for it, or cancel the run."
         )
     what = "it has no unknown effect" if number is None else f"call {number} is not unknown"
-    raise Conflict(f"Run {run.ref.id!r} is {status_of(run)} and {what}, so there is nothing to resolve.")
+    raise Conflict(f"Run {run.ref.id!r} {is_or_has(status_of(run))} and {what}, so there is nothing to resolve.")
 
 
 def _replaceable(run: Run, number: int | None) -> list[Call]:

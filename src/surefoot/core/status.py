@@ -220,6 +220,11 @@ def _due(run: Run, status: Status) -> float | None:
     return 0.0 if status is Status.QUEUED else None
 
 
+def is_or_has(status: Status) -> str:
+    """The status as the verb of a sentence about the run."""
+    return f"{'has' if status in (Status.SUCCEEDED, Status.FAILED) else 'is'} {status}"
+
+
 def named(call: Call) -> str:
     return f"{call.site.name} (call {call.number})"
 
