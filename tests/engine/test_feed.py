@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import pytest
 
@@ -73,3 +74,23 @@ def test_runs_that_stream_take_turns_and_none_is_left_out(clock, app, monkeypatc
         clock.advance(4)
     assert all(10 <= len(stored(id)) <= 16 for id in "abc")  # a third of 40 ticks
     assert all([token for row in stored(id) for token in row] == [*range(40)] for id in "abc")
+
+
+def test_a_token_comes_after_what_another_process_has_just_appended(clock, app, store):
+    """Or a watcher who had seen that event would never get the token."""
+    other = surefoot.App(store)
+
+    @app.step
+    def answer():
+        for token in range(8):
+            other.get("id").signal("note")
+            surefoot.emit(token)
+            surefoot.sleep(0.55)
+
+    app.workflow(name="chat")(lambda: answer()).start("id")
+    with app.worker(), contextlib.closing(other):
+        clock.advance(10)
+    seen = [each.data if each.kind == "emit" else each.kind for each in app.get("id").watch()]
+    assert [each for each in seen if each in ("signal", *range(8))] == [
+        each for token in range(8) for each in ("signal", token)
+    ]

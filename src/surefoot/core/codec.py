@@ -100,8 +100,9 @@ def write(value: object, what: str, limit: int, form: Form, codecs: Codecs = NO_
 
 def encode_if_json(value: Any, limit: int, canonical: bool = False) -> bytes | None:
     """The short way for the commonest values, which come back as they are and have one form under all rules."""
+    is_ascii = type(value) is str and len(value) <= limit and value.isascii()
     try:
-        if _room_after(value if type(value) in _CONTAINERS else (value,), _ROOM_TO_LOOK) < 0:
+        if not is_ascii and _room_after(value if type(value) in _CONTAINERS else (value,), _ROOM_TO_LOOK) < 0:
             return None
     except RecursionError:
         return None

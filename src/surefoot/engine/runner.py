@@ -66,7 +66,7 @@ class Runner:
         self.answered: Promise[None] = Promise()  # as that, but an outage fails it early
         self.unwound: Promise[None] = Promise()
         self.is_active = True  # it has had an input since `tick_if_due`, or wanted more ticks then
-        self.fed_at = -math.inf  # when `write_feed` was last called, unless its feed cannot wait
+        self.fed_at = -math.inf  # when `write_feed` was last called
         self._db = db
         self._system = db.system
         self._now, self._monotonic = db.system.now, db.system.monotonic
@@ -129,13 +129,13 @@ class Runner:
     def _emit(self, attempt: m.AttemptRef, data: bytes) -> None:
         """A value waits for the machine's next input, so that a token costs little. It never overtakes an input."""
         value = (attempt, data, self._monotonic())
-        is_flood = len(self._emitted) >= _MOST_WAITING_VALUES or len(data) > _LARGEST_WAITING_VALUE
-        if is_flood:
-            self.fed_at = -math.inf
-        if is_flood or not self._mailbox.is_idle:
+        if len(self._emitted) >= _MOST_WAITING_VALUES or len(data) > _LARGEST_WAITING_VALUE:
+            self.fed_at = -math.inf  # its buffer may be filling, so it goes first
             self.post(m.Emitted([value]))
-        else:
+        elif self._mailbox.is_idle:
             self._emitted.append(value)
+        else:
+            self.post(m.Emitted([value]))
 
     def notice(self, revision: int) -> None:
         if revision > self._writer.history.link.revision:
