@@ -402,6 +402,23 @@ def test_plans_made_while_the_store_was_tiny_use_its_indexes(db, raw):
     assert [db.write(work) for _ in range(8)] == [0] * 8
 
 
+def test_renewing_many_leases_reads_no_list_of_owned_runs_and_locks_nothing_again(db, raw, trips):
+    keys = [A._replace(name=f"run-{number}") for number in range(300)]
+    summary = Summary("flow", "running", "", False, None, "me", 1, 1.0, 1.0)
+    db.append([chained(key, b"start") for key in keys])
+    raw.sql("ANALYZE")  # no run has an owner, so the index of owners looks free to read
+    db.write(lambda writer: (writer.expect(keys), [writer.summarize(key, summary, 10) for key in keys]))
+
+    def work(writer):
+        writer.expect(keys)
+        writer.renew("me", [(key, 1) for key in keys], 1000)
+        trips.clear()
+        assert all(writer.lock(key).lease_until > writer.now() + 900 for key in keys) and not trips
+        return writer.rows("SELECT pg_stat_get_xact_tuples_returned('streams_by_owner'::regclass)")
+
+    assert db.write(work) == [(0,)]
+
+
 def sessions(cluster, name):
     return cluster.sql("SELECT pid FROM pg_stat_activity WHERE application_name = %s ORDER BY pid", [name])
 

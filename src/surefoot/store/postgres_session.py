@@ -238,6 +238,16 @@ class Session(SqlSession):
             self._heads.pop(key, None)
             self._listings[key] = self._listings.get(key, {}) | columns
 
+    def renew(self, owner: str, fences: Sequence[tuple[Key, int]], lease: float) -> None:
+        locked = [key for key, _ in fences if key in self._heads]
+        heads, ends = self._heads, self._ends
+        super().renew(owner, fences, lease)
+        self._heads, self._ends = heads, ends  # or each later job of the batch would take a round trip for its head
+        for key in locked:
+            heads.pop(key, None)
+        if len(locked) > 1:
+            self.expect(locked)
+
     def publish(
         self, key: Key, fence: int, progress: bytes, rows: Sequence[tuple[int, bytes]], keep: int | None
     ) -> None:

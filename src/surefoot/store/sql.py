@@ -215,8 +215,11 @@ class SqlSession(ABC):
 
     def renew(self, owner: str, fences: Sequence[tuple[Key, int]], lease: float) -> None:
         now = self.now()
+        is_held = (
+            f"{IS_KEY} AND coalesce(owner, '') = ? AND fence = ?"  # not by the owner index, which has all its runs
+        )
         self.run_many(
-            f"UPDATE streams SET heartbeat = ?, lease_until = ?, due = ? WHERE {IS_KEY} AND owner = ? AND fence = ?",
+            f"UPDATE streams SET heartbeat = ?, lease_until = ?, due = ? WHERE {is_held}",
             [(now, now + lease, now + lease, *key, owner, fence) for key, fence in sorted(fences)],
         )
 
