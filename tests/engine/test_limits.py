@@ -398,7 +398,7 @@ def test_a_run_keeps_its_seat_when_it_continues_as_new(app, raw):
 def test_a_run_without_limits_never_consults_them(sqlite_app, monkeypatch):
     app = sqlite_app
     app.step(name="unused", limit=app.limit("one", concurrency=1))(lambda: None)
-    monkeypatch.setattr("surefoot.engine.transaction.Limiter", None)
+    monkeypatch.setattr("surefoot.engine.limiter.Limiter", None)
     step, effect = app.step(name="step")(lambda: 1), app.effect(name="effect")(lambda: 2)
     assert app.workflow(name="flow")(lambda: step() + effect() + effect.once("child")).run("id") == 5
 
