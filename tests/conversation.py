@@ -6,6 +6,8 @@ Messages are sent from outside while it runs, some of them twice. Replies go to 
 """
 
 import argparse
+import gc
+import importlib
 import os
 import signal
 import subprocess
@@ -16,6 +18,7 @@ from pathlib import Path
 
 import surefoot
 from surefoot.engine import system
+from surefoot.store import is_url
 
 LINE = 45  # a key, a space, a number of eight digits and a newline
 PATIENCE = 120
@@ -80,6 +83,8 @@ class Killer(system.System):
 
 def serve(store, folder, turns, length):
     """Each life is a fork of this process, which has opened nothing."""
+    importlib.import_module("surefoot.store.postgres" if is_url(store) else "surefoot.store.sqlite")
+    gc.freeze()  # or each fork would copy every page, when it first collects
     while True:
         if not (pid := os.fork()):
             system.install(killer := Killer(folder / "kills", length))

@@ -57,6 +57,7 @@ def async_url(engine):
 
 KILLED_EVERYWHERE = """
     import sqlalchemy as sa, sqlalchemy.ext.asyncio, sqlalchemy.dialects.postgresql, psycopg
+    import aiosqlite, gc, sqlalchemy.dialects.sqlite, sqlalchemy.orm
     from surefoot.engine import system
     from surefoot.integrations.sqlalchemy import transaction
 
@@ -88,6 +89,7 @@ KILLED_EVERYWHERE = """
     def status(name, kill_at):
         return os.waitstatus_to_exitcode(os.waitpid(os.fork() or book(name, kill_at), 0)[1])
 
+    gc.freeze()
     status("first", -1)
     kills = 0
     while status(f"at{kills}", kills + 1) == -9:

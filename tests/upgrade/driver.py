@@ -6,6 +6,7 @@ Each kill has a tenant of its own, named after its point. All of them share one 
 import asyncio
 import collections
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -138,6 +139,7 @@ def finish(style, *tenants):
     return {"found": found, "results": results, "left": in_each(tenants, statuses)}
 
 
+gc.freeze()  # or each fork would copy every page, when it first collects
 observers.append(approve_when_asked)
 report = {"kill": kill, "finish": finish}[sys.argv[1]](*sys.argv[2:])
 print(json.dumps(report | {"code": surefoot.__file__}))

@@ -198,6 +198,7 @@ def test_a_careless_store_fails_history_probes_and_tenancy(check):
 
 
 @pytest.mark.parametrize(("subject", "not_run"), [("langgraph", 5), ("adk", 3)])
+@pytest.mark.usefixtures("large_imports")
 def test_a_framework_faces_the_same_fixture_and_kill(check, subject, not_run):
     sheet = check("--subject", subject, "--boundary=abrupt-termination")
     assert having("failed", sheet) == {}
