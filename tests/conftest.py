@@ -112,6 +112,7 @@ def provider():
 def large_imports(monkeypatch):
     """Speeds up the programs that the test starts, if they import a large framework. Ask for it before `programs`."""
     monkeypatch.setenv("PYTHONPATH", str(TESTS / "support" / "site"), prepend=os.pathsep)
+    monkeypatch.setenv("PYDANTIC_DISABLE_PLUGINS", "1")  # it would search every installed package for them
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,7 @@ def run(streams, command, environment, folder):
     for number, each in enumerate(streams):
         os.dup2(each, number)
         os.close(each)
+    os.read(0, 1)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -37,7 +37,9 @@ class Forks:
         with self._lock:
             servers = self._servers[tuple(modules)]
             servers.append(servers.popleft() if len(servers) == _HASH_SEEDS else _Server(modules, self._environment))
-            return _Fork(servers[-1], command, cwd=folder, env=environment, text=True, **_PIPES)
+            process = _Fork(servers[-1], command, cwd=folder, env=environment, text=True, **_PIPES)
+        os.write(process.stdin.fileno(), b"!")  # it waits for this, or it could act before the test has hold of it
+        return process
 
     def close(self):
         for servers in self._servers.values():
