@@ -16,7 +16,7 @@ UPSTREAM = SOUND.replace('reply = "{}"', 'upstream = "%s"')
 
 
 def init(victims, command, env):
-    write_routes(Options(command, init=True, cwd=str(victims.folder), env=victims.environment | env))
+    write_routes(Options(command, init=True, cwd=str(victims.folder), env=env))
 
 
 @pytest.fixture
