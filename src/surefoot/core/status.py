@@ -220,7 +220,7 @@ def _due(run: Run, status: Status) -> float | None:
     return 0.0 if status is Status.QUEUED else None
 
 
-def is_or_has(status: Status) -> str:
+def is_or_has(status: str) -> str:
     """The status as the verb of a sentence about the run."""
     return f"{'has' if status in (Status.SUCCEEDED, Status.FAILED) else 'is'} {status}"
 
