@@ -18,10 +18,11 @@ test: .venv/.dev
 	$(MAKE) --no-print-directory --jobs 2 tools .venv/.compiled
 	$(BIN)/pytest $(WORKERS) $(ARGS)
 
-# The rules and the engine, on SQLite, less the files that spend their time on real processes and real seconds.
+# On SQLite, less the files that spend their time on large imports, real processes and real seconds.
+SLOW := core/test_sdk $(addprefix engine/test_,crashes feed healing interrupts isolation timers)
 quick: .venv/.dev
-	$(BIN)/pytest -q -n 2 tests/core tests/engine -k "not postgres and not soak" $(ARGS) \
-		$(foreach slow,crashes healing timers damage capacity interrupts isolation,--ignore tests/engine/test_$(slow).py)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(addprefix tests/,core store engine api admin) \
+		-k "not (postgres or soak or both_stores or a_long_)" $(SLOW:%=--ignore tests/%.py) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

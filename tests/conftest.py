@@ -19,6 +19,7 @@ from tests.support.tools import Missing
 TESTS = Path(__file__).parent
 # `make test` hands out whole files, in order. The long ones go first, or one worker would be left with them at the end.
 LONG = (
+    "proof/test_simulator",
     "upgrade/test_killed_runs",
     "integrations/test_framework_examples",
     "proof/",
