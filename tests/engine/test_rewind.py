@@ -338,6 +338,22 @@ def test_refusals_give_the_reason(app):
     app.get("parent").rewind(1)
 
 
+def test_a_receipt_that_came_after_its_effect_was_resolved_as_failed_is_kept(app):
+    paid, may_answer = [], threading.Event()
+    pay = app.effect(name="pay", timeout=0.05)(lambda: paid.append(1) or (may_answer.wait(60) and "receipt"))
+    flow = app.workflow(name="flow")(lambda: pay())
+    with pytest.raises(OutcomeUnknown):
+        flow.run("id")
+    handle = app.get("id")
+    handle.resolve("fail")
+    with pytest.raises(StepFailed):
+        flow.run("id")
+    may_answer.set()
+    eventually(lambda: handle.describe()["findings"])
+    handle.rewind(1)
+    assert (flow.run("id"), paid, handle.describe()["unclaimed"]) == ("receipt", [1], [])
+
+
 def test_a_retry_that_can_only_fail_again_names_rewind(sqlite_app, caplog):
     agent = Agent(sqlite_app, [500, "bad"])
     with pytest.raises(KeyError):

@@ -11,7 +11,7 @@ from msgspec import Raw, structs
 
 from surefoot.core import budgets, codec, errors, events, failures, generations, holds, permits, repeats, rewind
 from surefoot.core.chain import Inconsistent
-from surefoot.core.events import ABSENT, CallEvent, Event, RunRef
+from surefoot.core.events import CallEvent, Event, RunRef
 from surefoot.core.run import Attempt, Call, Outcome, Run, Signal, Turn, is_approval
 
 _NULL = Raw(codec.NULL)
@@ -430,9 +430,8 @@ def _resume_reversal(run: Run) -> None:
 
 def _reopen(run: Run, call: Call, time: float) -> None:
     call.outcome, call.waiting, call.child, call.round_start = None, None, None, len(call.attempts)
-    receipts = [each.value for each in call.attempts if each.state == "returned"]
-    if receipts and call.site.kind == "effect":  # it came late, after the call had failed
-        _conclude(run, call, Outcome(receipts[0] if receipts[0] != ABSENT else _NULL), time)
+    if outcome := call.outcome_if_reopened:
+        _conclude(run, call, outcome, time)
 
 
 def _rewound(run: Run, event: events.Rewound, time: float) -> None:

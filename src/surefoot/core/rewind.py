@@ -118,7 +118,8 @@ def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
     budget = tuple(each for each in run.usage.requests if each.event.name == budgets.APPROVAL)
     run.usage = structs.replace(run.usage, requests=budget, holding=())
     repeats.recount(run)
-    latest = {_alike(call): call.site.occurrence for call in sorted(filter(_has_result, dropped), key=_occurrence)}
+    done = (call for call in dropped if _has_result(call) or call.outcome_if_reopened)
+    latest = {_alike(call): call.site.occurrence for call in sorted(done, key=_occurrence)}
     changed = [call for each in dropped if (call := run.edit(each.number))]
     for call in changed:
         call.awaited, call.is_allowed, call.is_rewound = False, False, True
@@ -127,9 +128,9 @@ def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
             run.earlier_children.append(call.child)
         if not acts(call) or call.child in event.undone:
             _remove(run, call)
-        elif not _has_result(call) and call.site.occurrence > latest.get(_alike(call), 0):
+        elif not _has_result(call) and call.site.occurrence >= latest.get(_alike(call), 0):
             # One that came before an equal call with a result keeps its failure, which leads to that call.
-            call.outcome, call.child, call.round_start = None, None, len(call.attempts)
+            call.outcome, call.child, call.round_start = call.outcome_if_reopened, None, len(call.attempts)
     for ref in nested:
         del run.nested[ref]
     for signal in [each for each in run.inbox.values() if each.event.to and each.event.to not in run.calls]:

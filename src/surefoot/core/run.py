@@ -127,6 +127,12 @@ class Call(Struct, eq=False, gc=False):
         return next((each.value for each in self.attempts if each.state == "returned"), None)
 
     @property
+    def outcome_if_reopened(self) -> Outcome | None:
+        """For a call that failed. An effect's receipt may have come since, and then it must not be sent again."""
+        receipt = self.receipt if self.site.kind == "effect" else None
+        return None if receipt is None else Outcome(receipt if len(receipt) else Raw(b"null"))
+
+    @property
     def is_in_doubt(self) -> bool:
         """Unknown, or resolved as failed, which says nothing of what happened."""
         return self.receipt is None and any(each.state == "unknown" for each in self.attempts)
