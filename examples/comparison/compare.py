@@ -16,7 +16,7 @@ HERE = Path(__file__).resolve().parent
 PAGE = HERE.parents[1] / "docs" / "crashtest.md"
 PARKED = 3  # as in shop.py
 FRAMEWORKS = {
-    "surefoot": f"Surefoot {metadata.version('surefoot')}",
+    "surefoot": "Surefoot",
     "temporal": f"Temporal {metadata.version('temporalio')}",
     "dbos": f"DBOS {metadata.version('dbos')}",
     "langgraph": f"LangGraph {metadata.version('langgraph')}",
