@@ -425,6 +425,7 @@ class Delivery:
         own = self._own
         if self._outbox.has_riders and own.monotonic >= self._flush_at:
             self._outbox.flush_riders()
+        self._timeout.tick()
         self._was_replaying = self.is_replaying
         if own.stop is not None or not (self._options.is_async or self._replay.waiting) or not self._was_replaying:
             return

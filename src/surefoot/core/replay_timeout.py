@@ -11,6 +11,7 @@ from surefoot.core.run import Turn
 
 _LONGEST_UNRECORDED_TIMER = 3600.0
 _MOST_HURRIED = 1000
+_LONGEST_TICK = 0.5
 
 
 class ReplayTimeout:
@@ -20,10 +21,15 @@ class ReplayTimeout:
         self.advanced()
 
     def advanced(self) -> None:
-        self._advanced_at = self._own.monotonic
+        self._advanced_at = self._ticked_at = self._own.monotonic
         self._hurried = 0
         self.is_hurrying = False
         self.mismatch = ""  # as it stood before any timer was hurried
+
+    def tick(self) -> None:
+        """A long gap between ticks means that the process was frozen, and that time is not the replay's."""
+        self._advanced_at += max(self._own.monotonic - self._ticked_at - _LONGEST_TICK, 0.0)
+        self._ticked_at = self._own.monotonic
 
     def is_over(self, turn: Turn | None) -> bool:
         """`turn` is the next on record. The replay also gets the time that it took live."""
