@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
 import pytest
@@ -425,6 +426,28 @@ def test_a_dropped_child_that_is_undone_after_the_rewind_gives_no_receipt(sqlite
     with app.worker():
         undoing.result(30)
     assert travel.log == ["book flight", "cancel FLIGHT"]
+
+
+def test_a_dropped_child_is_not_undone_while_its_rewound_caller_may_be_taking_its_result(sqlite_app):
+    app, travel, verdicts, refusals = sqlite_app, Travel(sqlite_app), ["bad", "good"], []
+
+    @app.step(name="think")
+    def think():
+        if len(verdicts) == 1:
+            with ThreadPoolExecutor() as operator:
+                refusals.append(operator.submit(lambda: app.get("flight").undo()).exception())
+        return verdicts.pop(0)
+
+    @app.workflow(name="trip")
+    def flow():
+        verdict = think()
+        return {"good": travel.book.once("flight", "flight")}[verdict]
+
+    with pytest.raises(KeyError):
+        flow.run("id")
+    app.get("id").rewind(1)
+    assert (flow.run("id"), travel.log) == ({"id": "FLIGHT"}, ["book flight"])
+    assert isinstance(refusals[0], Conflict) and "a rewound run that called it is running" in str(refusals[0])
 
 
 def test_a_failed_lone_effect_of_an_undone_run_is_sent_again_only_by_a_new_caller(app):

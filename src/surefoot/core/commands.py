@@ -35,9 +35,15 @@ def refuse_if_undone(run: Run, verb: str = "used again") -> None:
         )
 
 
-def withdraw_result(holder: Run, undone: Run) -> list[Event]:
+def withdraw_result(holder: Run, undone: Run, is_holder_asking: bool) -> list[Event]:
     """A rewind kept the undone run's result for the same call, which must now be refused like any other."""
-    kept = [call for call in holder.calls.values() if call.child == undone.ref and call.is_rewound and call.outcome]
+    calls = (call for call in holder.calls.values() if call.child == undone.ref and call.site.kind == "child")
+    kept = [call for call in calls if call.is_rewound and call.outcome]
+    if kept and holder.owner is not None and not is_holder_asking:  # an owner takes a kept result without asking
+        raise Conflict(
+            f"Run {undone.ref.id!r} cannot be undone just now: a rewound run that called it is running, and may be "
+            "taking its result again. Undo it once that run waits or has ended."
+        )
     try:
         refuse_if_undone(undone)
     except Conflict as conflict:

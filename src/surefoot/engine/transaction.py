@@ -220,8 +220,8 @@ class Transaction:
         users = (undone.start.parent, *undone.users) if status_of(undone) is Status.SUCCEEDED else ()
         for ref in filter(None, users):
             with contextlib.suppress(Blocked, NotFound, NewerRelease):
-                holder = self.existing(run_key(ref))
-                holder.record(*commands.withdraw_result(holder.run, undone))
+                holder = self.fence_off(self.existing(run_key(ref)))
+                holder.record(*commands.withdraw_result(holder.run, undone, holder.history.key == self.owned))
 
     def refuse_if_caller_was_undone(self, new: Draft) -> None:
         """Before a body's run is created: a process may have been paused since it asked its own run."""
