@@ -118,6 +118,12 @@ def test_the_order_of_delivery(story, expected):
     assert [f"{'cancel ' * turn.is_cancel}{turn.call}" for turn in owned(*story).turns] == expected
 
 
+def test_a_run_that_failed_while_a_budget_held_it_is_no_longer_held_once_retried():
+    story = [events.HeldBy(run=CHILD), failed()]
+    assert owned(*story, once=True).usage.held_by == CHILD
+    assert owned(*story, RETRY, once=True).usage.held_by is None
+
+
 def test_a_retry_reopens_the_failed_call_and_keeps_later_results():
     run = owned(raised("failed"), failed(), intent(call=2), returned(call=2), finished(1), RETRY)
     assert (run.end, standing(run.calls[1]), run.calls[1].round_start) == (None, "open", 1)

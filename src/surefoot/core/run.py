@@ -253,6 +253,7 @@ class Run(Struct, eq=False):
             self.times_out = None
         self.end, self.blocked, self.crashes, self.released, self.causes = None, None, 0, "", []
         self.timers_from = None
+        self.usage = structs.replace(self.usage, held_by=None)  # it asks again: its holder may have been cancelled
 
     def unknown_calls(self) -> list[Call]:
         return [call for call in self.troubled.values() if call.is_unknown]
