@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import surefoot
+from surefoot.store.postgres_session import Session as PostgresSession
+from surefoot.store.sql import SqlSession
 from tests.soak_limits import admission_times, soak
 from tests.support.programs import eventually, is_suspended
 
@@ -267,24 +269,35 @@ def test_when_the_nearest_lender_ends_the_next_lends_in_its_place(app):
         assert root.start("root").result(timeout=60) == [0, 1, 2]
 
 
-def test_a_retried_step_lends_to_the_run_that_its_first_attempt_left_in_the_queue(app, raw):
-    one, attempts, is_free = app.limit("one", concurrency=1), [], threading.Event()
-    send = app.effect(name="send", limit=one)(lambda: "sent")
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_retried_step_lends_to_the_run_that_its_first_attempt_left_in_the_queue(app, raw, monkeypatch, is_locked):
+    one, attempts, sends, is_free = app.limit("one", concurrency=1), [], [], threading.Event()
     hog = app.step(name="hog", limit=one)(lambda: is_free.wait(60))
-    other = app.workflow(name="other")(lambda: hog())
+    other, locked = app.workflow(name="other")(lambda: hog()), ["once"] * is_locked
+    for session in (SqlSession, PostgresSession):  # as if its owner were writing, the first time
+
+        def try_lock(self, key, real=session.try_lock):
+            return locked.clear() if key.name in locked else real(self, key)
+
+        monkeypatch.setattr(session, "try_lock", try_lock)
 
     def is_queued(run):
         return any(name == run and state == 0 for name, _, _, state in rows(raw))
 
-    def send_late():
-        eventually(lambda: is_queued("flow"))
-        return send.once("once")
+    @app.effect(name="send", limit=one, retries=1, backoff=0.01)
+    def send():
+        sends.append(1)
+        if len(sends) == 1:
+            eventually(lambda: is_queued("flow"))
+            raise surefoot.NotApplied
+        return "sent"
 
     @app.step(name="outer", limit=one, retries=1, backoff=0.01)
     def outer():
         if attempts:
-            return attempts[0].result(30)
-        attempts.append(pool.submit(contextvars.copy_context().run, send_late))
+            return send.once("once")
+        attempts.append(pool.submit(contextvars.copy_context().run, send.once, "once"))
+        eventually(lambda: sends)
         pool.submit(other.run, "other")
         eventually(lambda: is_queued("other"))
         raise ConnectionError
@@ -293,7 +306,7 @@ def test_a_retried_step_lends_to_the_run_that_its_first_attempt_left_in_the_queu
         flow = app.workflow(name="flow")(lambda: outer()).start("flow")
         eventually(lambda: is_queued("once"))
         is_free.set()
-        assert flow.result(30) == "sent"
+        assert (flow.result(30), locked) == ("sent", [])
 
 
 @pytest.mark.parametrize("by", ["step", "child"])

@@ -26,18 +26,20 @@ from surefoot.store.sql import SqlSession
 
 
 def test_the_engine_keeps_every_rule_through_every_kind_of_fault():
-    counts = Counter()
-    for seed in range(40):
-        outcome = simulate(seed)
-        assert not outcome.violations, outcome
-        counts += outcome.counts
     faults = {"crash", "pause", "clock jump", "outage", "rolled-back commit", "commit stored but reported as failed"}
     work = {"effect", "step", "lookup", "run.settled", "run.retried", "run.detached", "run.called", "run.woke"}
     work |= {"run.continued", "timed out", "tick", "row", "unknown alert", "waiting alert"}
     work |= {"run.queued", "run.invited", "run.admitted", "run.rechecked"}
     work |= {"rewind", "rival held", "run.undone", "run.reached", "reversal"}
     rarer = {"run.fired", "plan.thread", "plan.semaphore", "plan.approval", "repeated signal", "decline", "new key"}
-    assert {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"} <= set(counts)
+    unseen = {*faults, *work, *rarer, "succeeded", "failed", "cancelled", "unknown"}
+    for seed in range(200):  # any change to the engine changes which seeds have the rare kinds
+        outcome = simulate(seed)
+        assert not outcome.violations, outcome
+        unseen -= set(outcome.counts)
+        if seed >= 40 and not unseen:
+            break
+    assert not unseen
 
 
 def test_budgets_and_repeats_hold_through_every_kind_of_fault():
