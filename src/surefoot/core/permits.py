@@ -96,7 +96,8 @@ def lineage(run: Run, call: int | None, is_awaited: bool = True) -> list[str]:
     holders = [each for each in run.start.holders if is_awaited or each.endswith(":0")]
     if any(use.concurrency for use in run.uses):
         holders.append(holder_id(run.ref.tenant, run.ref.id, WHOLE_RUN))
-    if call is not None and is_awaited and (holders or call in run.permits):
+    is_between_attempts = call in run.calls and call not in run.in_flight  # so it has no permit to show its limits
+    if call is not None and is_awaited and (holders or call in run.permits or is_between_attempts):
         holders.append(holder_id(run.ref.tenant, run.ref.id, call))
     return holders[-_MOST_HOLDERS:]
 
