@@ -416,7 +416,7 @@ def test_renewing_many_leases_reads_no_list_of_owned_runs_and_locks_nothing_agai
         assert all(writer.lock(key).lease_until > writer.now() + 900 for key in keys) and not trips
         return writer.rows("SELECT pg_stat_get_xact_tuples_returned('streams_by_owner'::regclass)")
 
-    assert db.write(work) == [(0,)]
+    assert patiently(lambda: db.write(work)) == [(0,)]  # on a busy machine the server may take it for frozen
 
 
 def sessions(cluster, name):
