@@ -167,23 +167,52 @@ def test_the_statuses_that_mean_not_applied_can_be_chosen(post, server):
         post(server.url + "/503", guarded={"not_applied": [503]})
 
 
-def test_a_redirect_that_is_not_followed_is_no_receipt(post, server):
-    with pytest.raises(surefoot.OutcomeUnknown, match="answered with 307"):
-        post(server.url + "/307?/201")
+@pytest.mark.parametrize("status", [300, 301, 302, 303, 304, 307, 308, 999])
+def test_an_answer_that_is_neither_success_nor_error_is_no_receipt(post, server, status):
+    with pytest.raises(surefoot.OutcomeUnknown, match=f"answered with {status}"):
+        post(f"{server.url}/{status}?/201", effect={"retries": 2})
+    assert len(server.seen) == 1
 
 
-@pytest.mark.parametrize("path", ["301?/200", "307?/301?/200", "302?/302/?/200"])
+@pytest.mark.parametrize("path", ["301?/200", "302?/200", "303?/200", "307?/302?/200", "303?/301?/200"])
 def test_a_write_that_a_redirect_turned_into_a_read_is_no_receipt(post, server, path):
-    with pytest.raises(surefoot.OutcomeUnknown, match=r"answered with 30[12], and the client followed that with a GET"):
+    """This is how a login page answers, and the page itself is a 200."""
+    with pytest.raises(surefoot.OutcomeUnknown, match=r"answered with 30[123], a redirect, which does not say"):
         post(f"{server.url}/{path}", follow_redirects=True)
     assert server.seen[-1][0] == "GET"
 
 
-def test_a_redirect_to_the_result_or_one_that_repeats_the_write_is_applied(app, client, server):
-    paths = ("303?/200", "302?/200", "308?/200", "303?/301?/200")
-    send = app.effect(name="send")(lambda path: client.post(f"{server.url}/{path}", follow_redirects=True).status_code)
-    assert [send.once(path, path) for path in paths] == [200] * 4
-    assert once(app, lambda: client.put(f"{server.url}/301?/200", follow_redirects=True).request.method) == "PUT"
+def test_a_redirect_that_authentication_drops_from_the_history_is_no_receipt(post, server, library):
+    class Again(library.Auth):
+        def auth_flow(self, request):
+            yield (yield request).request
+
+    with pytest.raises(surefoot.OutcomeUnknown, match="led only to a GET"):
+        post(f"{server.url}/302?/200", follow_redirects=True, auth=Again())
+    assert [method for method, _ in server.seen] == ["POST", "GET", "GET"]
+
+
+@pytest.mark.parametrize(("method", "status"), [("POST", 307), ("POST", 308), ("PUT", 301)])
+def test_a_redirect_that_repeats_the_write_is_applied(app, client, server, method, status):
+    url = f"{server.url}/{status}?/201"
+    assert once(app, lambda: client.request(method, url, follow_redirects=True).status_code) == 201
+    assert [each for each, _ in server.seen] == [method] * 2
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_the_body_can_take_a_redirect_that_it_knows_for_a_receipt(app, client, server, library, follows):
+    @app.effect
+    def order(path: str) -> str:
+        try:
+            return client.post(server.url + path, follow_redirects=follows).text
+        except library.HTTPStatusError as error:
+            if error.response.headers.get("location") != "/201":
+                raise
+            return "ordered"
+
+    assert order.once("known", "/303?/201") == "ordered"
+    with pytest.raises(surefoot.OutcomeUnknown):
+        order.once("login", "/303?/200")
 
 
 @pytest.mark.parametrize("target", ["dead", "refusing"])

@@ -38,8 +38,8 @@ def guard(
     """Guard a `Client` or an `AsyncClient` in place, and return it. Only writes in an effect's body are changed.
 
     A write carries the effect's key in `header`, in double quotes if `quoted`; with None, no key is sent. If it never
-    left, or was answered with a status in `not_applied`, it raises `NotApplied`. Any other failure or error status
-    raises the library's own exception, which makes the effect unknown.
+    left, or was answered with a status in `not_applied`, it raises `NotApplied`. Any other failure, and any
+    other answer but a 2xx, raises the library's own exception, which makes the effect unknown.
     """
     target: Any = client
     if header is not None and not (isinstance(header, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header, re.ASCII)):
@@ -169,25 +169,21 @@ class _Write:
             request.extensions = extensions
 
     def failure_in(self, response: Any) -> Any:
-        """The response that shows the write to have failed, if any.
+        """The response that leaves the write unproven. None if the write itself was answered with a 2xx.
 
-        A client follows some redirects with a GET, which then succeeds though nothing was written. So what counts is
-        the last answer to the write itself.
+        No redirect is proof: servers send 302 and 303 both after a write and in place of it, as to a login page. A
+        client follows those with a GET, whose success says nothing. So what counts is the last answer to the write.
         """
-        hops = [hop for hop in (*response.history, response) if hop.request.method == self._request.method]
-        if response.is_error:
+        answers = [hop for hop in (*response.history, response) if hop.request.method == self._request.method]
+        if response.is_error or not answers:  # an authentication flow can drop the write from the history
             return response
-        return hops[-1] if hops and _sends_elsewhere(hops[-1]) else None
+        return None if answers[-1].is_success else answers[-1]
 
     def checked(self, response: Any) -> Any:
-        """An error status must raise, or the effect would be recorded as applied."""
+        """An unproven write must raise, or the effect would be recorded as applied."""
         if (failure := self.failure_in(response)) is None:
             return response
-        answer = f"was answered with {failure.status_code}"
-        if failure is not response:
-            answer += ", and the client followed that with a GET. Send the write to the address that it moved to"
-        with contextlib.suppress(self._rules.library.ResponseNotRead):
-            answer += f": {response.text[:_EXCERPT]}" if failure is response and response.content else ""
+        answer = self._described(failure)
         error = self._rules.library.HTTPStatusError(
             f"{_label(self._request)} {answer}", request=failure.request, response=failure
         )
@@ -195,25 +191,26 @@ class _Write:
             self._refute(answer, error)
         raise error
 
+    def _described(self, failure: Any) -> str:
+        """A redirect's target and body are left out, since its URL may hold a token."""
+        if failure.is_success:
+            return f"led only to a {failure.request.method}, which does not say whether the write was made."
+        answer = f"was answered with {failure.status_code}"
+        if failure.is_redirect:
+            return (
+                f"{answer}, a redirect, which does not say whether the write was made. Check the address and the "
+                "login. If this server reports success that way, catch this error and check its response's Location."
+            )
+        with contextlib.suppress(self._rules.library.ResponseNotRead):
+            answer += f": {failure.text[:_EXCERPT]}" if failure.content else ""
+        return answer
+
     def _refute(self, what: str, cause: Exception | None) -> None:
         """This send did nothing. Raises `NotApplied` if that goes for the whole attempt."""
         with _lock:
             self._attempt.unrefuted -= 1
             if not self._attempt.unrefuted:
                 raise surefoot.NotApplied(f"{_label(self._request)} {what}") from cause
-
-
-def _sends_elsewhere(response: Any) -> bool:
-    """Whether this is a redirect that asks for the write again, rather than one that points to its result.
-
-    Servers use 302 for both. It means "moved" if it names the same path under another scheme, host or final slash.
-    """
-    if response.status_code != 302:
-        return response.status_code in range(300, 400) and response.status_code != 303
-    old = response.request.url
-    new = old.join(response.headers.get("location", ""))
-    is_same_place = (new.scheme, new.netloc, new.path) == (old.scheme, old.netloc, old.path)
-    return not is_same_place and bool(new.path.rstrip("/") == old.path.rstrip("/"))
 
 
 def _label(request: Any) -> str:
