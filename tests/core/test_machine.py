@@ -1,5 +1,6 @@
 """The machine by itself: inputs in, commands out, with the test in the place of the store and the workflow."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,17 @@ def test_an_effect_starts_after_its_intent_is_synced_and_is_delivered_after_its_
         ["Deliver"],
     ]
     assert [run.tell(m.WorkflowEnded(Raw(b"1"))), run.sync()] == [["Finished"], ["Unwind", "Done"]]
+
+
+def test_a_body_that_only_waits_for_its_turn_needs_no_tick_until_it_would_be_announced():
+    run = Driver()
+    assert run.machine.next_tick() == math.inf
+    run.call("step")
+    ref = run.commands[-1].attempt
+    assert (run.machine.next_tick(), run.machine.next_tick({ref})) == (0.2, 2)
+    assert run.tell(m.Tick({ref}), at=1.9) == []
+    assert (run.machine.next_tick(), run.machine.next_tick({ref})) == (0.2, math.inf)  # its alarm is set now
+    assert run.tell(m.Tick({ref}), at=2) == ["Began"]
 
 
 def test_a_cancel_that_gets_in_before_the_intent_sends_nothing():

@@ -1,5 +1,6 @@
 """The attempts of one run whose bodies are running: their supervision, their feed, and the record of how each ended."""
 
+import math
 from collections.abc import Collection
 from typing import Literal
 
@@ -147,16 +148,17 @@ class Attempts:
         ref, deadline = attempt.ref, attempt.policy.deadline
         return [events.Began(ref.call, self._site(attempt), attempt=ref.number, at=attempt.began, deadline=deadline)]
 
-    def wants_tick(self, by: float) -> bool:
-        """Whether anything may be due by then, and before the alarm. An announced attempt has set that."""
+    def next_tick(self, unstarted: Collection[AttemptRef]) -> float:
+        """When something may first be due, if that is before the alarm. An announced attempt has set that."""
+        first = math.inf
         for attempt in list(self.running.values()):
             if attempt.progress.warned:
-                return True
+                return -math.inf
             if not attempt.progress.announced:
-                due = supervision.first_due(attempt.policy, attempt.progress)
-                if due <= by and due < self._outbox.alarm:
-                    return True
-        return False
+                first = min(
+                    first, supervision.first_due(attempt.policy, attempt.progress, attempt.ref not in unstarted)
+                )
+        return first if first < self._outbox.alarm else math.inf
 
     def spend(self, spend: Spend) -> None:
         """It is written with the attempt's end or the next heartbeat, or at once if the attempt is over."""

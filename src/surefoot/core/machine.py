@@ -14,7 +14,7 @@ One effect, from call to result:
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from surefoot.core import events, generations, moves, run_timeout
@@ -132,9 +132,9 @@ class RunMachine:
         """Whether a tick would write progress or emitted values."""
         return self._attempts.has_feed
 
-    def wants_tick(self, by: float) -> bool:
-        """Whether it needs the regular tick, and not only its alarm, if the next comes at this monotonic time."""
-        return self._attempts.wants_tick(by) or self._delivery.wants_ticks
+    def next_tick(self, unstarted: Collection[m.AttemptRef] = ()) -> float:
+        """From what monotonic time it needs the regular tick, and not only its alarm."""
+        return -math.inf if self._delivery.wants_ticks else self._attempts.next_tick(unstarted)
 
     # From the workflow
 

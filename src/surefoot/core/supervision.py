@@ -51,9 +51,13 @@ class Progress(msgspec.Struct, gc=False):
         return is_new
 
 
-def first_due(policy: Policy, progress: Progress) -> float:
+def _announce_after(has_entered: bool) -> float:
+    return ANNOUNCE_AFTER if has_entered else ANNOUNCE_QUEUED_AFTER
+
+
+def first_due(policy: Policy, progress: Progress, has_entered: bool) -> float:
     """Nothing is due before this, unless the run is cancelled. So a quick attempt need never be looked at."""
-    return progress.began + min(ANNOUNCE_AFTER, policy.timeout or math.inf, policy.deadline or math.inf)
+    return progress.began + min(_announce_after(has_entered), policy.timeout or math.inf, policy.deadline or math.inf)
 
 
 def decide(policy: Policy, progress: Progress, now: float) -> Action | float | None:
@@ -63,9 +67,7 @@ def decide(policy: Policy, progress: Progress, now: float) -> Action | float | N
     if progress.warned and stalls is not None and now < stalls:
         return Action.RESUME
     if not progress.announced:
-        planned.append(
-            (progress.began + (ANNOUNCE_AFTER if progress.has_entered else ANNOUNCE_QUEUED_AFTER), Action.ANNOUNCE)
-        )
+        planned.append((progress.began + _announce_after(progress.has_entered), Action.ANNOUNCE))
     if progress.cancelled is not None:
         patience = max(policy.grace, EFFECT_CANCEL_GRACE) if progress.is_effect else 0.0
         planned.append((progress.cancelled + patience, Action.ABANDON))

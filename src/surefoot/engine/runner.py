@@ -97,16 +97,18 @@ class Runner:
         return is_resumed
 
     def tick(self) -> None:
-        bodies = [(ref, body) for ref, (body, _) in list(self._bodies.items())]
-        lost = [ref for ref, body in bodies if body.has_lost_its_loop]
-        self.post(m.Tick({ref for ref, body in bodies if not body.has_entered}, lost))
+        lost = [ref for ref, (body, _) in list(self._bodies.items()) if body.has_lost_its_loop]
+        self.post(m.Tick(self._unstarted(), lost))
+
+    def _unstarted(self) -> set[m.AttemptRef]:
+        return {ref for ref, (body, _) in list(self._bodies.items()) if not body.has_entered}
 
     def tick_if_due(self, by: float) -> None:
         """Call regularly while it `is_active`. The next call comes `by` this time."""
         self.is_active = False  # first, so that an input which comes meanwhile is not missed
-        if self.machine.wants_tick(math.inf):
+        if (due := self.machine.next_tick()) < math.inf:  # as if every body had started, since no input says when
             self.is_active = True
-            if self.machine.wants_tick(by):
+            if due <= by and self.machine.next_tick(self._unstarted()) <= by:
                 self.tick()
 
     def check_stranded(self) -> None:
@@ -131,11 +133,9 @@ class Runner:
         value = (attempt, data, self._monotonic())
         if len(self._emitted) >= _MOST_WAITING_VALUES or len(data) > _LARGEST_WAITING_VALUE:
             self.fed_at = -math.inf  # its buffer may be filling, so it goes first
-            self.post(m.Emitted([value]))
         elif self._mailbox.is_idle:
-            self._emitted.append(value)
-        else:
-            self.post(m.Emitted([value]))
+            return self._emitted.append(value)
+        self.post(m.Emitted([value]))
 
     def notice(self, revision: int) -> None:
         if revision > self._writer.history.link.revision:
