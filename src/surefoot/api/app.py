@@ -23,15 +23,13 @@ from surefoot.core.streams import Event
 from surefoot.core.updates import Update
 from surefoot.core.values import Values
 from surefoot.engine import system
-from surefoot.engine.database import Settings
 from surefoot.engine.definition import Definition, ExceptionOption, RetryIf, policy_from
-from surefoot.engine.engine import Engine
 from surefoot.engine.flow import block, drive
 from surefoot.engine.limit import Limit, LimitOption, numbers_of
+from surefoot.engine.settings import Settings
 from surefoot.store import is_url
-from surefoot.store.contract import Query
 
-# Many programs use none of these, so each is imported where it is first needed.
+# Many processes use few of these, so each is imported where it is first needed. An isolated body's has no engine.
 if TYPE_CHECKING:
     from surefoot.api import typed
     from surefoot.api.handle import Handle
@@ -39,6 +37,7 @@ if TYPE_CHECKING:
     from surefoot.api.streams.state import State
     from surefoot.api.streams.stream import Entry, Stream
     from surefoot.api.worker import Worker
+    from surefoot.engine.engine import Engine
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -118,7 +117,11 @@ class App:
         engine = self._engines.get(address)
         if engine is not None and engine.db.is_inherited:
             self._engines, engine = {}, None
-        return engine or self._engines.setdefault(address, Engine(address, self._settings))
+        if engine is None:
+            from surefoot.engine.engine import Engine
+
+            engine = self._engines.setdefault(address, Engine(address, self._settings))
+        return engine
 
     @contextlib.contextmanager
     def using(
@@ -461,6 +464,7 @@ async def _runs(
 ) -> list[Handle[Any]]:
     from surefoot.api import describe
     from surefoot.api.handle import Handle
+    from surefoot.store.contract import Query
 
     query = Query(
         place.tenant,

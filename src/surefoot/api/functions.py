@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from surefoot.api import entry
 from surefoot.api.place import Home
 from surefoot.core import reloads, undo
 from surefoot.core.errors import Invalid
@@ -28,15 +27,19 @@ def decorate(app: Home, definition: Definition) -> Any:
 
 
 def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
-    """`owner` holds the instance of a bound method."""
+    """`owner` holds the instance of a bound method. The engine loads with the first call, not with the definition."""
     is_recorded = definition.kind != "workflow" and definition.make_id is None
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        from surefoot.api import entry
+
         if is_recorded and (workflow := entry.recorder(definition)):
             return workflow.blocking(entry.work(workflow.run, definition, args, kwargs))
         return block(entry.unrecorded(app._place(), definition, args, kwargs))
 
     async def call_awaited(*args: Any, **kwargs: Any) -> Any:
+        from surefoot.api import entry
+
         if is_recorded and (workflow := entry.recorder(definition)):
             return await workflow.awaited(entry.work(workflow.run, definition, args, kwargs))
         return await drive(entry.unrecorded(app._place(), definition, args, kwargs))
@@ -45,9 +48,13 @@ def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
         return await call_awaited(*owner, *args, **kwargs)
 
     async def run(id: str, /, *args: Any, **kwargs: Any) -> Any:
+        from surefoot.api import entry
+
         return await entry.run(app._place(), definition, id, (*owner, *args), kwargs)
 
     async def start(id: str, /, *args: Any, **kwargs: Any) -> Any:
+        from surefoot.api import entry
+
         return await entry.start(app._place(), definition, id, (*owner, *args), kwargs)
 
     async def get(id: str, /) -> Any:

@@ -17,7 +17,6 @@ from surefoot.core.messages import Progressed, Spend
 from surefoot.core.replay import PATCHED
 from surefoot.engine import system
 from surefoot.engine.context import SCOPE, Scope, workflow_calls
-from surefoot.engine.continuing import Continue, next_start
 from surefoot.engine.flow import awaitable, block, blocking, drive, first
 from surefoot.engine.invocation import Sleep, Wait
 
@@ -92,6 +91,8 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     workflow = workflow_calls()
     if workflow is None:
         raise NoRun("continue_as_new() was called outside a workflow's own code. Move it to the workflow.")
+    from surefoot.engine.continuing import Continue, next_start
+
     raise Continue(next_start(workflow.run, args, kwargs))
 
 

@@ -2,17 +2,19 @@
 
 import os
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from surefoot.core.chain import Key, Space
 from surefoot.core.labels import Labels
 from surefoot.core.limits import check_id
 from surefoot.core.schemas import Schemas
 from surefoot.core.values import Values
-from surefoot.engine.database import Settings
 from surefoot.engine.definition import Definition
-from surefoot.engine.engine import Engine
+from surefoot.engine.settings import Settings
 from surefoot.store import is_url
+
+if TYPE_CHECKING:
+    from surefoot.engine.engine import Engine
 
 
 def default_store() -> str:
@@ -32,7 +34,7 @@ class Home(Protocol):
     @property
     def effect(self) -> Any: ...
     def _place(self) -> "Place": ...
-    def _engine(self, address: str) -> Engine: ...
+    def _engine(self, address: str) -> "Engine": ...
 
 
 class Place(NamedTuple):
@@ -43,7 +45,7 @@ class Place(NamedTuple):
     priority: int | None = None
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> "Engine":
         """Looked up each time, so that a handle works after a fork or a `close`."""
         return self.app._engine(self.address)
 

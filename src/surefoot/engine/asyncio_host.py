@@ -5,7 +5,7 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # not its thread pool, which cannot be imported once the main thread has ended
 from contextvars import Context
 from typing import Any
 
@@ -259,7 +259,7 @@ class _Job:
         self._decided = threading.Lock()  # taken by whichever comes first: its start, or `call_off`
 
     def start(self, hooks: Hooks, executor: Any, func: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        if executor is None or type(executor) is ThreadPoolExecutor:  # any other may have to pickle the function
+        if executor is None or type(executor) is futures.ThreadPoolExecutor:  # any other may pickle the function
             func, self._is_ours = functools.partial(self._run, func), True
         try:
             self.inner = hooks.real_run_in_executor(executor, func, *args)

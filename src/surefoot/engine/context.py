@@ -5,19 +5,21 @@ import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from msgspec import Struct
 
 from surefoot.core import moves
 from surefoot.core.events import Site
-from surefoot.core.machine import RunMachine
 from surefoot.core.messages import AttemptRef, StopRun
 from surefoot.core.ownership import failing
 from surefoot.core.phases import Stop
 from surefoot.core.run import Run
-from surefoot.engine.request import Request
 from surefoot.engine.system import System
+
+if TYPE_CHECKING:
+    from surefoot.core.machine import RunMachine
+    from surefoot.engine.request import Request
 
 T = TypeVar("T")
 
@@ -34,8 +36,8 @@ class RunContext:
 
     def __init__(
         self,
-        request: Request,
-        machine: RunMachine,
+        request: "Request",
+        machine: "RunMachine",
         post: Post,
         emit: Callable[[AttemptRef, bytes], None],
         store_id: str,
@@ -65,7 +67,7 @@ class RunContext:
     def has_calls_to_replay(self) -> bool:
         return self._machine.has_calls_to_replay
 
-    def resume(self, request: Request) -> None:
+    def resume(self, request: "Request") -> None:
         self.request = request
 
     def end(self) -> None:

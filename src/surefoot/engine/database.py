@@ -4,10 +4,8 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
-
-from msgspec import Struct
 
 from surefoot.core import events, scheduling
 from surefoot.core.chain import Key
@@ -15,6 +13,7 @@ from surefoot.core.errors import NoStore, StoreError
 from surefoot.core.updates import Update
 from surefoot.engine.flow import Promise, first, offload
 from surefoot.engine.history import History
+from surefoot.engine.settings import Settings
 from surefoot.engine.snapshots import Snapshots
 from surefoot.engine.system import System, log
 from surefoot.engine.transaction import Transaction
@@ -26,13 +25,6 @@ T = TypeVar("T")
 
 _FIRST_OPEN_PATIENCE = 5.0
 _unused: list[Store] = []
-
-
-class Settings(Struct, frozen=True):
-    lease: float
-    replay_timeout: float
-    max_value_bytes: int
-    observers: Sequence[Callable[[Update], object]]
 
 
 class Database:

@@ -1,6 +1,5 @@
 """One app's use of one store in one process: its database, the runs that it owns, their leases, and the idle ones."""
 
-import atexit
 import operator
 import os
 import threading
@@ -14,12 +13,13 @@ from surefoot.core.chain import Key
 from surefoot.core.phases import Phase, Stop
 from surefoot.core.status import Status
 from surefoot.engine import system
-from surefoot.engine.database import Database, Settings, close_unused
+from surefoot.engine.database import Database, close_unused
 from surefoot.engine.definition import Definition
 from surefoot.engine.executors import Threads
 from surefoot.engine.flow import launch
 from surefoot.engine.request import Pool, Request
 from surefoot.engine.runner import Runner
+from surefoot.engine.settings import Settings
 from surefoot.engine.sweeper import Sweeper
 from surefoot.engine.system import Pacer
 from surefoot.engine.transaction import reseed_stamps
@@ -184,7 +184,7 @@ def evict(runner: Runner) -> None:
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
-@atexit.register
+@system.at_exit
 def _close_all() -> None:
     """Let interrupted runs record that they stopped, then leave each SQLite store whole in its one file."""
     engines = [engine for engine in _engines if not engine.db.is_inherited]

@@ -4,6 +4,7 @@ The virtual clock, the crash test and the simulator each replace some of it.
 An app takes `current` when it first uses a store.
 """
 
+import atexit
 import contextlib
 import heapq
 import itertools
@@ -14,11 +15,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from surefoot.engine import liveness
 from surefoot.store import open_store
-from surefoot.store.contract import Store
+
+if TYPE_CHECKING:
+    from surefoot.store.contract import Store
 
 log = logging.getLogger("surefoot")
 
@@ -78,7 +81,7 @@ class System:
     def point(self, name: str) -> None:
         """A place where the crash test may kill the process: "before commit", "after effect NAME" and so on."""
 
-    def open_store(self, address: str, *, create: bool) -> Store:
+    def open_store(self, address: str, *, create: bool) -> "Store":
         return open_store(address, create=create)
 
     def new_owner(self) -> str:
@@ -245,6 +248,11 @@ def installed(system: System) -> Iterator[None]:
     finally:
         install(previous)
 
+
+# Registered now, although the engine loads later, so that the program's own exit handlers run first.
+_exit_tasks = contextlib.ExitStack()
+atexit.register(_exit_tasks.close)
+at_exit = _exit_tasks.callback
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: current._reset())

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from surefoot.core.errors import Invalid, StoreError
-from surefoot.store.contract import Store
+
+if TYPE_CHECKING:
+    from surefoot.store.contract import Store
 
 # A mistyped URL or a libpq keyword string. Taken for a path, it would put the password in a file's name.
 _MEANT_FOR_POSTGRES = r"(?i)\bpostgres(ql)?(\+\w+)?:/|\b(dbname|password)\s*="
@@ -16,7 +19,7 @@ def is_url(address: str) -> bool:
     return re.match(r"[A-Za-z][\w+.-]+://", address) is not None
 
 
-def open_store(address: str, *, create: bool = True, clock: Callable[[], float] | None = None) -> Store:
+def open_store(address: str, *, create: bool = True, clock: Callable[[], float] | None = None) -> "Store":
     """Open a file path or a `postgresql://` URL. `clock` stands in for the store's own, which times leases."""
     if is_url(address):
         scheme = address.partition(":")[0]
@@ -47,7 +50,7 @@ def _is_keyword_string(address: str) -> bool:
     return not is_named_as_a_file and re.search(_LIBPQ_KEYWORD, "/".join(missing)) is not None
 
 
-def _open_postgres(url: str, create: bool, clock: Callable[[], float] | None) -> Store:
+def _open_postgres(url: str, create: bool, clock: Callable[[], float] | None) -> "Store":
     try:
         import psycopg  # noqa: F401
     except ImportError:
