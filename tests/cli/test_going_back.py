@@ -3,6 +3,7 @@ import io
 import pytest
 
 import surefoot
+from tests.support.programs import PATIENCE
 
 
 class Terminal(io.StringIO):
@@ -68,3 +69,17 @@ def test_show_says_why_a_retry_would_be_refused(cli, app):
         app.workflow(name="flow")(lambda: (pay.once("paid"), 1 / 0)).run("r")
     app.get("paid").undo()
     assert "has the result of run 'paid', which was undone" in cli("show", "r").out
+
+
+def test_the_preview_does_not_promise_to_leave_an_effect_whose_undo_was_declared_later(cli, app):
+    reversed_ = []
+    pay = app.effect(name="pay")(lambda: "paid")
+    app.workflow(name="flow")(lambda: pay()).run("r")
+    pay.undo(name="refund")(lambda receipt: reversed_.append(receipt))
+    title, line = cli("undo", "r", "--yes").err.splitlines()
+    assert "reversed if the code has been given one" in title and "pay({})" in line
+    with app.worker():
+        app.get("surefoot.undo/r").result(PATIENCE)
+    assert reversed_ == ["paid"]
+    header, *rows = cli("runs").out.splitlines()[:4]
+    assert {row.index("succeeded") for row in rows} == {header.index("STATUS")}

@@ -394,7 +394,7 @@ def test_the_command_says_what_it_sends_and_a_moved_or_pruned_undo_sends_nothing
         "Reversed once, in this order:",
         """  book({"what":"hotel"}) in run 'hotel'""",
         '  book({"what":"flight"})',
-        "Left applied:",
+        "Left applied if it still has no undo, but reversed if the code has been given one:",
         "  mail({}): it has no undo",
     ]
     assert "may still need" in programs.surefoot("prune", "id").stdout

@@ -55,13 +55,14 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
     load, survey = stale_results.loader(reader), Survey(reader, run.ref, {})
     stale_results.check_undo(load, run)
     questions = {act.call.intent.key: question for act, question in survey.questions() if act.call.intent}
-    doubts, lacking, to_reverse, done, left = (list[str]() for _ in range(5))
+    doubts, lacking, to_reverse, done, without_undo, left = (list[str]() for _ in range(6))
     for item in survey.items():
         line = undo.in_words(item, run.ref.id)
         if item.key in questions:
             (doubts if questions[item.key] is Question.WAS_APPLIED else lacking).append(line)
         elif item.why_left:
-            left.append(f"{line}: {item.why_left}")
+            lacks_undo = item.name and item.run in survey.covered
+            (without_undo if lacks_undo else left).append(f"{line}: {item.why_left}")
         else:
             (done if rewinding.is_reversed(reader, item.run, item.key) else to_reverse).append(line)
     sections = [
@@ -70,6 +71,7 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
         Section("Reversed, once a person has supplied the result if its undo needs it", lacking, True),
         Section("Reversed once, in this order", to_reverse, True),
         Section("Reversed already", done),
+        Section("Left applied if it still has no undo, but reversed if the code has been given one", without_undo),
         Section("Left applied", left),
         Section("Can then not be retried with its result", _failed_holders(load, run)),
     ]

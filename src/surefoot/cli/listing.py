@@ -22,7 +22,7 @@ from surefoot.store.contract import Query, Reader
 Cell = tuple[str, str]  # its text and style
 
 _TITLES = ("TENANT", "RUN", "WORKFLOW", "STATUS", "CHANGED")
-_WIDEST_COLUMN = 40
+_WIDEST_COLUMN = 50  # the id of an effect's reversal fits
 _RUNS_A_BATCH = 50
 
 
