@@ -1,6 +1,7 @@
 import asyncio
 import io
 import threading
+from dataclasses import dataclass
 from typing import Literal
 
 import pytest
@@ -23,6 +24,29 @@ def test_resolving_as_applied_gives_the_workflow_the_result(cli, shop):
     assert len(shop.sent) == 1
     again = cli("resolve", "ticket", "--applied")
     assert again.code == 2 and "succeeded" in again.err
+
+
+@dataclass
+class Receipt:
+    id: str
+
+
+@pytest.mark.parametrize("misfit", ['"tx-1"', '{"ID": "tx-1"}', '{"id": 1}'])
+def test_a_result_that_the_recorded_type_rules_out_is_warned_of_and_can_be_replaced(cli, app, caplog, misfit):
+    @app.effect(name="pay")
+    def pay() -> Receipt:
+        raise TimeoutError
+
+    flow = app.workflow(name="flow")(lambda: pay().id)
+    with pytest.raises(surefoot.OutcomeUnknown):
+        flow.run("r")
+    assert cli("resolve", "r", "--applied", "--result", misfit).code == 0
+    assert "The result of pay is a JSON object with id" in caplog.text
+    with pytest.raises(surefoot.Blocked):
+        flow.run("r")
+    caplog.clear()
+    assert cli("resolve", "r", "--applied", "--result", '{"id": "tx-1"}').code == 0
+    assert (caplog.text, flow.run("r")) == ("", "tx-1")
 
 
 def test_approve_and_reject_need_a_name_only_among_several_waits(cli, shop, app):

@@ -12,12 +12,12 @@ from msgspec import Raw
 from surefoot.api import describe, operator
 from surefoot.api.place import Place
 from surefoot.api.watch import Follower
-from surefoot.core import commands, report, undo, verdicts
+from surefoot.core import codec, commands, json_schema, report, undo, verdicts
 from surefoot.core.errors import Conflict, Invalid, NotFound
 from surefoot.core.events import ABSENT, RunRef
 from surefoot.core.limits import Duration, check_id, optional_seconds, storable_text, whole_number
 from surefoot.core.report import Pending
-from surefoot.core.run import Run
+from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, STUCK, Status, status_of
 from surefoot.core.updates import Update
 from surefoot.core.values import Values
@@ -233,7 +233,12 @@ async def _resolve(
         if number is not None:
             whole_number(number, name)
 
-    def check(name: str, value: Raw) -> None:
+    misfits: list[str] = []
+
+    def check(effect: Call, value: Raw) -> None:
+        name = effect.site.name
+        if name not in self._place.app._registry:
+            misfits[:] = _misfits(effect, value)
         try:
             self._place.app._values.decode_result(value, self._types(name)[0])
         except Invalid as error:
@@ -243,6 +248,18 @@ async def _resolve(
         operator.resolve(transaction, draft, word, who, call=call, attempt=attempt, value=value, note=text, check=check)
 
     await self._act("resolve", [word, call, attempt], job)
+    for warning in misfits:
+        log.warning("%s", warning)
+
+
+def _misfits(effect: Call, value: Raw) -> Iterator[str]:
+    """Without the code, only a warning: a type's own validators may accept more than its recorded schema."""
+    schema = json_schema.recorded(effect.intent.schema, effect.intent.expects) if effect.intent else {}
+    if (plain := codec.decode(value)) is not None and not json_schema.fits(plain, schema):
+        yield (
+            f"The result of {effect.site.name} is {json_schema.in_words(schema)}. Unless its type accepts this one, "
+            "the run will be blocked; then resolve it again with a result that fits."
+        )
 
 
 class AsyncHandle(_Run, Generic[R]):

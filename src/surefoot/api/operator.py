@@ -10,6 +10,7 @@ from surefoot.core import commands
 from surefoot.core.errors import Blocked, Conflict, NewerRelease, NotFound
 from surefoot.core.events import ABSENT, Answered, RunRef
 from surefoot.core.limits import check_id
+from surefoot.core.run import Call
 from surefoot.core.status import Status
 from surefoot.core.undo import creator as creator_of
 from surefoot.engine import holds, rewinding, stale_results
@@ -92,17 +93,17 @@ def resolve(
     attempt: int | None = None,
     value: Raw = ABSENT,
     note: str = "",
-    check: Callable[[str, Raw], object] = lambda name, value: None,
+    check: Callable[[Call, Raw], object] = lambda call, value: None,
 ) -> RunRef:
     """Settle an effect of this run, or of the descendant that it is stuck on. Returns the run that held the effect.
 
-    `check` may refuse a result that does not fit the effect of that name.
+    `check` may refuse a result that does not fit that call.
     """
     while child := _stuck_on(transaction.fence_off(draft), call):
         draft, call = transaction.existing(run_key(child)), None
     settled = commands.resolve(draft.run, outcome, by, call=call, attempt=attempt, value=value, note=note)
     if len(value):
-        check(draft.run.calls[settled.call].site.name, value)
+        check(draft.run.calls[settled.call], value)
     draft.record(settled)
     return draft.run.ref
 
