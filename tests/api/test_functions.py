@@ -158,3 +158,10 @@ def test_an_annotation_may_name_a_later_class_or_one_imported_for_type_checking(
     assert names["count"](object(), 1) == [names["Later"](1)]
     with pytest.raises(Invalid, match=r"cannot be resolved.*Connection"):
         names["unknown"].once("id")
+
+
+def test_a_call_without_an_id_is_refused_in_the_name_of_the_function(app):
+    flow, pay = app.workflow(name="flow")(lambda cents: None), app.effect(name="pay")(lambda cents: None)
+    for name, method in {"flow.run": flow.run, "flow.start": flow.start, "pay.once": pay.once}.items():
+        with pytest.raises(TypeError, match=rf"^{name}\(\) missing .* 'id'"):
+            method(cents=1)

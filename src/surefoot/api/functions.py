@@ -70,6 +70,7 @@ def _function(app: Home, definition: Definition, owner: tuple[Any, ...]) -> Any:
     function.aio = aio
     methods = {"workflow": {"run": run, "start": start, "get": get}, "effect": {"once": run, "get": get}, "step": {}}
     for name, flow in methods[definition.kind].items():
+        flow.__name__, flow.__qualname__ = name, f"{definition.name}.{name}"  # Python's own TypeError quotes it
         setattr(aio, name, awaitable(flow))
         setattr(function, name, awaitable(flow) if definition.is_async and name != "get" else blocking(flow))
     if definition.kind == "effect":
