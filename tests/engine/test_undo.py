@@ -780,3 +780,30 @@ def test_none_is_a_receipt_where_the_code_or_a_person_says_so(sqlite_app, why):
     app.get("id").resolve("applied", **{"result": None} if why == "a person gave None" else {})
     with app.worker():
         assert (app.get("id").undo().result(PATIENCE)["left"], receipts) == ([], [None])
+
+
+def test_no_run_of_the_programs_can_take_the_id_of_an_undo(app):
+    travel, taken = Travel(app), "surefoot.undo/a"
+    flow = trip(app, travel)
+    parent = app.workflow(name="parent")(lambda: flow.run(taken))
+    starter = app.workflow(name="starter")(lambda: flow.start(taken).id)
+    for call in (
+        flow.run,
+        flow.start,
+        lambda id: travel.book.once(id, "car"),
+        lambda _: parent.run("p"),
+        lambda _: starter.run("s"),
+    ):
+        with pytest.raises(Invalid, match="kept for undos"):
+            call(taken)
+    assert travel.log == []
+
+
+def test_an_undo_whose_id_an_earlier_release_gave_away_is_refused(app, monkeypatch):
+    flow = trip(app, Travel(app))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("surefoot.core.undo.refuse_if_ours", lambda ref: None)
+        result = flow.run("surefoot.undo/a")
+    assert flow.run("surefoot.undo/a") == flow.run("a") == result
+    with pytest.raises(Conflict, match="has its undo's id"):
+        app.get("a").undo()

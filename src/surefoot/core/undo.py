@@ -14,6 +14,7 @@ from msgspec import Raw, structs
 
 from surefoot.core import codec, events, words
 from surefoot.core.chain import checksum
+from surefoot.core.errors import Invalid
 from surefoot.core.events import Event, RunRef, Started
 from surefoot.core.limits import MAX_ID_LENGTH
 from surefoot.core.run import Call, Run
@@ -61,6 +62,12 @@ def reversal_ref(holder: RunRef, key: str) -> RunRef:
 
 def is_ours(ref: RunRef) -> bool:
     return ref.id.startswith(_PREFIX)
+
+
+def refuse_if_ours(ref: RunRef) -> None:
+    """For a program's new run. Under such an id it would be taken for an undo or a reversal."""
+    if is_ours(ref):
+        raise Invalid(f"The id {ref.id!r} begins with {_PREFIX!r}, which is kept for undos. Choose another id.")
 
 
 def has_own_undo(run: Run) -> bool:

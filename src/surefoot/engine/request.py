@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Raw
 
-from surefoot.core import commands, events, moves
+from surefoot.core import commands, events, moves, undo
 from surefoot.core.arguments import Arguments
 from surefoot.core.chain import Key
 from surefoot.core.events import RunRef
@@ -45,6 +45,8 @@ class Binding(NamedTuple):
         return self.undoes or self.arguments.fingerprint(rules)
 
     def started(self, store_id: str, key: Key, parent: RunRef | None = None) -> events.Started:
+        if not self.undoes:
+            undo.refuse_if_ours(RunRef(key.tenant, key.name))
         above = self.above if self.above.store_id == store_id else Above()
         return events.Started(
             workflow=self.definition.name,

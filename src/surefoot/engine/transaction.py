@@ -10,7 +10,7 @@ from msgspec import structs
 
 from surefoot.core import alerts, chain, commands, events, generations, status, undo, updates
 from surefoot.core.chain import Envelope, Key
-from surefoot.core.errors import Blocked, NewerRelease, NotFound
+from surefoot.core.errors import Blocked, Conflict, NewerRelease, NotFound
 from surefoot.core.events import Event, RunRef, Use
 from surefoot.core.run import Permit, Run
 from surefoot.core.status import ENDED, Status, status_of, summarize
@@ -199,6 +199,8 @@ class Transaction:
         linked = self.lock(run_key(undo.run_ref(draft.run.ref)))
         if draft.run.undo == linked.history.ref:
             return
+        if linked.history.exists and not undo.is_undo_run(linked.run):  # format 1 allowed any id
+            raise Conflict(f"Run {draft.run.ref.id!r} cannot be undone: a run of the program's has its undo's id.")
         if draft.run.undo is None:
             draft.record(events.Undone(run=linked.history.ref, by=by))
             self._withdraw_result(draft.run)
