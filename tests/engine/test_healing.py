@@ -197,3 +197,13 @@ def test_a_lookup_that_needs_no_settling_time_is_believed_though_the_clock_went_
         handle.recheck()
         clock.advance(1)
     assert (handle.status(), len(bank.sends)) == ("cancelled", 1)
+
+
+def test_heal_with_nothing_to_make_a_resend_safe_is_warned_of(app, caplog):
+    app.effect(name="keyed", heal=True, dedupe_window=60)(lambda: 1).once("a")
+    asked = app.effect(name="asked", heal=True)(lambda: 1)
+    asked.lookup(lambda: None)
+    asked.once("b")
+    bare = app.effect(name="bare", heal=True)(lambda: 1)
+    bare.once("c"), bare.once("d")
+    assert caplog.messages == ["heal=True does nothing for bare: give it a dedupe_window or a lookup."]

@@ -57,6 +57,9 @@ class Work(Invocation):
             self.kind, self.by_name = "step", policy.by_name
             return
         self.kind = "effect"
+        if policy.heal and policy.dedupe_window is None and policy.settle is None:
+            message = f"heal=True does nothing for {self.name}: give it a dedupe_window or a lookup."
+            definition.values.warn_once((self.name, "heal"), message)
         self.intent = events.Intent(
             0,
             attempt=0,
