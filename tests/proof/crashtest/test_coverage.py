@@ -59,6 +59,10 @@ def test_a_sample_always_holds_a_window(victims):
         assert verdicts(victims.sweep("post('/refund')", sample=1, seed=seed)) == {"after apply #1": "duplicated"}
 
 
+def test_a_fault_that_a_sample_did_not_draw_is_not_said_to_have_no_point(victims):
+    assert "which the sample left out" in str(victims.sweep("post('/refund')", sample=1, faults=["kill", "lost-reply"]))
+
+
 def test_a_step_whose_effect_nobody_sees_does_not_pass(victims):
     program = """
         import surefoot

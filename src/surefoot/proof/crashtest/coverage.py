@@ -150,7 +150,10 @@ def not_tried(options: Options, faults: set[str], routes: Sequence[Route], clean
     if left_out := [fault for fault in FAULTS if fault not in asked]:
         yield f"the faults {', '.join(left_out)} (see --faults)"
     if idle := [fault for fault in asked if fault not in faults]:
-        yield f"the faults {', '.join(idle)}, for which no trial found a point"
+        why = (
+            "which the sample left out or found no point for" if options.sample else "for which no trial found a point"
+        )
+        yield f"the faults {', '.join(idle)}, {why}"
     if "kill" in asked and (kinds := [kind for kind in KINDS if kind not in options.points]):
         yield f"kills at points of the kinds {', '.join(kinds)} (see --points)"
     if not options.double:
