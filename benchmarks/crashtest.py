@@ -72,7 +72,7 @@ def measure(folder):
     )
     yield from (then, now)
     yield Row.of(
-        f"`surefoot crashtest` on ten calls, at {now.median:g} points / the release's, at {then.median:g}",
+        f"`surefoot crashtest` on ten calls, at {now.median:g} points / version 0.1.0's, at {then.median:g}",
         rows[0].today,
         rows[0].release,
     )

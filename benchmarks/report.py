@@ -64,7 +64,7 @@ def page(results_by_topic, failed, *, is_resumed):
         parts += [f"## {each.title}", table(each.header, each.rows), each.method.strip()]
     parts += ["## Surefoot's other costs", ALONE.strip(), table(["work", "median"], _of(Row, results))]
     if comparisons := _of(Comparison, results):
-        parts += ["## Against the release", _against_the_release(comparisons)]
+        parts += ["## Against version 0.1.0", _against_the_release(comparisons)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -90,15 +90,15 @@ def _against_the_release(comparisons):
     costs = [each.cost for each in comparisons]
     dearest = sorted(comparisons, key=lambda each: -each.cost)[:MOST_COSTLY]
     text = _paragraphs(
-        f"{len(costs)} of Surefoot's figures were also taken for the release of store format 1, in this run. Today's "
-        f"time or memory is {min(costs):.2f} to {max(costs):.2f} times the release's, with a median of "
+        f"{len(costs)} of Surefoot's figures were also taken for version 0.1.0, in this run. Today's "
+        f"time or memory is {min(costs):.2f} to {max(costs):.2f} times that version's, with a median of "
         f"{statistics.median(costs):.2f}. Many have few samples, so the highest, below, include noise."
     )
     rows = [
         (each.today.name, number(each.release.median), f"{number(each.today.median)} {each.today.unit}")
         for each in dearest
     ]
-    return f"{text}\n\n{table(['figure', 'release', 'today'], rows)}"
+    return f"{text}\n\n{table(['figure', '0.1.0', 'today'], rows)}"
 
 
 def _paragraphs(*texts):
