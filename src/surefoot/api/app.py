@@ -348,11 +348,6 @@ class App:
         """The tenant's runs: first those that need a person, then the newest."""
         return block(_runs(self._place(), status, prefix, labels, workflow))
 
-    def _gauges(self) -> dict[str, dict[str, Any]]:
-        from surefoot.api import gauges
-
-        return block(gauges.read(self._place()))
-
     def worker(self, *, concurrency: int = 16, drain: Duration = 30) -> Worker:
         """A worker to use in `with` or `async with`. On leaving, effects in flight get `drain` seconds to finish."""
         from surefoot.api.worker import Worker

@@ -10,7 +10,6 @@ from typing import Any, NoReturn, TypeVar, overload
 from surefoot.core import budgets
 from surefoot.core.codec import Form, encode_if_json
 from surefoot.core.errors import Invalid, NoRun
-from surefoot.core.events import RunRef
 from surefoot.core.feed import MAX_EMIT_BYTES
 from surefoot.core.limits import Duration, check_id, optional_seconds, seconds, storable_text
 from surefoot.core.messages import Progressed, Spend
@@ -38,18 +37,6 @@ class Current:
     def key(self) -> str:
         """The idempotency key: the same for every attempt of this call, and for no other call."""
         return self._scope.key
-
-    def _new_id(self) -> str:
-        """For an agent's run. It outlasts a rewind, as the ids of its tool calls must. In a body it is the key."""
-        workflow = workflow_calls()
-        return workflow.note("surefoot.uuid", "", None) if workflow else self.key
-
-    def _unclaimed(self) -> dict[str, str]:
-        """For the guard of tool calls: the runs whose receipts a rewind has left, each with a name for that rewind."""
-        if self._scope.run is None or self._scope.run.is_remote:
-            return {}
-        run = self._scope.run.run
-        return {via.id: f"{run.start.seed}/{run.rewinds}" for via in run.unclaimed if isinstance(via, RunRef)}
 
     @property
     def cancelled(self) -> bool:

@@ -17,8 +17,10 @@ from dataclasses import dataclass
 
 import surefoot
 from surefoot import Status
-from surefoot.integrations._guard import POLL_SECONDS, Answer, Guard, ToolCall, state_name, swap
-from surefoot.integrations._where import unclaimed
+from surefoot.api.for_integrations import unclaimed_runs
+from surefoot.integrations._answers import Answer
+from surefoot.integrations._guard import POLL_SECONDS, Guard, ToolCall
+from surefoot.integrations._series import state_name, swap
 
 IsTold = Callable[[str], Awaitable[bool]]  # given a run's id: has the model got its outcome?
 
@@ -51,7 +53,7 @@ class ToolHold:
 
     async def refusal(self, own_run: str | None) -> str | None:
         """What to tell the model in place of sending the call. None if it may be sent."""
-        if own_run and await self.guard.status(own_run) not in (None, Status.QUEUED, Status.FAILED):
+        if own_run and await self.guard.runs.status(own_run) not in (None, Status.QUEUED, Status.FAILED):
             return None  # the call is being resumed, and its run has the answer
         read = await self._state.aio.read()
         sent: list[str] = read.value.get("sent", [])
@@ -64,9 +66,9 @@ class ToolHold:
         for run_id in others:
             if (status := await self._after_flight(run_id)) in _UNSETTLED:
                 return self._held(run_id, status)
-        answers = [await self.guard.settled(run_id) for run_id in others]
+        answers = [await self.guard.runs.settled(run_id) for run_id in others]
         applied = [each for each in answers if each and each.error is None]
-        exempt = beside | unclaimed().keys()  # after a rewind, a person is asked instead
+        exempt = beside | unclaimed_runs().keys()  # after a rewind, a person is asked instead
         untold = [each for each in applied if each.run_id not in exempt and not await self.is_told(each.run_id)]
         text = self._applied([await self._summary(each) for each in untold]) if untold else None
         kept = identical
@@ -81,17 +83,17 @@ class ToolHold:
     async def held_since(self) -> str | None:
         """Call it in the effect's body: another call may have become unknown while this one waited for a limit."""
         for run_id in (await self._state.aio.read()).value.get("sent", ()):
-            if run_id == surefoot.current().run_id or (status := await self.guard.status(run_id)) is None:
+            if run_id == surefoot.current().run_id or (status := await self.guard.runs.status(run_id)) is None:
                 continue
             if status in _UNSETTLED:
                 return self._held(run_id, status)
             # It gave its place up when its attempt ended, which is before it parks.
-            if status in (Status.RUNNING, Status.WAITING) and await self.guard.is_unknown(run_id):
+            if status in (Status.RUNNING, Status.WAITING) and await self.guard.runs.is_unknown(run_id):
                 return self._held(run_id, Status.UNKNOWN)
         return None
 
     async def _after_flight(self, run_id: str) -> Status | None:
-        while (status := await self.guard.status(run_id)) in (Status.RUNNING, Status.WAITING):
+        while (status := await self.guard.runs.status(run_id)) in (Status.RUNNING, Status.WAITING):
             await asyncio.sleep(POLL_SECONDS)
         return status
 

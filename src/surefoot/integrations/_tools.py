@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar
 
 import surefoot
-from surefoot.integrations._guard import Answer, Guard, Record, Seen, Send, ToolCall, do_not_retry
+from surefoot.integrations._answers import Answer, do_not_retry
+from surefoot.integrations._guard import Guard, Record, Send, ToolCall
 from surefoot.integrations._lost_replies import raise_if_lost
+from surefoot.integrations._series import Seen
 from surefoot.integrations._tool_hold import ToolHold, refusal_error
 
 T = TypeVar("T")
@@ -150,7 +152,7 @@ class Tools:
         """
         try:
             run_id = self.business_key(call) or await self.guard.find(call)
-            return await self.guard.peek(run_id) if run_id else None
+            return await self.guard.runs.peek(run_id) if run_id else None
         except surefoot.Invalid:  # its key cannot be made
             return None
         except surefoot.OutcomeUnknown as unknown:

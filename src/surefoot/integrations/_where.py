@@ -20,8 +20,3 @@ def in_workflow() -> bool:
 def in_a_body() -> bool:
     """A step or an effect may be tried again, with its agent's conversation from the start."""
     return (here := current()) is not None and bool(here.run_id) and not here.in_workflow
-
-
-def unclaimed() -> dict[str, str]:
-    """The runs of tool calls that a rewind of the calling run has dropped, each with a name for that rewind."""
-    return here._unclaimed() if (here := current()) else {}

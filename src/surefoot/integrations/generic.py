@@ -19,7 +19,8 @@ import msgspec
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import HELD, Answer, Send, ToolCall, do_not_retry
+from surefoot.integrations._answers import HELD, Answer, do_not_retry
+from surefoot.integrations._guard import Send, ToolCall
 from surefoot.integrations._tools import ToolOptions, Tools
 from surefoot.integrations._where import in_a_body, in_workflow
 

@@ -22,7 +22,8 @@ from langgraph.types import Command, Interrupt
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import HELD, Answer, ToolCall
+from surefoot.integrations._answers import HELD, Answer
+from surefoot.integrations._guard import ToolCall
 from surefoot.integrations._tools import ToolOptions, Tools
 
 __all__ = ["SurefootMiddleware"]

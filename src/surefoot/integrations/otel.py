@@ -11,6 +11,7 @@ from typing import Any
 
 import surefoot
 from surefoot import Status, Update
+from surefoot.api.for_integrations import read_gauges
 from surefoot.integrations import _where
 from surefoot.integrations._extras import require
 from surefoot.integrations._guard import model_call_id
@@ -153,7 +154,7 @@ def gauges(app: surefoot.App, *, meter_provider: metrics.MeterProvider | None = 
 
     def observe(part: str, options: metrics.CallbackOptions) -> list[metrics.Observation]:
         if part not in unreported:  # one read serves both gauges of a collection
-            unreported.update(app._gauges())
+            unreported.update(read_gauges(app))
         return [metrics.Observation(value, {"surefoot.status": each}) for each, value in unreported.pop(part).items()]
 
     meter = metrics.get_meter("surefoot", meter_provider=meter_provider)

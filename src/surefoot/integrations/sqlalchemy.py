@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import surefoot
+from surefoot.api.for_integrations import DeclaredEffect
 from surefoot.integrations._extras import require
 
 require("sqlalchemy")
@@ -126,7 +127,7 @@ class _Receipts:
     """The row of the call in progress. Its result is stored as the app would store it, codecs included."""
 
     def __init__(self, app: surefoot.App, name: str) -> None:
-        self._app = app
+        self._effect = DeclaredEffect(app, name)
         self._name = name
         self._has_table = False
         self._ended_it = (
@@ -134,10 +135,10 @@ class _Receipts:
         )
 
     def encode(self, result: object) -> str:
-        return self._app._registry[self._name].encode_result(result, self._app._settings.max_value_bytes).decode()
+        return self._effect.encode_result(result).decode()
 
     def decode(self, stored: str) -> Any:
-        return self._app._registry[self._name].decode_result(stored.encode())
+        return self._effect.decode_result(stored.encode())
 
     @contextlib.contextmanager
     def before_the_commit(self) -> Iterator[None]:
@@ -146,7 +147,7 @@ class _Receipts:
             yield
         except _InDoubt:
             raise
-        except self._app._registry[self._name].not_applied:
+        except self._effect.not_applied:
             raise
         except Exception as error:
             raise surefoot.NotApplied(f"The transaction was rolled back: {type(error).__name__}: {error}") from error
@@ -212,4 +213,4 @@ class _Receipts:
         if (stored := self.claim(connection)) is None:
             raise surefoot.NotApplied
         result = self.decode(stored)
-        return self._app._registry[self._name].found_none if result is None else result
+        return self._effect.found_none if result is None else result

@@ -16,7 +16,8 @@ from google.genai import types
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import HELD, Answer, ToolCall
+from surefoot.integrations._answers import HELD, Answer
+from surefoot.integrations._guard import ToolCall
 from surefoot.integrations._intercept import intercept
 from surefoot.integrations._lost_replies import mcp_error_text, proves_refusal
 from surefoot.integrations._tools import ToolOptions, Tools
@@ -151,7 +152,7 @@ class SurefootPlugin(BasePlugin):
         if run_id is None and call.tool not in self._tools.read_only:
             return False  # it never reached the guard, and ADK has its own ways with such a call
         try:
-            answer = await self._tools.guard.peek(run_id) if run_id else None
+            answer = await self._tools.guard.runs.peek(run_id) if run_id else None
         except (surefoot.OutcomeUnknown, surefoot.Blocked) as held:
             _tell_unknown(event, response, str(held))
             return not asked.is_told_unknown

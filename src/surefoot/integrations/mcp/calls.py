@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import surefoot
-from surefoot.integrations._guard import Answer, Guard, ToolCall, do_not_retry
+from surefoot.integrations._answers import Answer, do_not_retry
+from surefoot.integrations._guard import Guard, ToolCall
 from surefoot.integrations._registry import registered
 from surefoot.integrations._tool_hold import ToolHold
 from surefoot.integrations.mcp import wire

@@ -14,7 +14,7 @@ from openai._models import construct_type
 from openai.types.responses import ResponseOutputItem, ResponseStreamEvent
 
 import surefoot
-from surefoot.integrations._guard import Answer
+from surefoot.integrations._answers import Answer
 from surefoot.integrations._lost_replies import proves_refusal
 from surefoot.integrations._steps import Body, emit_text, report_tokens
 from surefoot.integrations._where import in_workflow

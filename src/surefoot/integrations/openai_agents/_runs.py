@@ -12,7 +12,8 @@ from agents import OpenAIConversationsSession, RunState
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import HELD, Answer, Send, ToolCall
+from surefoot.integrations._answers import HELD, Answer
+from surefoot.integrations._guard import Send, ToolCall
 from surefoot.integrations._steps import Steps
 from surefoot.integrations._tools import Tools
 from surefoot.integrations._where import in_a_body, in_workflow

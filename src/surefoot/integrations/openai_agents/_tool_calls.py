@@ -27,7 +27,7 @@ from pydantic_core import to_jsonable_python
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer
+from surefoot.integrations._answers import Answer
 from surefoot.integrations._intercept import intercept
 from surefoot.integrations._lost_replies import mcp_error_text, proves_refusal
 from surefoot.integrations._where import in_workflow

@@ -32,6 +32,7 @@ from pydantic_ai.tools import AgentDepsT
 from pydantic_ai.toolsets import AbstractToolset
 
 import surefoot
+from surefoot.api.for_integrations import new_agent_run_id
 from surefoot.integrations import _where
 from surefoot.integrations._steps import emit_text, report_tokens, run_agent
 from surefoot.integrations._tools import ToolOptions, Tools
@@ -111,7 +112,7 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
         if current is None or not current.run_id:
             return None
         # In a step's body nothing is recorded, but its key is the same for each attempt.
-        return f"{current.run_id}:{current._new_id()[-12:]}"
+        return f"{current.run_id}:{new_agent_run_id()[-12:]}"
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return run_id

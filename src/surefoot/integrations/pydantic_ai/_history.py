@@ -8,7 +8,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse, RetryPromptPart, ToolCallPart, ToolReturnPart
 
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer
+from surefoot.integrations._answers import Answer
 from surefoot.integrations.pydantic_ai._outcomes import as_data, returned
 
 

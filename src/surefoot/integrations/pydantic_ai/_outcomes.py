@@ -14,7 +14,7 @@ from pydantic_ai.messages import ToolReturn
 from pydantic_core import to_jsonable_python
 
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import Answer
+from surefoot.integrations._answers import Answer
 
 
 class _Codec:

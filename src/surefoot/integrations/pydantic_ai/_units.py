@@ -17,7 +17,8 @@ from pydantic_ai.usage import RunUsage
 
 import surefoot
 from surefoot.integrations import _tools
-from surefoot.integrations._guard import HELD, Answer, ToolCall
+from surefoot.integrations._answers import HELD, Answer
+from surefoot.integrations._guard import ToolCall
 from surefoot.integrations._steps import Body, Steps
 from surefoot.integrations._tools import Tools
 from surefoot.integrations._where import in_a_body, in_workflow
