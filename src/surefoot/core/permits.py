@@ -17,6 +17,7 @@ from surefoot.core.events import RunRef, Use
 from surefoot.core.run import Call, Permit, Run, Wait
 
 WHOLE_RUN = 0  # in place of a call's number
+_WHOLE_RUN_ENDING = f":{WHOLE_RUN}"  # of a holder's id
 WAITING, INVITED, HELD = 0, 1, 2
 FOR_A_LIMIT = "for the limit "
 HEAD_START = 0.4  # a run is woken this long before its rate lets it go, so that waking it wastes none of the rate
@@ -66,13 +67,21 @@ def has_new_lender(waiter: Row, rows: Sequence[Row]) -> bool:
 
     That happens when a step is tried again, and an earlier attempt left a run behind in the queue.
     """
-    bodies = [each for each in waiter.callers.split() if not each.endswith(":0")]
-    lender = nearest_holder(rows, bodies)
+    lender = nearest_holder(rows, _bodies(waiter.callers.split()))
     return lender is not None and not {lender.token, lender.holder} <= set(waiter.lender.split())
 
 
 def holder_id(tenant: str, run: str, call: int) -> str:
     return checksum(f"{tenant}\0{run}".encode()).hex()[:20] + f":{call}"
+
+
+def _is_whole_run(holder: str) -> bool:
+    """Whether a `holder_id` names a run, rather than the body of one of its calls."""
+    return holder.endswith(_WHOLE_RUN_ENDING)
+
+
+def _bodies(holders: Sequence[str]) -> list[str]:
+    return [each for each in holders if not _is_whole_run(each)]
 
 
 @functools.lru_cache(1024)
@@ -93,7 +102,7 @@ def needs(uses: tuple[Use, ...], tenant: str) -> list[Need]:
 
 def lineage(run: Run, call: int | None, is_awaited: bool = True) -> list[str]:
     """Who may lend to what this run, or the body of one of its calls, starts. The nearest is last."""
-    holders = [each for each in run.start.holders if is_awaited or each.endswith(":0")]
+    holders = [each for each in run.start.holders if is_awaited or _is_whole_run(each)]
     if any(use.concurrency for use in run.uses):
         holders.append(holder_id(run.ref.tenant, run.ref.id, WHOLE_RUN))
     is_between_attempts = call in run.calls and call not in run.in_flight  # so it has no permit to show its limits
@@ -230,8 +239,9 @@ def rows(ref: RunRef, call: int, permit: Permit | None, holders: Sequence[str]) 
 
 
 def _callers(holders: Sequence[str]) -> str:
-    bodies = [each for each in holders if not each.endswith(":0")]
-    return " ".join(dict.fromkeys([*bodies, *(each.partition(":")[0] + ":0" for each in bodies)]))
+    bodies = _bodies(holders)
+    their_runs = (each.partition(":")[0] + _WHOLE_RUN_ENDING for each in bodies)
+    return " ".join(dict.fromkeys([*bodies, *their_runs]))
 
 
 def all_rows(run: Run, tenant: str | None = None) -> list[Row]:
