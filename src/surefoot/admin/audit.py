@@ -7,13 +7,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from surefoot.api.streams import recovery
-from surefoot.core import chain, checkpoint, events, fold, generations, permits, state
+from surefoot.core import chain, checkpoint, events, generations, permits, state
 from surefoot.core.chain import Envelope, Key, Link, Validator
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, NewerRelease, not_found
 from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
 from surefoot.core.run import Run
+from surefoot.core.run_fold import RunFold
 from surefoot.core.status import damaged, summarize
 from surefoot.core.streams import data_of
 from surefoot.engine.engine import Engine
@@ -48,21 +49,6 @@ class Verdict:
     sound: list[Checkpoint] = field(default_factory=list)  # oldest first, and without their values
     unsound: list[Checkpoint] = field(default_factory=list)
     misfiled: list[tuple[int, str | None]] = field(default_factory=list)  # revisions, and the ids they should have
-
-
-class RunFold:
-    """Replays a run's delivered history, as `state.Fold` does a state's."""
-
-    def __init__(self, key: Key) -> None:
-        self.run: Run | None = None
-        self._ref = RunRef(key.tenant, key.name)
-
-    def apply(self, revision: int, envelope: Envelope) -> None:
-        event = events.unwrap(envelope)
-        if self.run is None:
-            self.run = fold.begin(self._ref, event, envelope.time)
-        else:
-            fold.apply(self.run, event, envelope.time)
 
 
 def examine(reader: Reader, head: Head, progress: Progress = lambda events: None) -> Verdict:

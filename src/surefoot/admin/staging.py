@@ -7,7 +7,7 @@ from typing import IO, Any
 import msgspec
 
 from surefoot.admin import event_files
-from surefoot.admin.audit import NEWER, Progress, RunFold
+from surefoot.admin.audit import NEWER, Progress
 from surefoot.admin.formats import cloudevents
 from surefoot.admin.formats.cloudevents import CheckpointLine, Closing, EventLine, HeadLine, Opening
 from surefoot.admin.formats.notation import Notation
@@ -19,6 +19,7 @@ from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Invalid, NewerRelease
 from surefoot.core.listing import Summary
 from surefoot.core.run import Run
+from surefoot.core.run_fold import RunFold
 from surefoot.core.status import ENDED, status_of, summarize
 from surefoot.core.streams import data_of
 from surefoot.store.contract import PAGE_BYTES

@@ -1,7 +1,6 @@
 """Reads one stored run: as it is now, or as it was at a revision."""
 
 import time
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -9,12 +8,12 @@ import msgspec
 from surefoot.api import advice, describe
 from surefoot.api.client import Client
 from surefoot.api.run_tree import RunTree
-from surefoot.core import chain, events, fold, report, rewind, undo
-from surefoot.core.chain import Envelope, Validator
+from surefoot.core import chain, report, rewind, undo
+from surefoot.core.chain import Validator
 from surefoot.core.errors import Blocked, NotFound
-from surefoot.core.events import Event, RunRef
+from surefoot.core.events import RunRef
 from surefoot.core.listing import Head, Summary
-from surefoot.core.run import Run
+from surefoot.core.run_fold import RunFold
 from surefoot.core.timeline import Timeline, entry
 from surefoot.core.updates import FIRST_FEED_PLACE, PLACE_BITS
 from surefoot.desk.scene import SceneBuilder
@@ -114,22 +113,10 @@ def _brief(ref: RunRef | None, summary: Summary | None) -> Json:
     return ({"id": ref.id, "tenant": ref.tenant} if ref else {}) | about
 
 
-def _replay(
-    reader: Reader, head: Head, upto: int | None, listener: Callable[[Run, Event, float], object]
-) -> tuple[Validator, list[Run]]:
-    key, folded = head.key, list[Run]()
-
-    def apply(revision: int, envelope: Envelope) -> None:
-        event = events.unwrap(envelope)
-        if folded:
-            fold.apply(folded[0], event, envelope.time)
-        else:
-            folded.append(fold.begin(RunRef(key.tenant, key.name), event, envelope.time))
-        listener(folded[0], event, envelope.time)
-
-    validator = Validator(key, apply, head.floor)
-    validator.feed(paging.records(reader, key, validator.position.revision, upto))
-    return validator, folded
+def _replay(reader: Reader, head: Head, upto: int | None, folded: RunFold) -> Validator:
+    validator = Validator(head.key, folded.apply, head.floor)
+    validator.feed(paging.records(reader, head.key, validator.position.revision, upto))
+    return validator
 
 
 def _past(reader: Reader, client: Client, head: Head, at: int, ask: RunAsk) -> Json:
@@ -137,12 +124,15 @@ def _past(reader: Reader, client: Client, head: Head, at: int, ask: RunAsk) -> J
         raise NotFound(f"Run {ask.id!r} has revisions 1 to {head.link.revision}, and no revision {at}.")
     at = max(at, head.floor.revision + 1) if head.floor else at  # playback starts at the oldest generation that is left
     builder = SceneBuilder(at)
-    validator, folded = _replay(reader, head, at, builder.on_event)
+    folded = RunFold(head.key, builder.on_event)
+    validator = _replay(reader, head, at, folded)
     if validator.position.revision < at:
         validator.finish(head.link)
+    run = folded.run
+    assert run is not None  # `finish` refuses a history that is cut short
     items = client.feed(reader, ask.id, (at << PLACE_BITS) + FIRST_FEED_PLACE, _FEED_ITEMS)
-    scene = builder.scene(builder.view_at(folded[0], items, folded[0].latest), items, ask.updates, ask.last_call)
-    if not folded[0].in_flight:  # heartbeats are kept only while an attempt runs
+    scene = builder.scene(builder.view_at(run, items, run.latest), items, ask.updates, ask.last_call)
+    if not run.in_flight:  # heartbeats are kept only while an attempt runs
         scene["heartbeat_age"] = scene["inspector"]["heartbeat_age"] = None
     return scene
 
@@ -164,7 +154,7 @@ def whole_history(reader: Reader, source: Source, ask: RunRequest) -> Json:
     key = head.key
     steps: list[Json] = []
     try:
-        _replay(reader, head, None, lambda *told: steps.append(entry(*told)._asdict()))[0].finish(head.link)
+        _replay(reader, head, None, RunFold(key, lambda *told: steps.append(entry(*told)._asdict()))).finish(head.link)
     except Blocked as damage:
         error = str(damage)
     delivered = list(map(plain_record, paging.records(reader, key)))

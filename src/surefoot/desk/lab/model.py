@@ -2,11 +2,12 @@
 
 from msgspec import Raw
 
-from surefoot.core import chain, codec, events, fold, moves
+from surefoot.core import chain, codec, events, moves
 from surefoot.core.arguments import fingerprint
-from surefoot.core.chain import Envelope, Key, Record, Validator
-from surefoot.core.events import Event, RunRef
+from surefoot.core.chain import Key, Record, Validator
+from surefoot.core.events import Event
 from surefoot.core.run import Run
+from surefoot.core.run_fold import RunFold
 from surefoot.desk.scene import SceneBuilder
 
 
@@ -15,16 +16,20 @@ def stored(value: object) -> Raw:
 
 
 class ModelRun:
-    run: Run
-
     def __init__(self, id: str, workflow: str, arguments: Raw, now: float, *, once: bool = False) -> None:
         self.builder = SceneBuilder()
         self.records: list[Record] = []
-        self._ref = RunRef("default", id)
-        self._validator = Validator(Key("default", "run", id), self._fold)
+        key = Key("default", "run", id)
+        self._folded = RunFold(key, self.builder.on_event)
+        self._validator = Validator(key, self._folded.apply)
         binding = {"workflow": workflow, "fingerprint": fingerprint(bytes(arguments))}
         seed = moves.run_seed("lab", "default", id)
         self.record(events.Started(arguments=arguments, seed=seed, once=once, **binding), now)  # type: ignore[arg-type]
+
+    @property
+    def run(self) -> Run:
+        assert self._folded.run is not None
+        return self._folded.run
 
     def record(self, event: Event, now: float) -> None:
         sealed = chain.seal(self._validator.position, [events.wrap(event, now, len(self.records))])
@@ -40,11 +45,3 @@ class ModelRun:
         if is_permitted:
             self.record(event, now)
         return is_permitted
-
-    def _fold(self, revision: int, envelope: Envelope) -> None:
-        event = events.unwrap(envelope)
-        if revision == 1:
-            self.run = fold.begin(self._ref, event, envelope.time)
-        else:
-            fold.apply(self.run, event, envelope.time)
-        self.builder.on_event(self.run, event, envelope.time)

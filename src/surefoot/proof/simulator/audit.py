@@ -4,10 +4,11 @@ from collections import Counter
 
 from surefoot.api import scheduler
 from surefoot.api.streams import recovery
-from surefoot.core import chain, codec, events, fold, permits, run_timeout
+from surefoot.core import chain, codec, events, permits, run_timeout
 from surefoot.core.errors import Blocked
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
+from surefoot.core.run_fold import RunFold
 from surefoot.core.status import ENDED, Status, summarize
 from surefoot.proof.simulator import runaway
 from surefoot.proof.simulator.agent import TALLY, TICKED
@@ -106,15 +107,8 @@ def _audit_schedule(reader: Reader, model: Model) -> None:
 
 
 def _rebuild(reader: Reader, head: Head) -> tuple[Run, list[events.Event]]:
-    runs: list[Run] = []
     told: list[events.Event] = []
-
-    def apply(revision: int, envelope: chain.Envelope) -> None:
-        told.append(events.unwrap(envelope))
-        if runs:
-            fold.apply(runs[0], told[-1], envelope.time)
-        else:
-            runs.append(fold.begin(events.RunRef(head.key.tenant, head.key.name), told[-1], envelope.time))
-
-    paging.catch_up(reader, chain.Validator(head.key, apply), head)
-    return runs[0], told
+    folded = RunFold(head.key, lambda run, event, time: told.append(event))
+    paging.catch_up(reader, chain.Validator(head.key, folded.apply), head)
+    assert folded.run is not None
+    return folded.run, told
