@@ -23,6 +23,7 @@ from surefoot.core.thread_jobs import ThreadJobs
 from surefoot.core.timers import Timer, Timers
 
 _RIDE_SECONDS = 1.0  # how long a firing waits for another write before it gets one of its own
+_DUE_WITHIN = 1e-6  # seconds, so that rounding cannot keep a timer from being due
 
 
 class Delivery:
@@ -312,34 +313,43 @@ class Delivery:
     # Turns
 
     def review(self, is_idle: bool) -> bool:
-        """Give the workflow its next turn if it `is_idle`, or ask to be told when it is. True if it may rest."""
+        """Give the workflow at most one turn: the next on record, or else a timer that is due.
+
+        Only an idle workflow gets one; a busy one is asked to say when it is idle. Returns whether it has caught up,
+        with no turn to take and no recorded call to make, so that the run may rest.
+        """
         self.is_idle = is_idle
-        if not self.has_loop or self.blocked_in is not None:
+        if not self.has_loop or self.blocked_in is not None:  # no task can run, and a thread is served by `answer`
             return self._replay.next_turn(self._own.run) is None and not self.unmatched
         if self._is_asked:  # nothing can be played before the answer comes
             return False
+
+        # The next turn on record.
         turn = self._replay.next_turn(self._own.run)
-        if turn is None and not self._timers.pending and not self._timeout.is_hurrying:
-            return not self.unmatched
-        if turn is not None and not is_idle:
-            self.ask_idle()
-            return False
         if turn is not None:
+            if not is_idle:
+                self.ask_idle()
+                return False
             if self._play(turn):
-                return self.review(False)
-            turn = self._replay.next_turn(self._own.run)
-        delay, timer = (self._timers.pending and self._next_timer(turn)) or (math.inf, None)
-        if timer is None:
-            if is_idle and self._timeout.is_hurrying:
-                self._block("")
-        elif delay > 1e-6:
-            self._outbox.wake_by(self._own.monotonic + delay)
-        elif is_idle:
-            self._fire_unrecorded(timer, is_live=not self.is_replaying)
-            return self.review(False)
-        else:
-            self.ask_idle()
-            return False
+                return self.review(is_idle=False)  # the turn has set it to work
+            turn = self._replay.next_turn(self._own.run)  # `_play` may have passed over some firings
+        elif not self._timers.pending and not self._timeout.is_hurrying:
+            return not self.unmatched
+
+        # There is none that it can take, so only a timer can move it.
+        next_timer = self._next_timer(turn) if self._timers.pending else None
+        if next_timer is not None:
+            delay, timer = next_timer
+            if delay > _DUE_WITHIN:
+                self._outbox.wake_by(self._own.monotonic + delay)
+            elif not is_idle:
+                self.ask_idle()
+                return False
+            else:
+                self._fire_unrecorded(timer, is_live=not self.is_replaying)
+                return self.review(is_idle=False)
+        elif is_idle and self._timeout.is_hurrying:
+            self._block("")  # firing its timers early did not free the replay; the timeout has kept the mismatch
         return turn is None and not self.unmatched
 
     def ask_idle(self) -> None:
