@@ -151,7 +151,7 @@ class Committer:
                 self._commit_or_isolate(batch)
                 self._point("after commit")
             except StoreError as error:
-                self._pause(token, error, started)
+                self._retry_later(token, error, started)
                 return False
             if (now := self._clock()) - self._trying_since >= self._stall:
                 self._stalled_at = now
@@ -189,23 +189,33 @@ class Committer:
             for write, is_stored in zip(batch, outcomes, strict=True):
                 write.result = is_stored
 
-    def _pause(self, token: object, error: StoreError, started: float) -> None:
+    def _retry_later(self, token: object, error: StoreError, started: float) -> None:
+        """A commit has failed for a reason that may pass. The pause grows with the time that commits have failed for.
+
+        Once that time reaches the store's patience, it is an outage: only stubborn writes go on waiting.
+        """
         if self._failing_since is None:
             self._failing_since = started
         failing_for = self._clock() - self._failing_since
-        is_outage = failing_for >= self._store.patience
-        count = len(self._queue)
+        pause = min(0.01 + failing_for / 4, _LONGEST_PAUSE)
+        if failing_for < self._store.patience:
+            self._batch, self._queue[:0] = [], self._batch  # one statement, so Ctrl-C finds each write in one place
+            self._hand_over(token, pause)
+        else:
+            self._declare_outage(token, error, pause)
+
+    def _declare_outage(self, token: object, error: StoreError, pause: float) -> None:
+        """Fail every waiting write that is not stubborn. Those that come later get the store's patience anew."""
+        count = len(self._queue)  # other threads may add to it meanwhile
         waiting = self._batch + self._queue[:count]
-        refused = [write for write in waiting if not write.stubborn] if is_outage else []
-        self._batch, self._queue[:count] = [], [write for write in waiting if write.stubborn or not is_outage]
-        if is_outage:
-            self._failing_since, self._trying_since, self._stalled_at = None, None, self._clock()
-        self._hand_over(token, min(0.01 + failing_for / 4, _LONGEST_PAUSE))
+        refused = [write for write in waiting if not write.stubborn]
+        self._batch, self._queue[:count] = [], [write for write in waiting if write.stubborn]
+        self._failing_since, self._trying_since, self._stalled_at = None, None, self._clock()
+        self._hand_over(token, pause)
         for write in refused:
             write.result, write.error = None, error
         _report(refused)
-        if is_outage:
-            self._on_outage(error)
+        self._on_outage(error)
 
 
 def _report(batch: list[Write]) -> None:
