@@ -14,7 +14,7 @@ from benchmarks.apart import apart
 from benchmarks.figures import scaled
 from benchmarks.prepared import store_in
 from benchmarks.scaling import PATIENCE, compare
-from surefoot.api import entry
+from surefoot.api.binding import bind
 from surefoot.engine import claims
 from surefoot.engine.flow import block
 
@@ -31,7 +31,7 @@ def fill(store, runs):
     with contextlib.closing(surefoot.App(store)) as app:
         program(app)
         place = app._place()
-        binding = entry._binding(place, app._registry["queued"], "", (), {})
+        binding = bind(place, app._registry["queued"], "", (), {})
         block(place.engine.open(create=True))
         for first in range(0, runs, _RUNS_A_COMMIT):
 
