@@ -119,10 +119,7 @@ class Server:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            with contextlib.suppress(OSError), socket.socket() as wakeup:
-                wakeup.connect(("127.0.0.1", self.port))
-            self._thread.join()
-            self._listener.close()
+            stop_listening(self._listener, self._thread)
 
     def _listen(self) -> None:
         waiting = select.poll()
@@ -198,3 +195,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
+
+
+def stop_listening(listener: socket.socket, thread: threading.Thread) -> None:
+    """Closing a socket does not wake a thread that is waiting on it, so connect once. Tell the thread to end first."""
+    with contextlib.suppress(OSError), socket.socket() as wakeup:
+        wakeup.connect(listener.getsockname())
+    thread.join()
+    listener.close()

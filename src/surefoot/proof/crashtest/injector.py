@@ -15,6 +15,7 @@ from surefoot.engine.trial import Announcement
 from surefoot.proof.crashtest.points import SEND_CALLS, Point, kind_of, places_of
 from surefoot.proof.crashtest.processes import Process
 from surefoot.proof.crashtest.syscalls import SyscallLog
+from surefoot.proof.loopback import stop_listening
 
 _LONGEST_ANNOUNCEMENT = 65536
 _ANNOUNCEMENT_SECONDS = 30.0
@@ -101,10 +102,7 @@ class Injector:
 
     def close(self) -> None:
         self._is_closed = True
-        with contextlib.suppress(OSError), socket.socket() as wakeup:
-            wakeup.connect(("127.0.0.1", self.port))
-        self._thread.join()
-        self._listener.close()
+        stop_listening(self._listener, self._thread)
 
     def _catch_up(self) -> None:
         for point in self.log.new_points() if self.log and not self.has_killed else ():
