@@ -167,19 +167,26 @@ def test_the_statuses_that_mean_not_applied_can_be_chosen(post, server):
         post(server.url + "/503", guarded={"not_applied": [503]})
 
 
-@pytest.mark.parametrize("status", [300, 301, 302, 303, 304, 307, 308, 999])
+@pytest.mark.parametrize("status", [300, 301, 302, 304, 307, 308, 999])
 def test_an_answer_that_is_neither_success_nor_error_is_no_receipt(post, server, status):
     with pytest.raises(surefoot.OutcomeUnknown, match=f"answered with {status}"):
         post(f"{server.url}/{status}?/201", effect={"retries": 2})
     assert len(server.seen) == 1
 
 
-@pytest.mark.parametrize("path", ["301?/200", "302?/200", "303?/200", "307?/302?/200", "303?/301?/200"])
+@pytest.mark.parametrize("path", ["301?/200", "302?/200", "307?/302?/200", "302?/303?/200"])
 def test_a_write_that_a_redirect_turned_into_a_read_is_no_receipt(post, server, path):
     """This is how a login page answers, and the page itself is a 200."""
-    with pytest.raises(surefoot.OutcomeUnknown, match=r"answered with 30[123], a redirect, which does not say"):
+    with pytest.raises(surefoot.OutcomeUnknown, match=r"answered with 30[12], a redirect, which does not say"):
         post(f"{server.url}/{path}", follow_redirects=True)
     assert server.seen[-1][0] == "GET"
+
+
+@pytest.mark.parametrize("follows", [False, True])
+@pytest.mark.parametrize("path", ["303?/200", "303?/301?/200"])
+def test_a_redirect_to_the_result_is_applied(app, client, server, path, follows):
+    status = once(app, lambda: client.post(f"{server.url}/{path}", follow_redirects=follows).status_code)
+    assert status == (200 if follows else 303)
 
 
 def test_a_redirect_that_authentication_drops_from_the_history_is_no_receipt(post, server, library):
@@ -210,9 +217,9 @@ def test_the_body_can_take_a_redirect_that_it_knows_for_a_receipt(app, client, s
                 raise
             return "ordered"
 
-    assert order.once("known", "/303?/201") == "ordered"
+    assert order.once("known", "/302?/201") == "ordered"
     with pytest.raises(surefoot.OutcomeUnknown):
-        order.once("login", "/303?/200")
+        order.once("login", "/302?/200")
 
 
 @pytest.mark.parametrize("target", ["dead", "refusing"])

@@ -39,7 +39,7 @@ def guard(
 
     A write carries the effect's key in `header`, in double quotes if `quoted`; with None, no key is sent. If it never
     left, or was answered with a status in `not_applied`, it raises `NotApplied`. Any other failure, and any
-    other answer but a 2xx, raises the library's own exception, which makes the effect unknown.
+    other answer but a 2xx or a 303, raises the library's own exception, which makes the effect unknown.
     """
     target: Any = client
     if header is not None and not (isinstance(header, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header, re.ASCII)):
@@ -169,15 +169,15 @@ class _Write:
             request.extensions = extensions
 
     def failure_in(self, response: Any) -> Any:
-        """The response that leaves the write unproven. None if the write itself was answered with a 2xx.
+        """The response that leaves the write unproven. None if the write itself was answered with a 2xx or a 303.
 
-        No redirect is proof: servers send 302 and 303 both after a write and in place of it, as to a login page. A
-        client follows those with a GET, whose success says nothing. So what counts is the last answer to the write.
+        A 303 points to the write's result. The other redirects say that the address has moved, as to a login page, and
+        a client follows some with a GET, whose success says nothing. So what counts is the last answer to the write.
         """
         answers = [hop for hop in (*response.history, response) if hop.request.method == self._request.method]
         if response.is_error or not answers:  # an authentication flow can drop the write from the history
             return response
-        return None if answers[-1].is_success else answers[-1]
+        return None if answers[-1].is_success or answers[-1].status_code == 303 else answers[-1]
 
     def checked(self, response: Any) -> Any:
         """An unproven write must raise, or the effect would be recorded as applied."""
