@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from surefoot.integrations.sqlalchemy import transaction
 from surefoot.proof.simulator import Rule, agent, going_back, healing, plans, simulate
 from surefoot.proof.simulator import alerts as simulator_alerts
 from surefoot.proof.simulator.provider import Provider
+from surefoot.proof.simulator.world import World
 from surefoot.store import committer
 from surefoot.store.limit_tables import LimitTables
 from surefoot.store.sql import SqlSession
@@ -141,6 +143,11 @@ def undone_results_handed_out(monkeypatch):
     monkeypatch.setattr(commands, "refuse_if_undone", lambda run, verb="": None)
 
 
+# Only a rewound parent that calls an undone child shows that fault. Random plans take a hundred seeds to get there.
+CHILD_THEN_FAILURE = [
+    plans.Instruction("child", [[plans.Instruction("plain")]]),
+    plans.Instruction("judge", is_fatal=True),
+]
 GOING_BACK = [seed for seed in range(300) if going_back.is_on(seed)]
 ALERTING = [seed for seed in range(300) if simulator_alerts.is_on(seed)]
 OUTAGES = [seed for seed in range(600) if healing.has_outage(seed)]
@@ -166,10 +173,22 @@ OUTAGES = [seed for seed in range(600) if healing.has_outage(seed)]
 )
 def test_a_planted_fault_in_one_feature_is_caught(monkeypatch, plant, rule, seeds, kinds):
     only(monkeypatch, *kinds)
+    if plant is undone_results_handed_out:
+        monkeypatch.setattr(plans.Planner, "job", lambda self: plans.Instruction("follow", [CHILD_THEN_FAILURE]))
     with monkeypatch.context() as planted:
         plant(planted)
         caught = next(found for found in map(simulate, seeds) if any(each.rule is rule for each in found.violations))
     assert not simulate(caught.seed).violations
+
+
+def test_a_simulation_leaves_nothing_in_memory():
+    def worlds():
+        gc.collect()
+        return sum(type(each) is World for each in gc.get_objects())
+
+    before = worlds()
+    simulate(0)
+    assert worlds() <= before
 
 
 def test_the_simulated_transaction_has_the_options_of_the_real_one():

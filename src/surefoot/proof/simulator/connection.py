@@ -57,6 +57,10 @@ class Connection:
     def close(self) -> None:
         """The store outlives the process."""
 
+    def forget(self) -> None:
+        """A database's finalizer holds its connection, which would keep the whole simulation in memory for good."""
+        vars(self).clear()
+
     def _pass(self, fault: str) -> None:
         if not self._process.is_alive or self._fails(self._process, fault):
             raise StoreError(f"Simulated: {fault}.", transient=True)

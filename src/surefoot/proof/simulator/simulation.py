@@ -61,6 +61,7 @@ class _Simulation:
         self._model.alerts = alerts.Alerts() if alerts.is_on(seed) else None
         self._has_handler = False
         self._agents: dict[Process, Agent] = {}
+        self._connections: list[Connection] = []
         self._operators_process: Process | None = None
         self._calls: list[tuple[str, Instruction]] = []
         self._last_call = 0.0
@@ -90,6 +91,8 @@ class _Simulation:
         finally:
             world.end()
             self._store.close()
+            for connection in self._connections:
+                connection.forget()
             log.removeHandler(handler)
             log.propagate = propagated
         return Outcome(self._seed, list(model.violations), model.counts.copy(), list(model.trace))
@@ -133,7 +136,7 @@ class _Simulation:
 
     def _boot(self) -> None:
         world = self._world
-        process = Process(world, lambda own: Connection(self._store, own, self._model, self._faults.store_fails))
+        process = Process(world, self._connect)
         agent = self._agents[process] = Agent(self._provider, self._model, world, has_schedule=self._seed % 4 == 3)
         if self._has_handler:
             agent.handle_alerts()
@@ -143,6 +146,10 @@ class _Simulation:
         if self._operators_process is None or not self._operators_process.is_alive:
             self._operators_process = process
             process.start(lambda: self._operator.make_rounds(agent))
+
+    def _connect(self, process: Process) -> Connection:
+        self._connections.append(Connection(self._store, process, self._model, self._faults.store_fails))
+        return self._connections[-1]
 
     def _replace(self, dead: Process) -> None:
         self._world.schedule(self._world.time + self._world.random.uniform(0, 1), self._boot)
