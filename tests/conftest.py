@@ -3,6 +3,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,10 @@ import uvloop
 from hypothesis import settings
 
 import surefoot
+from surefoot.store import postgres
 from surefoot.testing import MockProvider, virtual_clock
 from tests.support.forks import Forks
-from tests.support.programs import Programs
+from tests.support.programs import PATIENCE, Programs
 from tests.support.raw import Raw
 from tests.support.tools import Missing
 
@@ -30,6 +32,10 @@ LONG = (
     "typing/",
     "upgrade/",
     "test_docs",
+    "integrations/",
+    "store/",
+    "engine/",
+    "cli/",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -53,8 +59,17 @@ def cluster():
     """One PostgreSQL server for this pytest process. A test that stops its server starts its own."""
     from tests.support.postgres import Cluster
 
-    with Cluster() as cluster:
+    # Commits are synced all the same. With no standby to serve, a new schema's indexes need no sync each.
+    with Cluster(wal_level="minimal", max_wal_senders=0) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def long_silence():
+    """Or PostgreSQL would take a test for frozen on a busy machine. Programs that the test starts keep the default."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(postgres, "SILENCE_SECONDS", PATIENCE)
+        yield
 
 
 @pytest.fixture
@@ -137,6 +152,18 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Likewise for a framework that a test imports. A few of them make each full collection a stall of a second."""
+    before = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > before + 100:
+            gc.collect()
+            gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

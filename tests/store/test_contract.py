@@ -17,6 +17,7 @@ from surefoot.core.errors import NoStore
 from surefoot.core.listing import Summary
 from surefoot.store import open_store, paging, postgres_schema, sqlite_schema
 from surefoot.store.contract import PAGE_BYTES, Append, Checkpoint, Query, WorkerRow
+from tests.support.programs import patiently
 from tests.support.raw import Raw
 
 A, B, C = (Key("default", "run", name) for name in "abc")
@@ -70,16 +71,6 @@ def add_run(db, key, lease=None, **fields):
     summary = Summary("flow", "queued", "", False, None, None, 0, 1.0, 2.0)._replace(**fields)
     db.write(lambda writer: (writer.append([chained(key, b"start")]), writer.summarize(key, summary, lease)))
     return summary
-
-
-def patiently(work):
-    for _ in range(30):
-        try:
-            return work()
-        except StoreError as error:
-            if not error.transient:
-                raise
-    return work()
 
 
 # Appending and reading

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from surefoot.store import open_store, sqlite_file
-from tests.store.test_contract import A, B, bodies, chained, head, patiently
+from tests.store.test_contract import A, B, bodies, chained, head
+from tests.support.programs import patiently
 from tests.support.raw import Raw
 
 # These only compute a value, so an interrupt inside one is the same as one just before it.

@@ -18,9 +18,9 @@ from surefoot import Invalid, StoreError
 from surefoot.core.listing import Summary
 from surefoot.store import open_store, postgres, postgres_address, postgres_pool, postgres_wire
 from surefoot.store.postgres_session import Batch
-from tests.store.test_contract import A, B, add_run, bodies, chained, end_of, head, patiently
+from tests.store.test_contract import A, B, add_run, bodies, chained, end_of, head
 from tests.support.postgres import PASSWORD, Bouncer, url_at
-from tests.support.programs import eventually
+from tests.support.programs import eventually, patiently
 from tests.support.tools import HOST
 
 
@@ -231,8 +231,17 @@ def test_leases_go_by_the_servers_clock_in_any_time_zone(store, monkeypatch):
 def holding(db, work):
     """Keep a write open in another thread, after it has done its work."""
     held, release = threading.Event(), threading.Event()
+
+    def hold():
+        while not (held.is_set() or release.is_set()):
+            try:
+                db.write(lambda writer: (work(writer), held.set(), release.wait()))
+            except StoreError as error:
+                if held.is_set() or not error.transient:  # otherwise a short limit on silence ran out too soon
+                    raise
+
     with ThreadPoolExecutor() as pool:
-        write = pool.submit(db.write, lambda writer: (work(writer), held.set(), release.wait()))
+        write = pool.submit(hold)
         try:
             assert held.wait(60)
             yield write
@@ -241,7 +250,6 @@ def holding(db, work):
 
 
 def test_a_claim_passes_over_a_run_that_is_locked(db):
-    db._silence = 60
     add_run(db, A, due=1.0)
     add_run(db, B, due=2.0)
     with holding(db, lambda writer: writer.lock(A)):
@@ -249,7 +257,6 @@ def test_a_claim_passes_over_a_run_that_is_locked(db):
 
 
 def test_a_bare_append_waits_for_whoever_locked_the_missing_stream(db, cluster):
-    db._silence = 60
     with ThreadPoolExecutor() as pool:
         with holding(db, lambda writer: writer.lock(A)):
             append = pool.submit(patiently, lambda: db.append([chained(A, b"second")]))
@@ -298,7 +305,6 @@ def test_a_deadlock_is_transient_and_those_who_met_one_take_turns(store, cluster
             db.write(lock_both(first, lambda: time.sleep(0.02), second))
 
     for victim in victims:
-        victim._silence = 60
         with pytest.raises(StoreError, match="deadlock") as caught, ThreadPoolExecutor() as pool:
             victim.write(lock_both(A, let_the_rival_wait, B))
         assert caught.value.transient
@@ -416,7 +422,7 @@ def test_renewing_many_leases_reads_no_list_of_owned_runs_and_locks_nothing_agai
         assert all(writer.lock(key).lease_until > writer.now() + 900 for key in keys) and not trips
         return writer.rows("SELECT pg_stat_get_xact_tuples_returned('streams_by_owner'::regclass)")
 
-    assert patiently(lambda: db.write(work)) == [(0,)]  # on a busy machine the server may take it for frozen
+    assert db.write(work) == [(0,)]
 
 
 def sessions(cluster, name):

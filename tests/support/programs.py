@@ -8,6 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
+from surefoot import StoreError
 from surefoot.cli import COMMANDS
 from surefoot.store import is_url
 
@@ -38,6 +39,17 @@ def eventually(condition, patience=PATIENCE):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return found
+
+
+def patiently(work):
+    """Try a call on a store again while its error is transient, as the engine does."""
+    for _ in range(30):
+        try:
+            return work()
+        except StoreError as error:
+            if not error.transient:
+                raise
+    return work()
 
 
 class Programs:
@@ -102,7 +114,7 @@ def freeze_outside_a_commit(process, app):
         os.waitpid(process.pid, os.WUNTRACED)
 
     app.runs()
-    app._place().engine.store.write(freeze)
+    patiently(lambda: app._place().engine.store.write(freeze))
 
 
 def is_suspended(handle):
