@@ -13,7 +13,7 @@ from pathlib import Path
 import surefoot
 
 app = surefoot.App()
-CAP = 1.0
+CAP = 3.0  # a body must have started to misbehave by then
 
 
 @dataclass

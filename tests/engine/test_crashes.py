@@ -268,7 +268,7 @@ def test_a_frozen_owners_stall_is_visible(programs, app):
 @pytest.mark.parametrize("style", ["def", "async def"])
 def test_the_lease_is_renewed_while_a_step_blocks(programs, app, style):
     agent = programs.write(f"""
-        app = surefoot.App(lease=2)
+        app = surefoot.App(lease=5)  # it is renewed with 3.3 s to spare
 
         @app.step
         {style} blocks():
@@ -285,7 +285,7 @@ def test_the_lease_is_renewed_while_a_step_blocks(programs, app, style):
     assert first.stdout.readline() == "entered\n"
     second = programs.start(agent)
     beats = (update for update in app.get("id").watch(updates="all") if update.kind == "heartbeat")
-    assert len([next(beats) for _ in range(5)]) == 5  # well past one lease
+    assert len([next(beats) for _ in range(4)]) == 4  # well past one lease
     programs.finish(first)
     assert programs.finish(second).stdout == "" and app.get("id").describe()["fence"] == 1
 

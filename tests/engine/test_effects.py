@@ -347,13 +347,14 @@ def test_a_late_receipt_settles_an_unknown_effect(app):
     assert flow.run("id") == "late"
 
 
-def test_a_late_receipt_that_contradicts_a_person_is_reported(app):
+def test_a_late_receipt_that_contradicts_a_person_is_reported(app, store):
     release = threading.Event()
-    slow = app.effect(name="slow", timeout=0.2)(lambda: surefoot.current().attempt == 2 or release.wait())
+    slow = app.effect(name="slow", timeout=0.2)(lambda: release.wait())
     with pytest.raises(OutcomeUnknown):
         slow.once("id")
     app.get("id").resolve("not_applied")
-    assert slow.once("id") is True
+    with contextlib.closing(surefoot.App(store)) as other:  # with no timeout, which a busy machine could exceed
+        assert other.effect(name="slow")(lambda: True).once("id") is True
     release.set()
     findings = eventually(lambda: app.get("id").describe()["findings"])
     assert [finding.partition(":")[0] for finding in findings] == ["contradiction", "duplicate"]

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import threading
-import time
 
 import pytest
 
@@ -121,7 +120,8 @@ def test_timelines_on_the_real_clock(sqlite_store, tool, deadline, action, expec
             release.set()
 
     def sleep(seconds):
-        time.sleep(seconds) if seconds < 2 else release.wait()
+        if seconds >= 2:  # the rest take no time, or a busy machine could stall the second attempt too
+            release.wait()
 
     try:
         tool_and_report(app, sleep, tool, deadline, action, scale=0.1).run("id")

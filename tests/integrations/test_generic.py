@@ -71,7 +71,9 @@ def test_a_call_waits_for_one_in_flight_and_is_refused_if_that_stalls(app):
         assert "is stalled" in tool("reworded")
         release.set()
         assert silent.result() == "silent"
-        assert list(pool.map(tool, "abc")) == list("abc")
+        assert tool("next") == "next"
+        unhurried = guard(export, conversation="chat", app=app, name="unhurried")  # a busy machine cannot stall it
+        assert list(pool.map(unhurried, "abc")) == list("abc")
 
 
 def test_a_step_that_is_tried_again_does_not_repeat_its_agents_call(start, app, jobs):

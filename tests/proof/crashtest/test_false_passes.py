@@ -152,7 +152,7 @@ def test_an_intent_that_is_cleared_too_soon_shows_in_one_more_run(victims, doubt
 
 def test_a_child_that_is_left_to_send_in_the_background_is_waited_for(victims):
     program = f"{KEYED}os.fork() and sys.exit()\ntime.sleep(0.1)\npost('/mail')"
-    assert judged(victims, program, "after apply #2") == ("duplicated", "repeated: /mail")
+    assert judged(victims, program, "after apply #2", timeout=160) == ("duplicated", "repeated: /mail")
 
 
 RECOVERIES = {

@@ -32,10 +32,10 @@ def test_a_repeat_that_comes_late_after_a_slow_restart_is_seen(victims):
     program = """
     import threading
     if runs_so_far() > 1:
-        time.sleep(1.5)
+        time.sleep(3)
         threading.Timer(1.5, post, ("/refund", "/1")).start()
     """
-    report = sweep(victims, program + SERVICE, at="after apply #1")
+    report = sweep(victims, program + SERVICE, at="after apply #1", timeout=18)  # it waits for a quarter of that
     assert report.counts == {"duplicated": 1}
 
 

@@ -8,5 +8,5 @@ from shop import PARKED, claim, retried, send
 if not os.path.exists("receipt"):
     if not claim("intent"):
         sys.exit(PARKED)
-    retried(lambda: send("/mail", timeout=2), TimeoutError)
+    retried(lambda: send("/mail", timeout=4), TimeoutError)
     claim("receipt")
