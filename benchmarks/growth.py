@@ -160,7 +160,14 @@ class Sample(NamedTuple):
     added: float
 
 
+def load_engine(scratch_store):
+    """It loads with the first call, which would hide growth by adding the same time to both sizes."""
+    with contextlib.closing(surefoot.App(scratch_store)) as app:
+        app.workflow(name="nothing")(lambda: None).run("nothing")
+
+
 def take(prepare, store, size):
+    load_engine(store.with_name("loading.db"))
     job = prepare(store, size)
     before = peak_megabytes()
     elapsed = timed(job)
