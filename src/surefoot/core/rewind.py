@@ -16,7 +16,7 @@ from msgspec import Raw, structs
 
 from surefoot.core import budgets, codec, events, repeats, words
 from surefoot.core.events import ABSENT, Receipt, RunRef
-from surefoot.core.run import JOIN, Call, Run
+from surefoot.core.run import JOIN, Call, Run, Turn
 
 APPROVAL = "rewound"
 ANY_EFFECT = ""  # as a receipt's name: its run cannot be read
@@ -47,11 +47,7 @@ def cut(run: Run, target: Call) -> Cut:
     """
     later = {call.number for call in run.calls.values() if _order(call) >= _order(target)}
     first = next(
-        (
-            index
-            for index, turn in enumerate(run.turns)
-            if turn.call in later or (turn.timer and (turn.revision > target.revision or turn.time > target.began))
-        ),
+        (index for index, turn in enumerate(run.turns) if turn.call in later or _fired_after(turn, target)),
         len(run.turns),
     )
     if run.turns[first:] and run.turns[first].is_cancel:  # the timer that cancelled it has to run out again
@@ -67,6 +63,17 @@ def cut(run: Run, target: Call) -> Cut:
         if (number in calls or number not in run.calls if number else revision > last_kept)
     ]
     return Cut(first, list(calls.values()), nested)
+
+
+def _fired_after(turn: Turn, call: Call) -> bool:
+    """Whether it is a timer that fired after the call was made.
+
+    The log's order decides, since the clock may have been set back. But a new step is first recorded once it has
+    ended or is slow, so only the clock shows what fired while it ran.
+    """
+    is_recorded_late = call.site.kind == "step" and not call.made_after
+    is_during = is_recorded_late and call.began < turn.time <= (call.ended or math.inf)
+    return bool(turn.timer) and (turn.revision > call.revision or is_during)
 
 
 def _order(call: Call) -> tuple[int, int]:

@@ -1,0 +1,29 @@
+"""Where a rewind cuts a history that has timers in it."""
+
+import pytest
+from msgspec import structs
+
+from surefoot.core import events, rewind
+from tests.support.histories import cases, intent, owned, returned, waiting
+
+BEFORE = [100, events.Fired(timer="1/sleep/1", at=100, turn=0), 101, returned(call=1, began=100.5)]
+AFTER_THE_CLOCK_WAS_SET_BACK = {
+    "a wait": waiting(call=2),
+    "an effect": intent(call=2),
+    "a step": returned(call=2, began=49.0),
+}
+
+
+def cut(run, number):
+    found = rewind.cut(run, run.calls[number])
+    return found.turns, [call.number for call in found.calls]
+
+
+@pytest.mark.parametrize("target", **cases(AFTER_THE_CLOCK_WAS_SET_BACK))
+def test_a_clock_that_was_set_back_drops_nothing_from_before_the_call(target):
+    assert cut(owned(*BEFORE, 50, target), 2) == (2, [2])
+
+
+@pytest.mark.parametrize(("began", "turns"), [(99.0, 0), (100.5, 1)])
+def test_a_timer_that_fired_while_a_quick_step_ran_is_dropped_with_it(began, turns):
+    assert cut(owned(*BEFORE[:-1], structs.replace(BEFORE[-1], began=began)), 1) == (turns, [1])
