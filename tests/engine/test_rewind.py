@@ -8,6 +8,8 @@ import pytest
 
 import surefoot
 from surefoot import Conflict, NotApplied, NotFound, OutcomeUnknown, StepFailed
+from surefoot.api.client import Client
+from surefoot.api.retry_preview import preview_retry
 from tests.support.programs import eventually, is_suspended
 
 
@@ -436,3 +438,45 @@ def test_repeats_before_the_rewind_still_count(sqlite_app):
         eventually(lambda: is_suspended(handle))
         handle.rewind(2)
         assert (question(handle).name, len(made)) == ("repeats", 3)
+
+
+@pytest.mark.parametrize("way", ["once", "child", "grandchild", "in a step"])
+@pytest.mark.parametrize("then", ["called again", "cancelled"])
+def test_a_person_cannot_make_a_dropped_payment_go_on_beside_the_rewound_run(app, way, then):
+    refusals, paid = [NotApplied("no funds")], []
+
+    @app.effect
+    def pay() -> None:
+        if refusals:
+            raise refusals.pop()
+        paid.append(1)
+
+    child = app.workflow(name="child")(lambda: pay())
+    outer = app.workflow(name="outer")(lambda: child.run("payment"))
+    ways = {
+        "once": lambda: pay.once("payment"),
+        "child": lambda: child.run("payment"),
+        "grandchild": lambda: outer.run("outer"),
+        "in a step": app.step(name="tool", retries=0)(lambda: pay.once("payment")),
+    }
+    flow = app.workflow(name="flow")(lambda: ways[way]())
+    with pytest.raises((NotApplied, StepFailed)):
+        flow.run("id")
+    app.get("id").rewind(1)
+
+    payment, client = app.get("payment"), Client(app._place())
+    acts = [
+        payment.retry,
+        lambda: client.read(lambda reader: preview_retry(reader, client.place.engine, client.key("payment"))),
+    ]
+    for act in [*acts, lambda: payment.rewind(1)] if "child" in way else acts:
+        with pytest.raises(Conflict, match="was dropped by a rewind of run 'id'"):
+            act()
+    if then == "called again":
+        flow.run("id")
+    else:
+        app.get("id").cancel()
+        payment.retry()
+        with app.worker():
+            payment.result(30)
+    assert paid == [1]

@@ -55,6 +55,7 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
             commands.refuse_if_part_of_undone(draft.run, transaction.existing(run_key(creator)).run)
     is_futile, retried = commands.is_retry_futile(draft.run), commands.retry(draft.run, by)
     stale_results.check_going_on(transaction.writer, draft.run, retried)
+    rewinding.refuse_if_dropped(lambda ref: transaction.existing(run_key(ref)).run, draft.run)
     if commands.is_unfinished_undo(draft.run):
         transaction.resume_undo(draft, retried)
     else:

@@ -25,6 +25,7 @@ NOTHING_TO_UNDO = Section("Nothing to reverse", ["It has applied no effect."])
 
 def of_rewind(reader: Reader, run: Run, call: int) -> list[Section]:
     event, dropped, _ = rewinding.plan(reader, run, call, "a preview")
+    rewinding.refuse_if_dropped(stale_results.loader(reader), run)
     again = [each for each in dropped if not rewind.acts(each) and not each.is_rewound]
     unsent = [each for each in dropped if each.intent and each.receipt is None]
     rivals = sorted({each.name or "any effect" for each in event.receipts if not each.is_write})

@@ -8,7 +8,7 @@ from surefoot.core import commands, fold
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.run import Call, Run
-from surefoot.engine import stale_results
+from surefoot.engine import rewinding, stale_results
 from surefoot.engine.engine import Engine
 from surefoot.engine.history import run_key
 from surefoot.store.contract import Reader
@@ -27,6 +27,7 @@ def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     if commands.is_unfinished_undo(first):
         commands.retry(first, "a preview")
         return RetryPreview([], [], False, resumes_undo=True)
+    rewinding.refuse_if_dropped(stale_results.loader(reader), first)
     preview = RetryPreview([], [], commands.is_retry_futile(first))
     runs, visited = [first], {first.ref}
     for run in runs:

@@ -128,6 +128,7 @@ def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
     done = (call for call in dropped if _has_result(call) or call.outcome_if_reopened)
     latest = {_alike(call): call.site.occurrence for call in sorted(done, key=_occurrence)}
     changed = [call for each in dropped if (call := run.edit(each.number))]
+    run.dropped.update(children(changed), nested)
     for call in changed:
         call.awaited, call.is_allowed, call.is_rewound = False, False, True
         call.detaches = min(call.detaches, awaits.get(call.number, 0))
@@ -182,6 +183,12 @@ def claim(run: Run, call: Call) -> None:
 
 
 # Calls that come after
+
+
+def has_dropped(run: Run, child: RunRef) -> bool:
+    """Whether a rewind dropped the call of this run, and it has not been made again."""
+    is_called = child in run.nested or any(call.child == child and not call.is_rewound for call in run.calls.values())
+    return child in run.dropped and not is_called
 
 
 def unclaimed(run: Run) -> Iterator[Receipt]:

@@ -217,6 +217,7 @@ class Run(Struct, eq=False):
     nested: dict[RunRef, tuple[int, int]] = {}  # runs that its bodies and threads called: the call, and the revision
     users: tuple[RunRef, ...] = ()  # other runs that have its outcome
     rewinds: int = 0
+    dropped: set[RunRef] = set()  # the runs that it called before a rewind, and may have called again since
     unclaimed: dict[int | RunRef, tuple[Receipt, ...]] = {}  # by the call or the child that would claim them
     undo: RunRef | None = None  # the run that reverses its effects
     signal_ids: set[str] = set()

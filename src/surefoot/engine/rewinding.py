@@ -1,5 +1,6 @@
 """Rewinds a run: checks that it and the children it would drop may be, and gathers their receipts."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -83,9 +84,23 @@ def _check_ended(reader: Reader, run: Run, member: Member) -> None:
         )
 
 
+def refuse_if_dropped(load: stale_results.Load, run: Run) -> None:
+    """Before a person makes a run go on. The rewound run would not know of what it applied, and might do the same."""
+    for below, above in itertools.pairwise(stale_results.lineage(load, run.ref)):
+        caller = load(above)
+        may_go_on = status_of(caller) not in (Status.SUCCEEDED, Status.CANCELLED) and caller.undo is None
+        if may_go_on and rewind.has_dropped(caller, below):
+            other = stale_results.name(above, run)
+            raise Conflict(
+                f"Run {run.ref.id!r} was dropped by a rewind of {other}, which may now do the same work in another "
+                f"way. It is tried again if {other} calls it again. Or let that succeed, or cancel it, first."
+            )
+
+
 def carry_out(transaction: Transaction, draft: Draft, call: int, by: str) -> None:
     run = transaction.fence_off(draft).run
     event, _, failed = plan(transaction.writer, run, call, by)
+    refuse_if_dropped(lambda ref: transaction.existing(run_key(ref)).run, run)
     held = run.usage.holding
     draft.record(event)
     holds.release(transaction, run.ref, held)  # the descendants that waited on its approvals ask again
