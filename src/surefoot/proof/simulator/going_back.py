@@ -104,6 +104,9 @@ class Past:
         """Empty for a call that has none, such as a sleep."""
         return self._calls[run].get(call, "")
 
+    def is_join(self, run: str, call: int) -> bool:
+        return self._functions.get((run, call)) == "surefoot.result"
+
     def overtakers(self, run: str, call: int) -> set[str]:
         """The calls that were made before this one, if a thread made it."""
         last = self._overtakers.get((run, call), 0)
@@ -138,6 +141,8 @@ class Rewinds:
         stages = {name: place.stage for name, place in past.places.items() if place.run == run}
         dropped = {name for name in stages if target in stages and (stages[name] > stages[target] or name == target)}
         dropped -= past.overtakers(run, call) - {target}
+        if past.is_join(run, call):  # it has its child's name, but the call that started the child came before
+            dropped.discard(target)
         unsure = {name for name in stages if target not in stages or stages[name] >= stages[target]} - dropped
         self.rewound.add(run)
         self._made -= dropped
