@@ -807,3 +807,19 @@ def test_an_undo_whose_id_an_earlier_release_gave_away_is_refused(app, monkeypat
     assert flow.run("surefoot.undo/a") == flow.run("a") == result
     with pytest.raises(Conflict, match="has its undo's id"):
         app.get("a").undo()
+
+
+def test_a_step_that_is_not_yet_on_record_holds_what_its_body_was_given(app, monkeypatch):
+    monkeypatch.setattr("surefoot.core.supervision.ANNOUNCE_AFTER", PATIENCE)
+    travel, booked, release = Travel(app), threading.Event(), threading.Event()
+    tool = app.step(name="tool")(lambda: (travel.book.once("flight", "flight"), booked.set(), release.wait())[0])
+    flow = app.workflow(name="flow")(lambda: tool())
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(flow.run, "id")
+        try:
+            assert booked.wait(PATIENCE)
+            with pytest.raises(Conflict, match="while run 'id' has its result"):
+                app.get("flight").undo()
+        finally:
+            release.set()
+    assert running.result() == {"id": "FLIGHT"}

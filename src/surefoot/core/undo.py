@@ -167,7 +167,8 @@ def results_held(run: Run) -> dict[RunRef, int]:
     calls = {number: call for number, call in run.calls.items() if not call.has_failed}
     direct = [(call.child, call) for call in reversed(calls.values()) if call.child and call.site.kind == "child"]
     held = {ref: call.number for ref, call in direct if call.is_rewound}
-    held |= {ref: number for ref, (number, _) in run.nested.items() if number in calls or not number}
+    # A quick step is not on record until it has ended, so only a failure shows that its body no longer holds one.
+    held |= {ref: number for ref, (number, _) in run.nested.items() if number in calls or number not in run.calls}
     held |= {ref: call.number for ref, call in direct if not call.is_rewound}
     asked_for = {call.child for call in calls.values() if call.awaited}
     return {ref: number for ref, number in held.items() if not is_ours(ref) and run_ref(ref) not in asked_for}
