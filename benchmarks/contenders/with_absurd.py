@@ -1,7 +1,8 @@
 """An Absurd task of `ctx.step` checkpoints.
 
 A client has one connection, so several share the runs and PostgreSQL can group their commits. Whoever spawns a task
-then works on one, with `work_batch`, so that no time goes on polling for tasks or results.
+then works on one, as `work_batch` does, so that no time goes on polling for tasks or results. A claim can come back
+empty while other clients are claiming, and is then made again.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from absurd_sdk import Absurd, AsyncAbsurd
 from benchmarks import model
 from benchmarks.workload import work
 
+CLAIM_SECONDS = 120  # its default
 CLIENTS = 8  # on two cores, faster than 2 or 20
 
 
@@ -62,7 +64,9 @@ class Contender:
     def run(self, id, steps):
         client = self.next_client()
         client.spawn("agent", {"run": id, "steps": steps})
-        client.work_batch()
+        while not (claimed := client.claim_tasks()):
+            pass
+        client._execute_task(*claimed, CLAIM_SECONDS)
 
     async def run_async(self, id, steps):
         await self._spawn_and_work("agent", run=id, steps=steps)
@@ -73,7 +77,9 @@ class Contender:
     async def _spawn_and_work(self, task, **params):
         client = self.next_async_client()
         await client.spawn(task, params)
-        await client.work_batch()
+        while not (claimed := await client.claim_tasks()):
+            pass
+        await client._execute_task(*claimed, CLAIM_SECONDS)
 
     def close(self):
         for client in self.clients:
