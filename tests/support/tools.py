@@ -1,6 +1,8 @@
 """Finds the outside programs that tests drive."""
 
+import contextlib
 import os
+import random
 import shutil
 import socket
 
@@ -19,8 +21,11 @@ def find_program(name, *folders):
 
 
 def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
+    """As `surefoot.proof.loopback.free_port`, which is missing when a benchmark runs this under version 0.1.0."""
+    while True:
+        port = random.SystemRandom().randrange(11_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+            return port
 
 
 def tethered(command, signal_name):

@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import io
 import json
+import random
 import select
 import socket
 import socketserver
@@ -203,3 +204,11 @@ def stop_listening(listener: socket.socket, thread: threading.Thread) -> None:
         wakeup.connect(listener.getsockname())
     thread.join()
     listener.close()
+
+
+def free_port() -> int:
+    """For another process to listen on. It is below those that systems hand out, so no connection takes it first."""
+    for port in random.SystemRandom().sample(range(11_000, 32_768), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port from 11000 to 32767 is free on 127.0.0.1.")

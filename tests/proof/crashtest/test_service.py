@@ -3,6 +3,7 @@
 import pytest
 
 import surefoot
+from surefoot.proof.loopback import free_port
 
 SERVICE = """
     import socket
@@ -58,3 +59,7 @@ def test_a_service_that_cannot_start_again_is_stuck(victims):
 def test_a_mistake_is_named(victims, program, options, message):
     with pytest.raises(surefoot.Invalid, match=message):
         sweep(victims, program, **options)
+
+
+def test_a_services_port_is_none_that_the_system_might_give_to_a_connection_first():
+    assert max(free_port() for _ in range(50)) < 32_768  # where Linux's begin; others' begin higher

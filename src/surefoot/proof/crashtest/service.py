@@ -18,18 +18,13 @@ from surefoot.proof.crashtest.evidence import Ending, Evidence
 from surefoot.proof.crashtest.options import with_port
 from surefoot.proof.crashtest.points import Plan, Point
 from surefoot.proof.crashtest.testbed import Finished, Launch, Setup, Testbed
-from surefoot.proof.loopback import Reply, Request, Server, forward
+from surefoot.proof.loopback import Reply, Request, Server, forward, free_port
 
 _TRY_AGAIN = (408, 409, 429)  # with 5xx: the statuses that acknowledge nothing
 _PAUSES = (0.1, 0.3, 1.0, 3.0)  # between the deliveries of one request
 _MOST_RESTARTS = 3  # of a service that exits by itself
 _POLL_SECONDS = 0.02
 _LOOK_SECONDS = 0.2
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 class Service:
@@ -113,7 +108,7 @@ class Service:
     # As its supervisor
 
     def _start(self) -> None:
-        self._port = _free_port()  # a new one, since the last may not be free again yet
+        self._port = free_port()  # a new one, since the last may not be free again yet
         target = self._targets.pop(0) if self._targets else None
         self._launch: Launch = self._bed.launch(target, self._setup, self._overlap, self._port)
 
@@ -199,7 +194,7 @@ class Service:
 
     def _overlap(self) -> None:
         """A second copy gets the same requests. If the service refuses to run twice, the first copy gets them."""
-        port = _free_port()
+        port = free_port()
         copy = self._bed.start_program(port)
         deadline = time.monotonic() + self._setup.overlap_seconds
         while not (is_up := self._answers(port)) and copy.wait(_POLL_SECONDS) is None and time.monotonic() < deadline:
