@@ -14,8 +14,8 @@ def paid():
 
 
 @pytest.fixture
-def payments(clock, app, paid):
-    """A run that asks to pay 100 and then 9,000,000, under a worker."""
+def queued(clock, app, paid):
+    """A run that will ask to pay 100 and then 9,000,000."""
     pay = app.effect(name="pay")(paid.append)
 
     @app.workflow
@@ -24,8 +24,13 @@ def payments(clock, app, paid):
             if surefoot.approval("pay", details={"cents": cents}, timeout=3600):
                 pay(cents)
 
+    return flow.start("id")
+
+
+@pytest.fixture
+def payments(app, queued):
     with app.worker():
-        yield flow.start("id")
+        yield queued
 
 
 @pytest.mark.parametrize("is_taken_between", [False, True])
@@ -41,15 +46,16 @@ def test_an_answer_that_comes_twice_approves_one_request(clock, payments, paid, 
     assert (paid, [each.details for each in payments.pending()]) == ([100], [{"cents": 9_000_000}])
 
 
-def test_an_approval_is_answered_neither_by_name_nor_early(clock, payments, paid):
+def test_an_approval_is_answered_neither_by_name_nor_early(clock, app, queued, paid):
     for early in ("pay", "pay#1"):
-        payments.signal(early, True)  # nothing has been asked yet, so it is kept for a plain wait
-    clock.advance(1)
-    for name in ("pay", "pay#3"):
-        with pytest.raises(Conflict, match=r"only by the id.*'pay#1'"):
-            payments.signal(name, True)
-    clock.advance(1)
-    assert (paid, payments.status()) == ([], "waiting")
+        queued.signal(early, True)  # nothing has been asked yet, so it is kept for a plain wait
+    with app.worker():
+        clock.advance(1)
+        for name in ("pay", "pay#3"):
+            with pytest.raises(Conflict, match=r"only by the id.*'pay#1'"):
+                queued.signal(name, True)
+        clock.advance(1)
+        assert (paid, queued.status()) == ([], "waiting")
 
 
 def test_only_a_yes_or_a_no_answers_it_and_silence_times_out(clock, payments, paid):
