@@ -29,7 +29,7 @@ from surefoot.engine.limit import Limit, LimitOption, numbers_of
 from surefoot.engine.settings import Settings
 from surefoot.store import is_url
 
-# Many processes use few of these, so each is imported where it is first needed. An isolated body's has no engine.
+# Many programs use few of these, so each is imported where it is first needed.
 if TYPE_CHECKING:
     from surefoot.api import typed
     from surefoot.api.handle import Handle

@@ -55,7 +55,7 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
             commands.refuse_if_part_of_undone(draft.run, transaction.existing(run_key(creator)).run)
     is_futile, retried = commands.is_retry_futile(draft.run), commands.retry(draft.run, by)
     stale_results.check_going_on(transaction.writer, draft.run, retried)
-    rewinding.refuse_if_dropped(lambda ref: transaction.existing(run_key(ref)).run, draft.run)
+    rewinding.refuse_if_dropped(transaction.locked_run, draft.run)
     if commands.is_unfinished_undo(draft.run):
         transaction.resume_undo(draft, retried)
     else:
@@ -70,7 +70,7 @@ def rewind(transaction: Transaction, draft: Draft, call: int, by: str) -> None:
 def undo(transaction: Transaction, draft: Draft, by: str, asker: RunRef | None = None) -> None:
     """`asker` is the run whose code asks, if one does."""
     commands.check_undo(transaction.fence_off(draft).run)
-    stale_results.check_undo(lambda ref: transaction.existing(run_key(ref)).run, draft.run, asker)
+    stale_results.check_undo(transaction.locked_run, draft.run, asker)
     transaction.undo(draft, by)
 
 

@@ -149,7 +149,7 @@ class Attempts:
         return [events.Began(ref.call, self._site(attempt), attempt=ref.number, at=attempt.began, deadline=deadline)]
 
     def next_tick(self, unstarted: Collection[AttemptRef]) -> float:
-        """When something may first be due, if that is before the alarm. An announced attempt has set that."""
+        """The earliest time that an attempt may need supervising, or inf if the alarm comes no later."""
         first = math.inf
         for attempt in list(self.running.values()):
             if attempt.progress.warned:

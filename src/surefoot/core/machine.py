@@ -133,7 +133,7 @@ class RunMachine:
         return self._attempts.has_feed
 
     def next_tick(self, unstarted: Collection[m.AttemptRef] = ()) -> float:
-        """From what monotonic time it needs the regular tick, and not only its alarm."""
+        """The monotonic time from which it needs the engine's periodic tick: -inf for now, inf if its alarm will do."""
         return -math.inf if self._delivery.wants_ticks else self._attempts.next_tick(unstarted)
 
     # From the workflow

@@ -65,7 +65,7 @@ def is_ours(ref: RunRef) -> bool:
 
 
 def refuse_if_ours(ref: RunRef) -> None:
-    """For a program's new run. Under such an id it would be taken for an undo or a reversal."""
+    """Refuse a program's new run an id that is reserved for undos, since it would be mistaken for one."""
     if is_ours(ref):
         raise Invalid(f"The id {ref.id!r} begins with {_PREFIX!r}, which is kept for undos. Choose another id.")
 

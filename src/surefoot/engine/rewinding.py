@@ -85,7 +85,7 @@ def _check_ended(reader: Reader, run: Run, member: Member) -> None:
 
 
 def refuse_if_dropped(load: stale_results.Load, run: Run) -> None:
-    """Before a person makes a run go on. The rewound run would not know of what it applied, and might do the same."""
+    """Refuse to retry or rewind a child that an ancestor's rewind dropped, since both might then send its effects."""
     for below, above in itertools.pairwise(stale_results.lineage(load, run.ref)):
         caller = load(above)
         may_go_on = status_of(caller) not in (Status.SUCCEEDED, Status.CANCELLED) and caller.undo is None
@@ -100,7 +100,7 @@ def refuse_if_dropped(load: stale_results.Load, run: Run) -> None:
 def carry_out(transaction: Transaction, draft: Draft, call: int, by: str) -> None:
     run = transaction.fence_off(draft).run
     event, _, failed = plan(transaction.writer, run, call, by)
-    refuse_if_dropped(lambda ref: transaction.existing(run_key(ref)).run, run)
+    refuse_if_dropped(transaction.locked_run, run)
     held = run.usage.holding
     draft.record(event)
     holds.release(transaction, run.ref, held)  # the descendants that waited on its approvals ask again

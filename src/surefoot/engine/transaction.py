@@ -164,6 +164,9 @@ class Transaction:
         draft.history.required()
         return draft
 
+    def locked_run(self, ref: RunRef) -> Run:
+        return self.existing(run_key(ref)).run
+
     def fence_off(self, draft: Draft) -> Draft:
         """Record it if the run's owner is gone, so that its attempts count as over."""
         if draft.history.key != self.owned and (lost := self._owner_lost(draft.history, self.writer)):
