@@ -12,6 +12,7 @@ import pytest
 
 import surefoot
 from surefoot.engine import system
+from surefoot.store.committer import Committer, Write
 
 PATIENCE = 30
 PACKAGE = os.path.dirname(surefoot.__file__)
@@ -147,3 +148,38 @@ def test_after_a_handled_ctrl_c_a_cancel_is_only_a_cancel(clock, sqlite_app):
 
     entered, release = asyncio.Event(), asyncio.Event()
     assert asyncio.run(main()) == (True, "sent")
+
+
+@pytest.mark.parametrize("is_stubborn", [False, True])
+def test_ctrl_c_as_an_outage_is_declared_leaves_no_write_unanswered(is_stubborn):
+    class Down:
+        patience, is_down = 0, True
+
+        def write(self, job):
+            if self.is_down:
+                raise surefoot.StoreError("the disk is full", transient=True)
+
+    def declare(point):
+        store, tasks, outages, errors = Down(), [], [], {}
+        committer = Committer(
+            store,
+            later=lambda delay, task: tasks.append(task),
+            clock=lambda: 0.0,
+            point=lambda name: None,
+            on_outage=outages.append,
+            stall=1,
+        )
+        for name, stubborn in (("first", False), ("second", is_stubborn)):
+            committer.submit(Write(print, lambda _, error, name=name: errors.update({name: error}), stubborn))
+        landed = interrupted(committer.flush, point)
+        store.is_down = False
+        committer.flush()
+        for task in tasks:
+            task()
+        assert errors.keys() == {"first", "second"}, landed
+        assert bool(errors["first"]) == bool(outages), landed
+        assert errors["second"] is (None if is_stubborn else errors["first"]), landed
+        return landed
+
+    landings = list(itertools.takewhile(bool, map(declare, itertools.count())))
+    assert any("_declare_outage" in each for each in landings)

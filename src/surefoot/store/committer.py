@@ -67,6 +67,7 @@ class Committer:
         self._queue: list[Write] = []  # anyone adds to its end, and only the leader takes from it
         self._batch: list[Write] = []
         self._is_synced = False
+        self._outage: StoreError | None = None  # the batch was given up, and is still to be told so
         self._leader: object = None
         self._stall = stall
         self._trying_since: float | None = None
@@ -138,6 +139,8 @@ class Committer:
 
     def _commit_batch(self, token: object) -> bool:
         """Returns whether this thread is still the leader, with more to commit."""
+        if self._outage:
+            self._report_outage(self._outage)
         if not (batch := self._batch):
             count = len(batch := self._queue[:_BATCH])
             self._batch, self._is_synced = batch, False
@@ -209,13 +212,17 @@ class Committer:
         count = len(self._queue)  # other threads may add to it meanwhile
         waiting = self._batch + self._queue[:count]
         refused = [write for write in waiting if not write.stubborn]
-        self._batch, self._queue[:count] = [], [write for write in waiting if write.stubborn]
         self._failing_since, self._trying_since, self._stalled_at = None, None, self._clock()
+        self._batch, self._outage, self._queue[:count] = refused, error, [write for write in waiting if write.stubborn]
+        self._report_outage(error)
         self._hand_over(token, pause)
-        for write in refused:
+
+    def _report_outage(self, error: StoreError) -> None:
+        for write in self._batch:
             write.result, write.error = None, error
-        _report(refused)
+        _report(self._batch)
         self._on_outage(error)
+        self._batch, self._outage = [], None
 
 
 def _report(batch: list[Write]) -> None:
