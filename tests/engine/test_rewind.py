@@ -480,3 +480,20 @@ def test_a_person_cannot_make_a_dropped_payment_go_on_beside_the_rewound_run(app
         with app.worker():
             payment.result(30)
     assert paid == [1]
+
+
+def test_the_rewound_run_takes_the_receipt_of_a_dropped_payment_that_other_code_has_sent(app):
+    refusals, paid = [NotApplied("no funds")], []
+
+    @app.effect
+    def pay() -> int:
+        if refusals:
+            raise refusals.pop()
+        paid.append(1)
+        return len(paid)
+
+    flow = app.workflow(name="flow")(lambda: pay.once("payment"))
+    with pytest.raises(NotApplied):
+        flow.run("id")
+    app.get("id").rewind(1)
+    assert (pay.once("payment"), flow.run("id"), paid) == (1, 1, [1])

@@ -86,11 +86,10 @@ def _check_ended(reader: Reader, run: Run, member: Member) -> None:
 
 def refuse_if_dropped(load: stale_results.Load, run: Run) -> None:
     """Refuse to retry or rewind a child that an ancestor's rewind dropped, since both might then send its effects."""
-    for below, above in itertools.pairwise(stale_results.lineage(load, run.ref)):
-        caller = load(above)
+    for below, caller in itertools.pairwise([run, *stale_results.lineage(load, undo.creator(run))]):
         may_go_on = status_of(caller) not in (Status.SUCCEEDED, Status.CANCELLED) and caller.undo is None
-        if may_go_on and rewind.has_dropped(caller, below):
-            other = stale_results.name(above, run)
+        if may_go_on and rewind.has_dropped(caller, below.ref):
+            other = stale_results.name(caller.ref, run)
             raise Conflict(
                 f"Run {run.ref.id!r} was dropped by a rewind of {other}, which may now do the same work in another "
                 f"way. It is tried again if {other} calls it again. Or let that succeed, or cancel it, first."

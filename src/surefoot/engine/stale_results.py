@@ -63,7 +63,7 @@ def check_undo(load: Load, run: Run, asker: RunRef | None = None) -> None:
         return
     for holder, called, call in holders(load, run):
         is_withdrawn = called == run.ref and call in holder.calls and holder.calls[call].is_rewound  # by the undo
-        if status_of(holder) in ENDED or is_withdrawn or holder.ref in lineage(load, asker):
+        if status_of(holder) in ENDED or is_withdrawn or any(each.ref == holder.ref for each in lineage(load, asker)):
             continue
         other_way = _rewind_to(call) if called == run.ref else f"{_rewind_to(call)} and undo {name(called, run)}"
         raise Conflict(
@@ -72,10 +72,10 @@ def check_undo(load: Load, run: Run, asker: RunRef | None = None) -> None:
         )
 
 
-def lineage(load: Load, ref: RunRef | None) -> Iterator[RunRef]:
+def lineage(load: Load, ref: RunRef | None) -> Iterator[Run]:
     """A run, its creator and so on up, as far as they can be read."""
     while ref is not None and (run := _if_readable(load, ref)):
-        yield ref
+        yield run
         ref = undo.creator(run)
 
 
