@@ -2,6 +2,7 @@ import asyncio
 import io
 import threading
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal
 
 import pytest
@@ -24,6 +25,20 @@ def test_resolving_as_applied_gives_the_workflow_the_result(cli, shop):
     assert len(shop.sent) == 1
     again = cli("resolve", "ticket", "--applied")
     assert again.code == 2 and "succeeded" in again.err
+
+
+@pytest.mark.parametrize("amount", ["12345678901234567.89", "1.234567890123456789", "1e-400"])
+def test_a_typed_number_is_never_rounded(cli, app, amount):
+    @app.effect
+    def pay() -> tuple[Decimal, list[float]]:
+        raise TimeoutError
+
+    with pytest.raises(surefoot.OutcomeUnknown):
+        pay.once("r")
+    refused = cli("resolve", "r", "--applied", "--result", f"[{amount}, []]")
+    assert refused.code == 2 and "put it in quotes" in refused.err
+    assert cli("resolve", "r", "--applied", "--result", f'["{amount}", [19.90, 0.10000000000000001]]').code == 0
+    assert pay.once("r") == (Decimal(amount), [19.9, 0.1])
 
 
 @dataclass

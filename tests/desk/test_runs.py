@@ -114,6 +114,11 @@ class TestEachStore:
         action = {"id": "a/../b?c", "outcome": "applied", "call": 1, "attempt": 1, "result": 2**62 + 1, "note": "seen"}
         assert desk.post("api/run/resolve", json=action | {"attempt": 2}).status_code == 409
         assert desk.post("api/run/resolve", json=action | {"result": "text"}).status_code == 400
+        long = json.dumps(action | {"result": 0.5}).replace("0.5", "12345678901234567.89")
+        assert (
+            "would become"
+            in desk.post("api/run/resolve", content=long, headers={"content-type": "application/json"}).text
+        )
         assert desk.post("api/run/resolve", json=action).status_code == 200
         assert desk.post("api/run/resolve", json=action | {"outcome": "not_applied"}).status_code in (400, 409)
         assert pay.once("a/../b?c", 5) == 2**62 + 1

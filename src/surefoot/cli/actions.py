@@ -311,10 +311,12 @@ def _send(target: Target, before: Run, name: str, value: object, verb: str, by: 
 def _parse(text: str, what: str) -> Any:
     """Values are typed as `show` prints them, so `{"$bytes": ...}` is bytes."""
     try:
-        return codec.decode(text.encode())
+        value = codec.decode(text.encode())
     except ValueError:
         remedy = "Text needs quotes of its own, as in '\"yes\"'."
         raise Invalid(f"{what} is not JSON that can be stored: {shorten(text, 60)!r}. {remedy}") from None
+    codec.refuse_if_rounded(text.encode())
+    return value
 
 
 def report(target: Target, json: bool, lines: Iterable[Text]) -> None:

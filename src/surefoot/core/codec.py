@@ -158,6 +158,19 @@ def decode(data: bytes | msgspec.Raw, *, for_models: bool = False, noted: bool =
         raise Invalid(f"the stored value is malformed ({shorten(str(error), 100)})") from None
 
 
+def refuse_if_rounded(typed: bytes | msgspec.Raw) -> None:
+    """For JSON that a person typed, where a number with more digits than a float has may be meant for a `Decimal`."""
+
+    def check(text: str) -> None:
+        if Decimal(text) not in (Decimal(repr(number := float(text))), Decimal(f"{number:.17g}")):
+            rounded.append(f"The number {shorten(text, 60)} would become {number!r}. Round it, or put it in quotes.")
+
+    rounded: list[str] = []
+    msgspec.json.Decoder(float_hook=check).decode(typed)
+    if rounded:
+        raise Invalid(rounded[0])
+
+
 def has_notes(data: bytes) -> bool:
     return DOLLAR in data and re.search(_NOTES_KEY, data) is not None
 

@@ -43,9 +43,11 @@ def _handle(source: Source, ask: RunRequest) -> AsyncHandle[Any]:
 def _value(given: msgspec.Raw) -> Any:
     """Values arrive in the form in which the desk shows them, so `{"$bytes": ...}` is bytes."""
     try:
-        return codec.decode(given)
+        value = codec.decode(given)
     except Invalid:
         raise Invalid("That value cannot be stored. Give plain JSON, with no key that begins with $.") from None
+    codec.refuse_if_rounded(given)
+    return value
 
 
 async def resolve(source: Source, ask: Resolve, by: str) -> None:
