@@ -272,6 +272,12 @@ def test_a_second_write_is_refused_because_it_would_share_the_key(app, client, p
     assert [call.body for call in provider.calls] == ["1"]
 
 
+def test_an_equal_write_is_the_bodys_own_retry_and_has_the_same_key(app, client, provider):
+    once(app, lambda: [client.post(provider.url, json=1).status_code for _ in range(2)])
+    first, second = provider.calls
+    assert first.key and first.key == second.key
+
+
 def test_a_streamed_body_is_sent_whole(app, client, provider):
     assert once(app, lambda: client.post(provider.url, content=iter([b"a", b"b"])).json()["body"]) == "ab"
     assert provider.calls[0].key

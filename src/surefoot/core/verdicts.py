@@ -75,7 +75,10 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
         if call.attempts[-1].state == "not_applied":
             cause += " That was a refusal, but an earlier attempt got no answer."
         elif (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] != "builtins":
-            cause += " If that error always means that nothing was done, list it in not_applied= or declined=."
+            cause += (
+                " If that error always means that nothing was done, as a timeout or a 5xx does not, "
+                "list it in not_applied= or declined=."
+            )
         cause += f" Its lookup ended with {call.asked.error}." if call.asked and call.asked.error else ""
         cause += f" {advice}" if (advice := about_healing(run, call)) else ""
     else:
