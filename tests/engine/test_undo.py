@@ -1,6 +1,7 @@
 """Reversing a run's effects: each once, latest first, and never by guessing."""
 
 import asyncio
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,21 +211,24 @@ def test_the_next_caller_settles_an_unknown_undo_without_a_worker(sqlite_app, by
     assert app.get("surefoot.undo/trip").status() == "succeeded"
 
 
+def preview_of_undo(app, id):
+    client = Client(app._place())
+    sections = client.read(lambda reader: previews.of_undo(reader, client.look(reader, id).verified()))
+    return {each.title: each.lines for each in sections}
+
+
 def test_the_command_says_what_was_reversed_already_and_who_keeps_a_result(sqlite_app):
     app, travel = sqlite_app, Travel(sqlite_app)
     with pytest.raises(ZeroDivisionError):
         app.workflow(name="flow")(lambda: (travel.book.once("child", "hotel"), 1 / 0)).run("id")
 
-    def preview(id):
-        client = Client(app._place())
-        sections = client.read(lambda reader: previews.of_undo(reader, client.look(reader, id).verified()))
-        return {each.title: each.lines for each in sections}
-
-    assert preview("child")["Can then not be retried with its result"] == ["run 'id'"]
+    assert preview_of_undo(app, "child")["Can then not be retried with its result"] == ["run 'id'"]
     with app.worker():
         app.get("child").undo().result(PATIENCE)
-    assert preview("id") == {"Reversed already": ["""book({"what":"hotel"}) in run 'child'"""]}
-    assert preview("child") == {"Nothing new is sent": ["Its undo was asked for before: run 'surefoot.undo/child'."]}
+    assert preview_of_undo(app, "id") == {"Reversed already": ["""book({"what":"hotel"}) in run 'child'"""]}
+    assert preview_of_undo(app, "child") == {
+        "Nothing new is sent": ["Its undo was asked for before: run 'surefoot.undo/child'."]
+    }
 
 
 def test_an_unknown_undo_parks_and_is_not_sent_again(app):
@@ -472,8 +476,8 @@ def test_a_worker_whose_app_declares_no_undo_reports_what_is_left_and_one_can_be
         mail.undo(name="recall")(lambda receipt: log.append(receipt))
         undoing.retry()
         assert (undoing.result(PATIENCE)["left"], log) == ([], ["sent"])
-    with pytest.raises(Conflict, match="has succeeded"):
         undoing.retry()
+        assert (undoing.result(PATIENCE)["left"], log) == ([], ["sent"])
     for each in (app, operator):
         each.close()
 
@@ -823,3 +827,106 @@ def test_a_step_that_is_not_yet_on_record_holds_what_its_body_was_given(app, mon
         finally:
             release.set()
     assert running.result() == {"id": "FLIGHT"}
+
+
+class LateCharge:
+    """Its first attempt is given up on and declared not applied, and is then applied on `let_through`."""
+
+    def __init__(self, app, **options):
+        self.refunds, self._release, self._app = [], threading.Event(), app
+
+        def charge() -> str:
+            return self._release.wait() and "late"
+
+        self._with_refund(app, charge, timeout=0.2, **options)
+        with pytest.raises(OutcomeUnknown):
+            self.flow.run("id")
+        app.get("id").resolve("not_applied")
+
+    def _with_refund(self, app, charge, **options):
+        effect = app.effect(name="charge", **options)(charge)
+        effect.undo(name="refund")(lambda receipt: self.refunds.append(receipt))
+        self.flow = app.workflow(name="flow")(lambda: effect())
+
+    def send_again(self, other_app, receipt, **options):
+        """With no timeout, which a busy machine could exceed."""
+        self._with_refund(other_app, lambda: receipt, **options)
+        self.flow.run("id")
+
+    def let_through(self):
+        self._release.set()
+        return eventually(lambda: self._app.get("id").describe()["findings"])
+
+
+def test_an_undo_that_found_nothing_can_be_retried_for_a_receipt_that_came_after_it(app):
+    late = LateCharge(app)
+    app.get("id").cancel()
+    with app.worker():
+        linked = app.get("id").undo()
+        assert linked.result(PATIENCE) == {"undone": [], "left": []}
+        assert "retry" not in str(preview_of_undo(app, "id"))
+        [finding] = late.let_through()
+        assert finding.endswith("retry run 'surefoot.undo/id'")
+        assert "surefoot retry surefoot.undo/id" in str(preview_of_undo(app, "id"))
+        for _ in range(2):
+            linked.retry()
+            assert ([each["name"] for each in linked.result(PATIENCE)["undone"]], late.refunds) == (
+                ["charge"],
+                ["late"],
+            )
+
+
+@pytest.mark.parametrize(
+    ("receipt", "window", "is_duplicate"),
+    [("second", None, True), ("late", None, True), ("second", 3600, True), ("late", 3600, False)],
+)
+def test_an_undo_names_a_duplicate_that_it_leaves(app, store, receipt, window, is_duplicate):
+    late = LateCharge(app, dedupe_window=window)
+    with contextlib.closing(surefoot.App(store)) as other:
+        late.send_again(other, receipt, dedupe_window=window)
+        late.let_through()
+        why = ['it is a duplicate, with the receipt "late"'] * is_duplicate
+        sections = preview_of_undo(app, "id")
+        assert sections.get("Left applied", []) == [f"charge({{}}): {each}" for each in why]
+        with other.worker():
+            result = (linked := other.get("id").undo()).result(PATIENCE)
+        assert (late.refunds, len(result["undone"]), [each["why"] for each in result["left"]]) == ([receipt], 1, why)
+        assert linked.describe()["still_applied"] == [f"charge({{}}) ({each})" for each in why]
+
+
+@pytest.mark.parametrize("is_parent_over", [False, True])
+def test_a_prune_never_makes_a_reversed_effect_look_applied(app, programs, is_parent_over):
+    travel = Travel(app)
+    travel.trouble["book hotel"] = NotApplied("no rooms")
+    child = trip(app, travel, undo=True)
+
+    @app.workflow
+    def parent() -> None:
+        with contextlib.suppress(NotApplied):
+            child.run("child")
+        surefoot.approval("go on")
+
+    handle = parent.start("id")
+    with app.worker():
+        eventually(lambda: is_suspended(handle) and "go on" in handle.describe()["reason"])
+        if is_parent_over:
+            handle.cancel()
+        pruned = programs.surefoot("prune", "--older-than", "0s", "--status", "succeeded").stdout
+        assert ("Pruned run 'surefoot.undo/child'" in pruned) == is_parent_over
+        if not is_parent_over:
+            handle.cancel()
+        eventually(lambda: handle.status() == "cancelled")
+        result = (linked := handle.undo()).result(PATIENCE)
+    assert travel.log == ["book flight", "cancel FLIGHT"]
+    assert (len(result["undone"]), len(result["left"])) == (not is_parent_over, is_parent_over)
+    assert ("it may have been reversed" in linked.describe()["reason"]) == is_parent_over
+
+
+def test_a_retry_warns_of_a_childs_undo_by_its_name(app, programs):
+    travel = Travel(app)
+    travel.trouble["book hotel"] = NotApplied("no rooms")
+    child = trip(app, travel, undo=True)
+    with pytest.raises(NotApplied):
+        app.workflow(name="parent")(lambda: child.run("child")).run("id")
+    told = programs.surefoot("retry", "id")
+    assert "the undo 'surefoot.undo/child' was applied after the failed call" in told.stdout + told.stderr

@@ -154,7 +154,8 @@ class Pruner:
             return self._decide_generations(reader, verdict)
         run = verdict.run
         parent = run_key(run.start.parent) if run.start.parent else None
-        reason = pruning.why_keep(run) or _why_needed(reader, run) or _why_budget_is_needed(reader, run)
+        reason = pruning.why_keep(run) or _why_needed(reader, run)
+        reason = reason or _why_undo_is_needed(reader, run) or _why_budget_is_needed(reader, run)
         if reason or run.latest > self._cutoff:
             return Decision(head, "keep", reason or _TOO_RECENT, parent=parent)
         children = [run_key(child) for child in {*verdict.earlier_children, *generations.children_of(run)}]
@@ -220,6 +221,16 @@ def _why_needed(reader: Reader, run: Run) -> str:
             if head.summary is not None and head.summary.base and _has_moved_on(reader, head, run):
                 continue
             return f"run {head.key.name!r} may still need its result"
+    return ""
+
+
+def _why_undo_is_needed(reader: Reader, run: Run) -> str:
+    """An undo and its reversals stay while the undone run must, to show what was reversed if its caller is undone."""
+    with contextlib.suppress(Blocked, NewerRelease, NotFound):
+        while undo.is_ours(run.ref) and (creator := undo.creator(run)):
+            run = History(run_key(creator)).load(reader).run
+            if not undo.is_ours(creator):
+                return _why_needed(reader, run)
     return ""
 
 

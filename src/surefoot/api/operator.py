@@ -56,7 +56,7 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
     is_futile, retried = commands.is_retry_futile(draft.run), commands.retry(draft.run, by)
     stale_results.check_going_on(transaction.writer, draft.run, retried)
     rewinding.refuse_if_dropped(transaction.locked_run, draft.run)
-    if commands.is_unfinished_undo(draft.run):
+    if commands.is_ended_undo(draft.run):
         transaction.resume_undo(draft, retried)
     else:
         draft.record(retried)

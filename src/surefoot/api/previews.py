@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from surefoot.core import commands, rewind, undo, words
 from surefoot.core.errors import NotFound
-from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, is_approval
 from surefoot.core.status import Status, named, status_of
 from surefoot.core.undo import Question
@@ -52,7 +51,7 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
     """It goes by the code that sent each effect. An undo that was declared since counts as well, when it runs."""
     commands.check_undo(run)
     if undo.has_own_undo(run):
-        return [Section("Nothing new is sent", _asked_before(reader, undo.run_ref(run.ref)))]
+        return [Section("Nothing new is sent", _asked_before(reader, run))]
     load, survey = stale_results.loader(reader), Survey(reader, run.ref, {})
     stale_results.check_undo(load, run)
     questions = {act.call.intent.key: question for act, question in survey.questions() if act.call.intent}
@@ -62,8 +61,7 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
         if item.key in questions:
             (doubts if questions[item.key] is Question.WAS_APPLIED else lacking).append(line)
         elif item.why_left:
-            lacks_undo = item.name and item.run in survey.covered
-            (without_undo if lacks_undo else left).append(f"{line}: {item.why_left}")
+            (without_undo if item.why_left.startswith(undo.HAS_NO_UNDO) else left).append(f"{line}: {item.why_left}")
         else:
             (done if rewinding.is_reversed(reader, item.run, item.key) else to_reverse).append(line)
     sections = [
@@ -79,10 +77,12 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
     return [each for each in sections if each.lines] or [NOTHING_TO_UNDO]
 
 
-def _asked_before(reader: Reader, linked: RunRef) -> list[str]:
+def _asked_before(reader: Reader, undone: Run) -> list[str]:
+    linked = undo.run_ref(undone.ref)
     lines = [f"Its undo was asked for before: run {linked.id!r}."]
     with contextlib.suppress(NotFound):
-        if commands.is_unfinished_undo(stale_results.loader(reader)(linked)):
+        run = stale_results.loader(reader)(linked)
+        if commands.is_ended_undo(run) and (run.end is None or undo.still_applied(run) or undone.findings):
             lines.append(f"To have it go on with what is still applied: {commands.command('retry', linked)}")
     return lines
 

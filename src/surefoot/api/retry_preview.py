@@ -24,7 +24,7 @@ class RetryPreview(NamedTuple):
 def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     """Raises what the retry itself would, if it is refused."""
     first = describe.look(reader, engine, key).verified()
-    if commands.is_unfinished_undo(first):
+    if commands.is_ended_undo(first):
         commands.retry(first, "a preview")
         return RetryPreview([], [], False, resumes_undo=True)
     rewinding.refuse_if_dropped(stale_results.loader(reader), first)

@@ -54,7 +54,7 @@ def withdraw_result(holder: Run, undone: Run, is_holder_asking: bool) -> list[Ev
 def retry(run: Run, by: str) -> events.Retried:
     refuse_if_undone(run, "retried")
     status = status_of(run)
-    is_resumed = is_unfinished_undo(run)
+    is_resumed = is_ended_undo(run)
     if is_resumed or status is Status.FAILED or (status is Status.BLOCKED and not _lacking_result(run)):
         if run.owner is not None:
             raise Conflict(f"Run {run.ref.id!r} is still finishing calls that it had started. Retry once they end.")
@@ -69,14 +69,13 @@ def retry(run: Run, by: str) -> events.Retried:
 
 def child_to_retry(run: Run) -> RunRef | None:
     """A run that is blocked only by a child passes a retry down."""
-    children = () if run.blocked or is_unfinished_undo(run) else run.awaited_children(Status.BLOCKED)
+    children = () if run.blocked or is_ended_undo(run) else run.awaited_children(Status.BLOCKED)
     return next(iter(children), None)
 
 
-def is_unfinished_undo(run: Run) -> bool:
-    """It was cancelled, or it has left effects applied."""
-    status = status_of(run) if undo.is_undo_run(run) else None
-    return status is Status.CANCELLED or (status is Status.SUCCEEDED and bool(undo.still_applied(run)))
+def is_ended_undo(run: Run) -> bool:
+    """A retry makes it plan afresh. Even one that left nothing may have more to do, since a receipt can come late."""
+    return undo.is_undo_run(run) and status_of(run) in (Status.CANCELLED, Status.SUCCEEDED)
 
 
 def is_resumed_by(reversal: Run, caller: Run) -> bool:

@@ -4,7 +4,7 @@ Writers append facts and may race: a result can arrive after its attempt was giv
 fold decides, from the order of the log, which result is accepted and which is only evidence.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec import Raw, structs
@@ -153,19 +153,22 @@ def _returned(run: Run, call: Call, event: events.Returned, time: float) -> None
 def _report_receipt(run: Run, call: Call, attempt: Attempt, value: Raw) -> None:
     if attempt.state == "running" and call.outcome is None:
         return
+    remedy = f". For its undo to take that into account, retry run {run.undo.id!r}" if run.undo else ""
+    run.findings += [finding + remedy for finding in _findings_of(call, attempt, value)]
+
+
+def _findings_of(call: Call, attempt: Attempt, value: Raw) -> Iterator[str]:
     subject = f"{call.site.name} (call {call.number}, attempt {attempt.number})"
     others = [each for each in call.attempts if each.state == "returned"]
     settled = call.settlements[-1] if call.settlements else None
     if attempt.state == "cleared":
-        run.findings.append(f"contradiction: {subject} was applied, after it was declared not applied")
-    if others and not (call.intent and call.intent.window and all(each.value == value for each in others)):
-        run.findings.append(f"duplicate: {subject} has a receipt, and so has attempt {others[0].number}")
+        yield f"contradiction: {subject} was applied, after it was declared not applied"
+    if any(call.are_distinct(each.value, value) for each in others):
+        yield f"duplicate: {subject} has a receipt, and so has attempt {others[0].number}"
     elif settled and settled.outcome == "fail" and call.outcome:
-        run.findings.append(f"contradiction: {subject} was applied, after it was resolved as failed")
+        yield f"contradiction: {subject} was applied, after it was resolved as failed"
     elif settled and len(settled.value) and codec.decode(settled.value) != codec.decode(value):
-        run.findings.append(
-            f"contradiction: {subject} returned {codec.preview(value, 80)}, not the result given for it"
-        )
+        yield f"contradiction: {subject} returned {codec.preview(value, 80)}, not the result given for it"
 
 
 def _raised(run: Run, call: Call, event: events.Raised, time: float) -> None:

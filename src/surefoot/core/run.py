@@ -126,6 +126,18 @@ class Call(Struct, eq=False, gc=False):
             return self.outcome.value
         return next((each.value for each in self.attempts if each.state == "returned"), None)
 
+    def are_distinct(self, first: Raw, second: Raw) -> bool:
+        """Whether two attempts' receipts mean two effects. A provider that honours keys repeats its first answer."""
+        return first != second or not (self.intent and self.intent.window)
+
+    @property
+    def duplicates(self) -> list[Raw]:
+        """The receipts of its other attempts that were applied too."""
+        receipts = [each.value for each in self.attempts if each.state == "returned"]
+        receipts.sort(key=lambda each: each != self.receipt)
+        distinct = [new for at, new in enumerate(receipts) if all(self.are_distinct(old, new) for old in receipts[:at])]
+        return distinct[1:]
+
     @property
     def outcome_if_reopened(self) -> Outcome | None:
         """For a call that failed. An effect's receipt may have come since, and then it must not be sent again."""

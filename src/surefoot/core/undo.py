@@ -3,8 +3,8 @@
 A run is undone by a linked run of a built-in workflow. That records a `Plan`, and then makes each reversal as a lone
 effect whose id comes from the original's key. So a reversal happens once, whichever run's undo gets to it.
 
-An undo that has ended with work left can be retried. It then begins a new generation with a new plan, and finds the
-reversals that were already made under their ids.
+An undo that has ended can be retried. It then begins a new generation with a new plan, and finds the reversals that
+were already made under their ids.
 """
 
 import enum
@@ -21,6 +21,7 @@ from surefoot.core.run import Call, Run
 
 PLAN = "surefoot.plan"  # the name of the call that records a `Plan`
 MOST_USERS = 8  # a run records no more users than this, and with that many it counts as shared
+HAS_NO_UNDO = "it has no undo"
 _PREFIX = "surefoot.undo/"
 _SUFFIX = ".undo"
 
@@ -190,7 +191,13 @@ def still_applied(run: Run) -> list[str]:
         return []
     done = {call.child for call in run.calls.values() if call.outcome and not call.outcome.failure}
     items = msgspec.convert(codec.decode(plans[-1].value), Plan).items
-    return [in_words(each, run.start.undoes) for each in items if reversal_ref(each.run, each.key) not in done]
+    left = (each for each in items if each.why_left or reversal_ref(each.run, each.key) not in done)
+    return [in_words(each, run.start.undoes) + _caveat(each) for each in left]
+
+
+def _caveat(item: Item) -> str:
+    """Or a person might reverse by hand what was never applied, or has been reversed."""
+    return f" ({item.why_left})" if item.why_left not in ("", HAS_NO_UNDO) else ""
 
 
 def remark(run: Run) -> str:

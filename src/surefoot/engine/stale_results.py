@@ -94,7 +94,7 @@ def check_going_on(reader: Reader, run: Run, event: Event) -> None:
             through, remedy = f" (through {name(called, run)})", f"undo {name(called, run)} and {remedy}"
         raise Conflict(
             f"Run {run.ref.id!r} has the result of {name(undone, run)}{through}, which was undone, so it cannot go on "
-            f"from there. Undo it too, or {remedy}."
+            f"from there. Undo it too, or {remedy}. An undone run's id cannot be used again."
         )
 
 

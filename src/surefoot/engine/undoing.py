@@ -6,6 +6,7 @@ import typing
 from collections.abc import Iterator, Mapping
 
 from surefoot.core import codec, events, undo
+from surefoot.core.chain import Key
 from surefoot.core.errors import Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run
@@ -37,6 +38,8 @@ class Survey:
 
         self._reader, self._registry = reader, registry
         self._found = list(family.walk(reader, [Link(root, False)], enters))
+        reversals = [key for each in self._found if isinstance(each, Act) and (key := _reversal_of(each))]
+        self._pruned = {key for key, head in reader.heads(reversals).items() if head.deleted}
         runs = {each.ref: each.run for each in self._found if isinstance(each, Member) and each.run}
         self.covered = dict(runs)
         while outside := [ref for ref, run in self.covered.items() if ref != root and not self._is_only_ours(run)]:
@@ -57,7 +60,8 @@ class Survey:
 
     def items(self) -> list[Item]:
         """Latest first."""
-        return [item for each in reversed(self._found) if (item := self._item(each))]
+        found = ((each, item) for each in reversed(self._found) if (item := self._item(each)))
+        return [one for each, item in found for one in (item, *_duplicates(each, item))]
 
     def _item(self, found: Member | Act) -> Item | None:
         if isinstance(found, Member):
@@ -77,7 +81,9 @@ class Survey:
     def _why_left(self, act: Act) -> str:
         if act.run.ref not in self.covered:
             return "another run created or used its run"
-        return "" if self._has_undo(act.call) else "it has no undo"
+        if _reversal_of(act) in self._pruned:
+            return "it may have been reversed, since its reversal has ended and been pruned"
+        return "" if self._has_undo(act.call) else undo.HAS_NO_UNDO
 
     def _has_undo(self, call: Call) -> bool:
         effect = self._registry.get(call.site.name)
@@ -105,6 +111,17 @@ class Survey:
                 if inquiry.exists and not (question is Question.RECEIPT and inquiry.run.calls[1].has_failed):
                     call = inquiry.run.calls[1]
         return call
+
+
+def _reversal_of(act: Act) -> Key | None:
+    return run_key(undo.reversal_ref(act.run.ref, act.call.intent.key)) if act.call.intent else None
+
+
+def _duplicates(found: Member | Act, item: Item) -> Iterator[Item]:
+    """They share the effect's key, from which only one reversal can be made."""
+    for receipt in found.call.duplicates if isinstance(found, Act) else ():
+        why_left = f"it is a duplicate, with the receipt {codec.preview(receipt, _SHOWN)}"
+        yield Item(item.name, item.run, item.key, item.preview, why_left)
 
 
 def _takes_none(reversal: Definition) -> bool:
