@@ -69,6 +69,7 @@ MOVES = {
     "a window that the intent lacked": (unknown(), KEYED, 5, Move.PARK),
     "a window that the code has dropped": (resent(1), PLAIN, 5, Move.PARK),
     "a window that the code has lengthened": (resent(1), Policy(dedupe_window=1000), 90, Move.PARK),
+    "an attempt after the clock went back": ([60, *resent(1), 0, *unknown(2)], KEYED, 110, Move.PARK),
     "the clock went back": ([*resent(1), 50, signalled()], KEYED, 40, Move.PARK),
     "no resend after a cancel": ([*resent(1), CANCEL], KEYED, 5, Move.PARK),
     "the last resend": (resent(3), KEYED, 50, Move.RESEND),

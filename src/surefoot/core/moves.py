@@ -166,7 +166,8 @@ def _provider_dedupes(run: Run, call: Call, policy: Policy, now: float) -> bool:
         return False
     if run.cancelled_at is not None or now < run.latest:
         return False
-    return is_inside_window(now - call.attempts[call.key_start].began, min(policy.dedupe_window, call.intent.window))
+    earliest = min(each.began for each in call.attempts[call.key_start :])  # the first, unless the clock was set back
+    return is_inside_window(now - earliest, min(policy.dedupe_window, call.intent.window))
 
 
 def is_inside_window(elapsed: float, window: float) -> bool:
