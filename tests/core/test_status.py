@@ -42,6 +42,13 @@ LISTINGS = {
     "its owner is settling an effect": (unknown(), "running", "settling effect (call 1)", True, None),
     "unknown after a crash, so the next owner tries": ([intent(), LOST], "unknown", MAYBE, True, 0),
     "parked": ([*unknown(), *PARK], "unknown", MAYBE, True, None),
+    "parked while another effect pauses before its resend": (
+        [*unknown(window=100), *unknown(call=2), events.Parked()],
+        "unknown",
+        "(call 2) may or may not",
+        True,
+        None,
+    ),
     "resolved": ([*unknown(), *PARK, settled("applied")], "queued", "", False, 0),
     "a child's effect is unknown": ([*awaiting("unknown"), *PARK], "unknown", "in run 'child'", True, None),
     "blocked": ([events.Blocked(reason="why"), LOST], "blocked", "why", True, None),

@@ -131,8 +131,7 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
         return (Status.FAILED, str(run.end.failure)[:200], False) if run.end.failure else (Status.SUCCEEDED, "", False)
     if unknown := run.unknown_calls():
         if run.parked or (run.owner is None and not _is_pausing(run)):
-            cause = min(unknown, key=lambda call: call.number in run.in_flight)  # not one that is being sent again
-            return Status.UNKNOWN, f"{named(cause)} may or may not have happened", True
+            return Status.UNKNOWN, f"{named(_parked_on(run, unknown))} may or may not have happened", True
     elif children := run.awaited_children(Status.UNKNOWN):
         return Status.UNKNOWN, f"an effect in run {children[0].id!r} may or may not have happened", True
     elif run.cancelled_at is not None and not run.effects_in_flight():
@@ -141,6 +140,15 @@ def _judge(run: Run) -> tuple[Status, str, bool]:
     if reason := why_blocked(run):
         return Status.BLOCKED, reason, True
     return _judge_unowned(run) if run.owner is None else _judge_owned(run)
+
+
+def _parked_on(run: Run, unknown: list[Call]) -> Call:
+    """Not one that its owner is sending again, nor if it can be helped one that it may be about to."""
+
+    def prospects(call: Call) -> tuple[bool, float]:
+        return call.number in run.in_flight, (run.owner and call.intent and call.intent.window) or 0
+
+    return min(unknown, key=prospects)
 
 
 def _is_pausing(run: Run) -> bool:
