@@ -9,7 +9,7 @@ import sqlalchemy
 from msgspec import structs
 
 import surefoot
-from surefoot.core import admission, alerts, budgets, commands, events, generations, moves, repeats, rewind
+from surefoot.core import admission, alerts, budgets, commands, events, fold, generations, moves, repeats, rewind
 from surefoot.core.attempts import Attempts
 from surefoot.core.delivery import Delivery
 from surefoot.core.messages import Append
@@ -232,6 +232,19 @@ def no_intent_before_the_call(monkeypatch):
     monkeypatch.setattr(Attempts, "ended", end_with_the_intent)
 
 
+def steps_forgotten_with_a_claim(monkeypatch):
+    claimed = fold._RUN_RULES[events.Claimed]
+
+    def forgetful(run, event, time):
+        claimed(run, event, time)
+        steps = {call.number for call in run.calls.values() if call.site.kind == "step" and call.outcome}
+        run.turns[:] = [turn for turn in run.turns if turn.call not in steps]
+        for number in steps:
+            run.edit(number).outcome = None
+
+    monkeypatch.setitem(fold._RUN_RULES, events.Claimed, forgetful)
+
+
 def every_provider_assumed_to_dedupe(monkeypatch):
     monkeypatch.setattr(moves, "_provider_dedupes", lambda run, call, policy, now: True)
 
@@ -307,6 +320,7 @@ def seats_dropped_between_generations(monkeypatch):
 FOCUS = {
     failed_commits_assumed_lost: ("add", "sleep"),
     timers_not_recorded: ("random_nap", "plain"),
+    steps_forgotten_with_a_claim: ("step", "sleep"),
     signal_ids_forgotten: ("wait",),
     signals_dropped_between_generations: ("wait", "sleep"),
     approvals_answered_by_name: ("approval",),
@@ -321,6 +335,7 @@ FIRST_SEEDS = {signals_dropped_between_generations: 538, seats_dropped_between_g
         (no_fencing, Rule.FENCED),
         (no_intent_before_the_call, Rule.INTENT_FIRST),
         (no_intent_before_the_call, Rule.NO_REPEAT),
+        (steps_forgotten_with_a_claim, Rule.STEP_ONCE),
         (every_provider_assumed_to_dedupe, Rule.NO_REPEAT),
         (failed_commits_assumed_lost, Rule.REPLAYS),
         (timers_not_recorded, Rule.REPLAYS),

@@ -60,6 +60,10 @@ class RunContext:
         return self._machine.run
 
     @property
+    def fence(self) -> int:
+        return self._machine.fence
+
+    @property
     def stop(self) -> Stop | None:
         return self._machine.stop_reason
 

@@ -154,6 +154,7 @@ class Model:
         self._consumers: dict[int, str] = {}
         self._attempts: defaultdict[str, _Attempts] = defaultdict(_Attempts)
         self._owners: dict[str, str] = {}
+        self._fences: dict[str, int] = {}
         self._intents: dict[tuple[str, int], tuple[float, float]] = {}  # when each was stored, and its stamp
 
     @property
@@ -207,7 +208,7 @@ class Model:
             detail = f"{self._actor} wrote {type(event).__name__} to {run}, which belongs to {owner or 'nobody'}"
             self.require(owner == self._actor, Rule.FENCED, detail)
         if isinstance(event, events.Claimed):
-            self._owners[run] = process_of(event.owner)
+            self._owners[run], self._fences[run] = process_of(event.owner), event.fence
         elif isinstance(event, events.Blocked) and owner == self._actor:  # a claimant blocks a run only for its crashes
             name = self.past.name_of(run, 1)  # a reversal that is refused blocks its run, by design
             is_refused = name.startswith(going_back.REVERSAL) and self.operations[name].refused
@@ -266,10 +267,11 @@ class Model:
         overdrawn = self.has_budgets and runaway.overdrawn(self.histories, self._begun)
         self.require(not overdrawn, Rule.BUDGET, f"{run} began a call beyond the budget of {overdrawn}")
 
-    def step_began(self, run: str, name: str) -> None:
+    def step_began(self, run: str, name: str, fence: int) -> None:
         self.note("step", name)
         self.call_began(run)
-        is_owner = self._owners.get(run) == self._actor  # one that is replaced may not know it yet
+        # One that is replaced may not know it yet, even if its own process has claimed the run again.
+        is_owner = (self._owners.get(run), self._fences.get(run)) == (self._actor, fence)
         self.require(name not in self.handed or not is_owner, Rule.STEP_ONCE, f"{name} ran after it had finished")
 
     def effect_began(self, name: str, attempt: int, key: str, window: float | None) -> None:

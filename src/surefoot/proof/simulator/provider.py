@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import surefoot
+from surefoot.engine.context import SCOPE
 from surefoot.proof.simulator.going_back import REVERSAL, is_inquiry
 from surefoot.proof.simulator.model import FINAL, PAUSE, SLOW_DOWN, Model, Rule
 from surefoot.proof.simulator.world import World
@@ -32,7 +33,9 @@ class Provider:
 
     async def think(self, name: str) -> str:
         if self._model.is_heard:
-            self._model.step_began(surefoot.current().run_id, name)
+            scope = SCOPE.get()
+            assert scope is not None and scope.run is not None
+            self._model.step_began(scope.run.key.name, name, scope.run.fence)
         surefoot.progress("thinking")
         if self._model.has_budgets:
             surefoot.spend(tokens=20)
