@@ -148,6 +148,8 @@ def _returned(run: Run, call: Call, event: events.Returned, time: float) -> None
         call.problem = event.problem
     elif is_accepted:
         _conclude(run, call, Outcome(event.value), time)
+        if attempt.fence != run.fence:
+            run.woken = True
 
 
 def _report_receipt(run: Run, call: Call, attempt: Attempt, value: Raw) -> None:
@@ -210,7 +212,7 @@ def _asked(run: Run, call: Call, event: events.Asked, time: float) -> None:
 def _settled(run: Run, call: Call, event: events.Settled, time: float) -> None:
     call.settlements += (event,)
     if event.by:
-        call.recheck, call.parks = "", 0
+        call.recheck, call.parks, run.woken = "", 0, True
     if run.owner is None:
         run.woken, run.timers_from = True, None
     if event.outcome == "not_applied":
