@@ -50,11 +50,10 @@ def cut(run: Run, target: Call) -> Cut:
         (index for index, turn in enumerate(run.turns) if turn.call in later or _fired_after(turn, target)),
         len(run.turns),
     )
-    if run.turns[first:] and run.turns[first].is_cancel:  # the timer that cancelled it has to run out again
-        while first and run.turns[first - 1].timer:
-            first -= 1
+    while (earlier := _first_to_go(run, first)) < first:
+        first = earlier
     later.update(turn.call for turn in run.turns[first:])
-    since = min((turn.revision for turn in run.turns[first:]), default=math.inf)
+    since = _since(run, first)
     calls = {n: call for n, call in run.calls.items() if n in later or call.revision > since or _is_left_over(call)}
     last_kept = max((turn.revision for turn in run.turns[:first]), default=0)
     nested = [
@@ -63,6 +62,21 @@ def cut(run: Run, target: Call) -> Cut:
         if (number in calls or number not in run.calls if number else revision > last_kept)
     ]
     return Cut(first, list(calls.values()), nested)
+
+
+def _since(run: Run, first: int) -> float:
+    """A call that was recorded after this revision may rest on a turn from `first` on."""
+    return min((turn.revision for turn in run.turns[first:]), default=math.inf)
+
+
+def _first_to_go(run: Run, first: int) -> int:
+    """The earliest turn that cannot stay without those from `first` on."""
+    if run.turns[first:] and run.turns[first].is_cancel:  # the timer that cancelled it has to run out again
+        while first and run.turns[first - 1].timer:
+            first -= 1
+    # A cancel can come before a result that was stored earlier, and must not outlast its own call.
+    since, kept = _since(run, first), enumerate(run.turns[:first])
+    return next((index for index, turn in kept if turn.is_cancel and run.calls[turn.call].revision > since), first)
 
 
 def _fired_after(turn: Turn, call: Call) -> bool:
