@@ -1,6 +1,7 @@
 """Taking a run back: steps run again, and nothing that was applied is sent again."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 
@@ -10,7 +11,7 @@ import surefoot
 from surefoot import Conflict, NotApplied, NotFound, OutcomeUnknown, StepFailed
 from surefoot.api.client import Client
 from surefoot.api.retry_preview import preview_retry
-from tests.support.programs import eventually, is_suspended
+from tests.support.programs import PATIENCE, eventually, is_suspended
 
 
 class Agent:
@@ -497,3 +498,39 @@ def test_the_rewound_run_takes_the_receipt_of_a_dropped_payment_that_other_code_
         flow.run("id")
     app.get("id").rewind(1)
     assert (pay.once("payment"), flow.run("id"), paid) == (1, 1, [1])
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+@pytest.mark.parametrize("way", ["result", "run"])
+def test_a_rewind_to_between_two_awaits_of_one_child(app, way, is_undone):
+    replies = ["bad", "good"]
+
+    @app.workflow(name="child")
+    async def child():
+        return await surefoot.aio.wait("go")
+
+    @app.step(name="think")
+    async def think():
+        return replies.pop(0)
+
+    @app.workflow(name="flow")
+    async def flow():
+        started = await child.start("child")
+        result = started.aio.result if way == "result" else lambda: child.run("child")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(result(), 0.05)
+        if (reply := await think()) == "bad":
+            await started.aio.signal("go", "done")
+        value = await result()
+        assert reply == "good"
+        return value
+
+    handle = asyncio.run(flow.start("id"))
+    with app.worker():
+        eventually(lambda: handle.status() == "failed")
+        if is_undone:
+            app.get("child").undo().result(PATIENCE)
+        handle.rewind(3)
+        with pytest.raises(Conflict, match="was undone") if is_undone else contextlib.nullcontext():
+            assert handle.result(PATIENCE) == "done"
+    assert replies == []

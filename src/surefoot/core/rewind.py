@@ -134,6 +134,7 @@ def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
     run.rewinds, run.first_call = run.rewinds + 1, max(run.first_call, max(run.calls) + 1)
     awaits = {turn.call: turn.nth for turn in reversed(run.turns[turns:])}
     del run.turns[turns:]
+    with_turns = {turn.call for turn in run.turns}
     run.awaiting.clear()
     run.stuck_on.clear()
     budget = tuple(each for each in run.usage.requests if each.event.name == budgets.APPROVAL)
@@ -148,9 +149,10 @@ def on_rewound(run: Run, event: events.Rewound) -> list[Call]:
         call.detaches = min(call.detaches, awaits.get(call.number, 0))
         if call.child is not None and call.site.name != JOIN:
             run.earlier_children.append(call.child)
-        if not acts(call) or call.child in event.undone:
+        is_made_afresh = not acts(call) or call.child in event.undone
+        if is_made_afresh and call.number not in with_turns:  # an earlier await of it may have been cancelled
             _remove(run, call)
-        elif not _has_result(call) and call.site.occurrence >= latest.get(_alike(call), 0):
+        elif is_made_afresh or (not _has_result(call) and call.site.occurrence >= latest.get(_alike(call), 0)):
             # One that came before an equal call with a result keeps its failure, which leads to that call.
             call.outcome, call.child, call.round_start = call.outcome_if_reopened, None, len(call.attempts)
     for ref in nested:
