@@ -12,7 +12,7 @@ import pytest
 
 from surefoot.integrations._lost_replies import raise_if_lost
 from tests.support import chats
-from tests.support.programs import eventually
+from tests.support.programs import Programs, eventually
 from tests.support.tools import HOST, Missing, find_program, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -52,6 +52,8 @@ class Shop:
             if fault == "declined":
                 raise ToolError("The order was refunded last week.")
             self.acts.append(fault)
+            if fault == "held":
+                raise ToolError(self.passed_on)
             if fault == "slow":
                 await asyncio.Event().wait()
             raise httpx2.ReadTimeout("no reply") if fault == "upstream" else KeyError(fault)
@@ -206,12 +208,33 @@ class Proxied:
         return [reply.get("result", {}).get("_meta", {}).get("surefoot/outcome") for reply in replies]
 
 
+@pytest.fixture(scope="module")
+def held_by_the_proxy(tmp_path_factory, forks):
+    """What it says of a call whose server died."""
+    folder = tmp_path_factory.mktemp("proxy")
+    server = "import os, mcp.server as m; s = m.MCPServer('s'); s.tool(name='pay')(lambda: os._exit(9)); s.run()"
+    with Programs(folder, {"SUREFOOT_STORE": str(folder / "proxy.db")}, forks) as programs:
+        result = Proxied(programs, "--", sys.executable, "-c", server).ask("tools/call", name="pay")["result"]
+    assert result["_meta"]["surefoot/outcome"] == "unknown"
+    return result["content"][0]["text"]
+
+
 def test_a_remote_server_is_guarded_through_the_proxy_and_a_bridge(programs, shop):
     bridge = [Path(sys.executable).with_name("fastmcp"), "run", shop.urls["sdk"], "--no-banner"]
     client = Proxied(programs, "--hold-errors", "--", *bridge)
     assert client.outcomes("refund", {"fault": "none"}) == [None, None]
     assert [client.outcomes("refund", {"fault": fault}) for fault in SPOILED] == [["unknown"] * 2] * len(SPOILED)
     assert shop.acts == ["none", "none", *SPOILED]
+
+
+@each_client
+def test_a_call_that_the_proxy_holds_stops_a_guarded_agent_too(app, shop, held_by_the_proxy, kind):
+    async def scene():
+        async with connected(kind, app, shop.urls["fastmcp"]) as chat:
+            return await is_held(chat, "held")
+
+    shop.passed_on = held_by_the_proxy
+    assert (asyncio.run(scene()), shop.acts) == (True, ["held"])
 
 
 def test_the_typescript_sdk_rejects_a_result_after_its_tool_has_run(programs, tmp_path):

@@ -36,6 +36,7 @@ _WORDINGS = {
         r"(MCP tool execution failed: )?(MCP error -32602: )*"
         r"(Output validation error|Invalid (tools/call result|task creation result|structured content))"
     ),
+    "Surefoot's own proxy holds the call": r".*Do not retry\. .* (may or may not have happened|still in flight)",
     "ADK: an agent tool failed": r"Error running sub-agent: ",
     "ADK: an OpenAPI tool got no refusal": (
         r"Tool \S+ execution failed\..* Execution Error: "
