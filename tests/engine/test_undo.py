@@ -476,8 +476,8 @@ def test_a_worker_whose_app_declares_no_undo_reports_what_is_left_and_one_can_be
         mail.undo(name="recall")(lambda receipt: log.append(receipt))
         undoing.retry()
         assert (undoing.result(PATIENCE)["left"], log) == ([], ["sent"])
+    with pytest.raises(Conflict, match="has succeeded"):
         undoing.retry()
-        assert (undoing.result(PATIENCE)["left"], log) == ([], ["sent"])
     for each in (app, operator):
         each.close()
 
@@ -833,10 +833,10 @@ class LateCharge:
     """Its first attempt is given up on and declared not applied, and is then applied on `let_through`."""
 
     def __init__(self, app, **options):
-        self.refunds, self._release, self._app = [], threading.Event(), app
+        self.refunds, self.release, self._app = [], threading.Event(), app
 
         def charge() -> str:
-            return self._release.wait() and "late"
+            return self.release.wait() and "late"
 
         self._with_refund(app, charge, timeout=0.2, **options)
         with pytest.raises(OutcomeUnknown):
@@ -854,7 +854,7 @@ class LateCharge:
         self.flow.run("id")
 
     def let_through(self):
-        self._release.set()
+        self.release.set()
         return eventually(lambda: self._app.get("id").describe()["findings"])
 
 
@@ -866,7 +866,7 @@ def test_an_undo_that_found_nothing_can_be_retried_for_a_receipt_that_came_after
         assert linked.result(PATIENCE) == {"undone": [], "left": []}
         assert "retry" not in str(preview_of_undo(app, "id"))
         [finding] = late.let_through()
-        assert finding.endswith("retry run 'surefoot.undo/id'")
+        assert finding.endswith("see what `surefoot undo` now says")
         assert "surefoot retry surefoot.undo/id" in str(preview_of_undo(app, "id"))
         for _ in range(2):
             linked.retry()
@@ -930,3 +930,22 @@ def test_a_retry_warns_of_a_childs_undo_by_its_name(app, programs):
         app.workflow(name="parent")(lambda: child.run("child")).run("id")
     told = programs.surefoot("retry", "id")
     assert "the undo 'surefoot.undo/child' was applied after the failed call" in told.stdout + told.stderr
+
+
+def test_an_undo_keeps_its_report_once_the_undone_run_is_pruned(app, programs):
+    travel = Travel(app)
+    app.workflow(name="flow")(lambda: [travel.book("flight"), travel.mail("ann")]).run("id")
+    with app.worker():
+        report = (linked := app.get("id").undo()).result(PATIENCE)
+    assert programs.surefoot("prune", "id").returncode == 0
+    with pytest.raises(Conflict, match="no longer in the store"):
+        linked.retry()
+    assert linked.result(0) == report
+
+
+def test_a_receipt_that_comes_after_its_run_was_pruned_is_logged(app, programs, caplog):
+    late = LateCharge(app)
+    app.get("id").cancel()
+    assert programs.surefoot("prune", "id").returncode == 0
+    late.release.set()
+    eventually(lambda: "charge (call 1) of run 'id' was applied" in caplog.text and "pruned" in caplog.text)

@@ -272,7 +272,10 @@ def retry_warnings(client: Client, preview: RetryPreview, ref: RunRef) -> Iterat
     if preview.is_futile:
         yield commands.about_futile_retry(ref)
     if preview.resumes_undo:
-        yield "The undo goes on: it sends each reversal that has not been made, those that were refused too."
+        yield (
+            "The undo goes on: it sends each reversal that has not been made, those that were refused too. "
+            "For one that was unknown and resolved as failed, first retry its own run."
+        )
     for run, call in preview.left_applied:
         where = "" if run.ref == ref else f" of run {run.ref.id!r}"
         what = f"the undo {call.child.id!r}" if call.child and undo.is_ours(call.child) else f"{named(call)}{where}"

@@ -13,7 +13,7 @@ from surefoot.core.limits import check_id
 from surefoot.core.run import Call
 from surefoot.core.status import Status
 from surefoot.core.undo import creator as creator_of
-from surefoot.engine import holds, rewinding, stale_results
+from surefoot.engine import holds, rewinding, stale_results, undoing
 from surefoot.engine.continuing import was_signalled_earlier
 from surefoot.engine.history import run_key
 from surefoot.engine.transaction import Draft, Transaction
@@ -57,6 +57,7 @@ def retry(transaction: Transaction, draft: Draft, by: str) -> bool:
     stale_results.check_going_on(transaction.writer, draft.run, retried)
     rewinding.refuse_if_dropped(transaction.locked_run, draft.run)
     if commands.is_ended_undo(draft.run):
+        undoing.check_retry(transaction.writer, draft.run)
         transaction.resume_undo(draft, retried)
     else:
         draft.record(retried)

@@ -4,12 +4,13 @@ import contextlib
 from typing import NamedTuple
 
 from surefoot.core import commands, rewind, undo, words
-from surefoot.core.errors import NotFound
+from surefoot.core.errors import Conflict, NotFound
+from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run, is_approval
 from surefoot.core.status import Status, named, status_of
 from surefoot.core.undo import Question
 from surefoot.engine import family, rewinding, stale_results
-from surefoot.engine.undoing import Survey
+from surefoot.engine.undoing import Survey, check_retry
 from surefoot.store.contract import Reader
 
 
@@ -51,7 +52,7 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
     """It goes by the code that sent each effect. An undo that was declared since counts as well, when it runs."""
     commands.check_undo(run)
     if undo.has_own_undo(run):
-        return [Section("Nothing new is sent", _asked_before(reader, run))]
+        return [Section("Nothing new is sent", _asked_before(reader, undo.run_ref(run.ref)))]
     load, survey = stale_results.loader(reader), Survey(reader, run.ref, {})
     stale_results.check_undo(load, run)
     questions = {act.call.intent.key: question for act, question in survey.questions() if act.call.intent}
@@ -77,12 +78,11 @@ def of_undo(reader: Reader, run: Run) -> list[Section]:
     return [each for each in sections if each.lines] or [NOTHING_TO_UNDO]
 
 
-def _asked_before(reader: Reader, undone: Run) -> list[str]:
-    linked = undo.run_ref(undone.ref)
+def _asked_before(reader: Reader, linked: RunRef) -> list[str]:
     lines = [f"Its undo was asked for before: run {linked.id!r}."]
-    with contextlib.suppress(NotFound):
-        run = stale_results.loader(reader)(linked)
-        if commands.is_ended_undo(run) and (run.end is None or undo.still_applied(run) or undone.findings):
+    with contextlib.suppress(Conflict, NotFound):
+        if commands.is_ended_undo(run := stale_results.loader(reader)(linked)):
+            check_retry(reader, run)
             lines.append(f"To have it go on with what is still applied: {commands.command('retry', linked)}")
     return lines
 

@@ -8,7 +8,7 @@ from surefoot.core import commands, fold
 from surefoot.core.chain import Key
 from surefoot.core.errors import Conflict, NotFound
 from surefoot.core.run import Call, Run
-from surefoot.engine import rewinding, stale_results
+from surefoot.engine import rewinding, stale_results, undoing
 from surefoot.engine.engine import Engine
 from surefoot.engine.history import run_key
 from surefoot.store.contract import Reader
@@ -26,6 +26,7 @@ def preview_retry(reader: Reader, engine: Engine, key: Key) -> RetryPreview:
     first = describe.look(reader, engine, key).verified()
     if commands.is_ended_undo(first):
         commands.retry(first, "a preview")
+        undoing.check_retry(reader, first)
         return RetryPreview([], [], False, resumes_undo=True)
     rewinding.refuse_if_dropped(stale_results.loader(reader), first)
     preview = RetryPreview([], [], commands.is_retry_futile(first))

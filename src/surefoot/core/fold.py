@@ -155,7 +155,7 @@ def _returned(run: Run, call: Call, event: events.Returned, time: float) -> None
 def _report_receipt(run: Run, call: Call, attempt: Attempt, value: Raw) -> None:
     if attempt.state == "running" and call.outcome is None:
         return
-    remedy = f". For its undo to take that into account, retry run {run.undo.id!r}" if run.undo else ""
+    remedy = "; it came after the run was undone, so see what `surefoot undo` now says" if run.undo else ""
     run.findings += [finding + remedy for finding in _findings_of(call, attempt, value)]
 
 

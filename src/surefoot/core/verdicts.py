@@ -71,7 +71,8 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
         call, holder = calls[0], run.ref
         subject = f"{call.site.name} (call {call.number} of run {run.ref.id!r})"
         facts = {"call": call.number, "key": call.intent.key if call.intent else ""}
-        cause = next((f" Its attempt ended with {each.failure}." for each in call.attempts[::-1] if each.failure), "")
+        failure = next((str(each.failure) for each in call.attempts[::-1] if each.failure), "")
+        cause = f" Its attempt ended with {failure.rstrip('.')}." if failure else ""
         if call.attempts[-1].state == "not_applied":
             cause += " That was a refusal, but an earlier attempt got no answer."
         elif (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] != "builtins":
@@ -79,7 +80,7 @@ def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
                 " If that error always means that nothing was done, as a timeout or a 5xx does not, "
                 "list it in not_applied= or declined=."
             )
-        cause += f" Its lookup ended with {call.asked.error}." if call.asked and call.asked.error else ""
+        cause += f" Its lookup ended with {call.asked.error.rstrip('.')}." if call.asked and call.asked.error else ""
         cause += f" {advice}" if (advice := about_healing(run, call)) else ""
     else:
         holder = run.awaited_children(Status.UNKNOWN)[0]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from surefoot.core import codec, events, undo
 from surefoot.core.chain import Key
-from surefoot.core.errors import Invalid
+from surefoot.core.errors import Conflict, Invalid
 from surefoot.core.events import RunRef
 from surefoot.core.run import Call, Run
 from surefoot.core.status import ENDED, status_of
@@ -130,6 +130,17 @@ def _takes_none(reversal: Definition) -> bool:
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         return types.NoneType in (typing.get_args(hint) if is_union else (hint,))
     return False
+
+
+def check_retry(reader: Reader, linked: Run) -> None:
+    """A new plan for an undo that has ended replaces its report, and cannot see what has been pruned since."""
+    root = RunRef(linked.ref.tenant, linked.start.undoes)
+    runs = [each.run for each in family.walk(reader, [Link(root, False)]) if isinstance(each, Member) and each.run]
+    if not runs:
+        raise Conflict(f"Run {linked.ref.id!r} cannot be retried, since run {root.id!r} is no longer in the store.")
+    has_late_receipt = any(run.findings for run in runs)
+    if linked.end is not None and not (undo.still_applied(linked) or has_late_receipt):
+        raise Conflict(f"Run {linked.ref.id!r} has succeeded, and has left nothing applied.")
 
 
 def prepare(transaction: Transaction, root: RunRef, registry: Registry) -> Plan:

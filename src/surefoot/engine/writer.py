@@ -6,6 +6,7 @@ way `moves.permits` judges each event against the head that it follows, and that
 """
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from surefoot.core import messages as m
 from surefoot.core.errors import Conflict
 from surefoot.core.events import Event
 from surefoot.core.run import Run
+from surefoot.core.status import named
 from surefoot.core.updates import FeedItem
 from surefoot.engine import continuing, holds
 from surefoot.engine.database import Database
@@ -23,6 +25,8 @@ from surefoot.engine.history import History
 from surefoot.engine.transaction import Draft, Transaction, fold_observed, new_stamp
 from surefoot.store.committer import Write
 from surefoot.store.contract import Append, Writer
+
+log = logging.getLogger("surefoot")
 
 
 class Batch(Struct, eq=False):
@@ -117,6 +121,7 @@ class RunWriter:
         self._in_flight, self._has_committed = None, True
         if landed.error is not None:
             self._broken, self._needs_transaction = landed.error, True
+            self._log_lost_receipts(batch.writes, landed.error)
             return m.Committed(None, batch.writes, [False] * len(batch.writes), error=landed.error)
         if batch.append is None:
             transaction, draft, permitted = landed.result
@@ -140,6 +145,14 @@ class RunWriter:
                 else:
                     fold.apply(history.run, event, batch.time)
         return m.Committed(history.run, batch.writes, [True] * len(batch.writes))
+
+    def _log_lost_receipts(self, writes: list[m.Append], error: BaseException) -> None:
+        """As when its run has been pruned. No caller may be left to tell."""
+        calls = self.history.run.calls if self.history.exists else {}
+        for event in (each for write in writes for each in write.events):
+            if type(event) is events.Returned and (call := calls.get(event.call)) and call.intent:
+                message = "%s of run %r was applied, under the key %s, but its receipt may not have been stored: %s"
+                log.warning(message, named(call), self.history.key.name, call.intent.key, error)
 
     # On the committer's thread, and perhaps more than once
 
