@@ -16,6 +16,7 @@ from surefoot.core import generations, pruning, undo
 from surefoot.core.chain import Key, Link, decode_envelope
 from surefoot.core.checkpoint import Checkpoint
 from surefoot.core.errors import Blocked, Invalid, NewerRelease, NotFound
+from surefoot.core.events import RunRef
 from surefoot.core.listing import Head
 from surefoot.core.run import Run
 from surefoot.core.status import ENDED
@@ -66,6 +67,7 @@ class Pruner:
         self._space: Literal["run", "stream"] = "stream" if history else "run"
         self._dry_run = dry_run
         self._progress = progress
+        self._undos_needed: dict[RunRef, str] = {}  # by creator, which a thousand reversals may share
 
     def everything(self, query: Query) -> Iterator[Decision]:
         for batch in audit.in_batches(self._engine, replace(query, space=self._space), self._decide_from_listing):
@@ -155,11 +157,23 @@ class Pruner:
         run = verdict.run
         parent = run_key(run.start.parent) if run.start.parent else None
         reason = pruning.why_keep(run) or _why_needed(reader, run)
-        reason = reason or _why_undo_is_needed(reader, run) or _why_budget_is_needed(reader, run)
+        reason = reason or self._why_undo_is_needed(reader, run) or _why_budget_is_needed(reader, run)
         if reason or run.latest > self._cutoff:
             return Decision(head, "keep", reason or _TOO_RECENT, parent=parent)
         children = [run_key(child) for child in {*verdict.earlier_children, *generations.children_of(run)}]
         return Decision(head, "prune", events=verdict.events, children=children, parent=parent)
+
+    def _why_undo_is_needed(self, reader: Reader, run: Run) -> str:
+        """An undo and its reversals stay while the undone run must, in case its caller is undone too."""
+        if not undo.is_ours(run.ref) or (creator := undo.creator(run)) is None:
+            return ""
+        if creator not in self._undos_needed:
+            self._undos_needed[creator] = ""
+            with contextlib.suppress(Blocked, NewerRelease, NotFound):
+                above = History(run_key(creator)).load(reader).run
+                why = self._why_undo_is_needed if undo.is_ours(creator) else _why_needed
+                self._undos_needed[creator] = why(reader, above)
+        return self._undos_needed[creator]
 
     def _decide_generations(self, reader: Reader, verdict: Verdict) -> Decision:
         head, done = verdict.head, recovery.floor_of(verdict.head).revision
@@ -221,16 +235,6 @@ def _why_needed(reader: Reader, run: Run) -> str:
             if head.summary is not None and head.summary.base and _has_moved_on(reader, head, run):
                 continue
             return f"run {head.key.name!r} may still need its result"
-    return ""
-
-
-def _why_undo_is_needed(reader: Reader, run: Run) -> str:
-    """An undo and its reversals stay while the undone run must, to show what was reversed if its caller is undone."""
-    with contextlib.suppress(Blocked, NewerRelease, NotFound):
-        while undo.is_ours(run.ref) and (creator := undo.creator(run)):
-            run = History(run_key(creator)).load(reader).run
-            if not undo.is_ours(creator):
-                return _why_needed(reader, run)
     return ""
 
 

@@ -278,8 +278,9 @@ def retry_warnings(client: Client, preview: RetryPreview, ref: RunRef) -> Iterat
         )
     for run, call in preview.left_applied:
         where = "" if run.ref == ref else f" of run {run.ref.id!r}"
-        what = f"the undo {call.child.id!r}" if call.child and undo.is_ours(call.child) else f"{named(call)}{where}"
-        what = what if client.may_open(run.ref) and client.may_open(call.child or run.ref) else ELSEWHERE
+        what = f"{named(call)}{where}" if client.may_open(run.ref) else ELSEWHERE
+        if call.child and undo.is_ours(call.child) and client.may_open(call.child):
+            what = f"the undo {call.child.id!r}"
         yield (
             f"Warning: {what} was applied after the failed call. "
             "A retry does not undo it, and goes on as if that call had never failed."
