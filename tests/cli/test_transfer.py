@@ -8,6 +8,7 @@ import pytest
 
 import surefoot
 from surefoot import Conflict, Snapshot
+from tests.support.programs import eventually
 
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 ODD = {"text": "é\0\ud800\u2028", "bytes": b"\xff", "numbers": [1e22, 1.0, 2**70, -0.0], "$map": {1: None}}
@@ -139,6 +140,22 @@ def test_tenants_are_kept_apart(cli, app):
     assert len(exported(cli, "--tenant", "shop")) == 4
     assert cli("import", "export.jsonl", "--tenant", "copy").code == 0
     assert [each["name"] for each in cli("streams", "--tenant", "copy", "--json").json()] == ["inventory"]
+
+
+@sqlite_only
+def test_another_tenant_refuses_linked_runs_that_are_unfinished_and_warns_of_finished_ones(cli, app):
+    child = app.workflow(name="child")(lambda: surefoot.wait("go"))
+    parent = app.workflow(name="parent")(lambda: child.run("child")).start("parent")
+    with app.worker():
+        eventually(lambda: len(app.runs(status="waiting")) == 2)
+        exported(cli)
+        assert "unfinished and tied to other runs" in cli("import", "export.jsonl", "--tenant", "copy").err
+        app.get("child").signal("go", None)
+        parent.result()
+    exported(cli)
+    moved = cli("import", "export.jsonl", "--tenant", "copy")
+    assert moved.code == 0 and "The links of 2 runs to parents or children still name the file's tenant" in moved.err
+    assert not cli("import", "export.jsonl", "--store", "new.db").err
 
 
 REFUNDER = """

@@ -82,6 +82,7 @@ class StagedImport:
         self.duplicates = 0
         self.jumps = 0  # places where the sequence of a CloudEvents source skips numbers
         self.first_jump = ""
+        self.untied = 0  # finished runs whose links to others still name the file's tenant
         self._tenant = tenant
         self._stream = stream
         self._progress = progress
@@ -279,7 +280,11 @@ class _History:
         (self._validator or self._start()).finish(head.link)
         self._flush()
         if run is not None and tenant not in (None, head.key.tenant) and _depends_on_tenant(run):
-            raise self._row.fault(f"Run {head.key.name!r} is unfinished and tied to other runs. Leave out --tenant.")
+            if status_of(run) not in ENDED:
+                raise self._row.fault(
+                    f"Run {head.key.name!r} is unfinished and tied to other runs. Leave out --tenant."
+                )
+            self._staged.untied += 1
         if self._state is not None and self.applied >= checkpoint.USUAL_SPAN:
             latest = state.checkpoint_of(head.key, state.Position(head.link, self._state.position.value))
             self._checkpoints += filter(None, [latest])
@@ -289,5 +294,4 @@ class _History:
 
 def _depends_on_tenant(run: Run) -> bool:
     """Its events name other runs together with their tenant."""
-    is_tied = run.start.parent or run.watchers or run.nested or run.unclaimed or generations.children_of(run)
-    return bool(is_tied) and status_of(run) not in ENDED
+    return bool(run.start.parent or run.watchers or run.nested or run.unclaimed or generations.children_of(run))
