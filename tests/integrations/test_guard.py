@@ -126,7 +126,8 @@ def test_a_pruned_result_that_the_model_never_got_is_not_sent_again_unasked(app,
     asyncio.run(guard.call(job(None), send))
     pruning = programs.surefoot("prune", "--older-than", "0")
     assert pruning.returncode == 0, pruning.stderr
-    assert "may have done the job" in str(asyncio.run(ask()).error)
+    told = str(asyncio.run(ask()).error)
+    assert "may have done the job" in told and told.endswith("Ask a person before you repeat it.")
     assert asyncio.run(ask()).value == 2
 
 

@@ -84,8 +84,11 @@ class ToolRuns:
     async def _after_error(self, run_id: str, error: Exception) -> Answer:
         status = await self.status(run_id)
         if status is Status.SUCCEEDED and isinstance(error, surefoot.Conflict | surefoot.NotFound):
-            # Its record was pruned, or a business key has other arguments. Neither means that nothing happened.
-            error = surefoot.Conflict(f"This call was not sent, as an earlier one may have done the job. {error}")
+            # The error's own remedy is a new id, which a model would take as advice to call again.
+            error = surefoot.Conflict(
+                f"This call was not sent, as an earlier one may have done the job: run {run_id!r}, which had the same "
+                "key with other arguments, or whose record was pruned. Ask a person before you repeat it."
+            )
         elif status not in ENDED:
             await self.peek(run_id)  # whatever the error, such as a business key's conflict, an open call is held
             if status is None or not isinstance(error, surefoot.Conflict):
