@@ -146,10 +146,17 @@ class _Launched(Promise[T]):
         self.settle(*outcome)
 
 
+def _named_in_public(make_flow: Callable[P, Flow[T]]) -> Callable[P, Flow[T]]:
+    """Python's own error for wrong arguments names this function."""
+    if make_flow.__qualname__ == make_flow.__name__:  # any other begins with the user's own name
+        make_flow.__qualname__ = make_flow.__name__.lstrip("_")
+    return make_flow
+
+
 def blocking(make_flow: Callable[P, Flow[T]]) -> Callable[P, T]:
     """The blocking form of a flow, as a public function or method."""
 
-    @functools.wraps(make_flow)
+    @functools.wraps(_named_in_public(make_flow))
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return block(make_flow(*args, **kwargs))
 
@@ -159,7 +166,7 @@ def blocking(make_flow: Callable[P, Flow[T]]) -> Callable[P, T]:
 def awaitable(make_flow: Callable[P, Flow[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """The form of a flow that asyncio can await."""
 
-    @functools.wraps(make_flow)
+    @functools.wraps(_named_in_public(make_flow))
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return await drive(make_flow(*args, **kwargs))
 

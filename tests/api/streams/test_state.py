@@ -168,6 +168,7 @@ def test_set_merges_and_stores_only_the_change(local):
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
+        (lambda s: s.set({"n": 1}), TypeError, r"^set\(\) missing .* 'expect'"),
         (lambda s: s.set({"n": 1}, expect=None), Invalid, "surefoot.ANY"),
         (lambda s: s.set({"n": 1}, expect=True), Invalid, "revision that you read"),
         (lambda s: s.set([1], expect=ANY), Invalid, "mapping of string keys"),
