@@ -1,5 +1,7 @@
 """Labels and limits as the command shows, selects and moves them."""
 
+import contextlib
+
 import pytest
 
 import surefoot
@@ -74,3 +76,20 @@ def test_a_deadlocked_run_is_told_to_cancel_a_holder(app, cli):
     with app.worker():
         eventually(lambda: handle.status() == "blocked")
     assert "Or cancel another of the holders, then:" in cli("show", "later").out
+
+
+def test_a_place_that_is_reserved_for_a_run_which_nobody_takes_up_is_counted_and_named(app, store, cli):
+    def limited(owner, name):
+        return owner.workflow(name=name, limit=owner.limit("one", concurrency=1))(lambda: surefoot.wait("go"))
+
+    flow = limited(app, "flow")
+    with contextlib.closing(surefoot.App(store)) as gone:
+        first, absent, last = flow.start("first"), limited(gone, "other").start("absent"), flow.start("last")
+        first.signal("go", None)
+        with app.worker():
+            first.result()
+            assert "0 holding, 1 reserved, 1 waiting. A place stays reserved until" in cli("status").out
+            assert "A place is reserved for 'absent', not yet started. Resume or cancel" in cli("show", "last").out
+            assert "A place is reserved" not in cli("show", "absent").out
+            absent.cancel()
+            eventually(lambda: reason(app, last.id) == "for 'go'")

@@ -140,6 +140,7 @@ def limits(reader: Reader, tenant: str | None, *, only_busy: bool = False) -> It
         waiting = {kind: totals.get((name, kind, WAITING), 0) for kind in ("concurrency", "rate", "max_unknown")}
         waiting["rate"] += totals.get((name, "rate", INVITED), 0)  # those at the front are told their time in advance
         held, unknown = (totals.get((name, kind, HELD), 0) for kind in ("concurrency", "max_unknown"))
+        reserved = totals.get((name, "concurrency", INVITED), 0)
         bounds = [
             f"{limit.concurrency:,} at once" if limit.concurrency else "",
             f"{limit.rate:,} in {limit.per:,g} s" if limit.rate else "",
@@ -147,10 +148,13 @@ def limits(reader: Reader, tenant: str | None, *, only_busy: bool = False) -> It
         ]
         uses = [
             f"{held:,} holding" if limit.concurrency else "",
+            f"{reserved:,} reserved" if reserved else "",
             f"{unknown:,} unknown" if limit.max_unknown else "",
             f"{sum(waiting.values()):,} waiting",
         ]
         text = f"The limit {name!r} ({', '.join(filter(None, bounds))}): {', '.join(filter(None, uses))}."
+        if reserved and waiting["concurrency"]:
+            text += " A place stays reserved until its run goes on or is cancelled; `show` on a waiting run names it."
         if is_shut := waiting["max_unknown"] > 0:
             text += " Nothing new is sent until unknown effects are settled."
         if any(waiting.values()) or not only_busy:

@@ -96,9 +96,11 @@ class Printer:
             yield plain(f"Its rate has room for it at {words.moment(min(turns))}.", "dim")
         for need in [each for each in needs if each.kind == "concurrency"][:1]:
             rows = self._target.client.read(lambda reader: reader.limits().look(need.bucket, 0))  # noqa: B023
-            if ids := sorted({row.run for row in rows if row.run and row.tenant == run.ref.tenant}):
-                names = ", ".join(map(repr, ids[:_HOLDERS_SHOWN])) + "…" * bool(ids[_HOLDERS_SHOWN:])
-                yield plain(f"Ahead of it in {permits.named(need.use)}: {names}.", "dim")
+            rows = [row for row in rows if row.run and row.tenant == run.ref.tenant]
+            if rows:
+                yield plain(f"Ahead of it in {permits.named(need.use)}: {_runs_of(rows)}.", "dim")
+            if kept := [row for row in rows if row.is_reserved_for_good and row.run != run.ref.id]:
+                yield plain(f"A place is reserved for {_runs_of(kept)}, not yet started. Resume or cancel that.", "dim")
 
     def _timeline(self, seen: RunView, run: Run) -> Iterator[Text]:
         calls = {call.revision: call for call in run.calls.values()}
@@ -188,3 +190,8 @@ def in_flight(seen: RunView, call: Call) -> str:
 
 def _until(call: Call) -> str:
     return words.moment(call.waiting.until) if call.waiting and call.waiting.until else "woken"
+
+
+def _runs_of(rows: list[permits.Row]) -> str:
+    ids = sorted({row.run for row in rows})
+    return ", ".join(map(repr, ids[:_HOLDERS_SHOWN])) + "…" * bool(ids[_HOLDERS_SHOWN:])

@@ -56,6 +56,11 @@ class Row(NamedTuple):
     def holder(self) -> str:
         return holder_id(self.tenant, self.run, self.call)
 
+    @property
+    def is_reserved_for_good(self) -> bool:
+        """An invitation that does not lapse."""
+        return self.state == INVITED and self.expires is None
+
 
 def nearest_holder(rows: Sequence[Row], lineage: Sequence[str]) -> Row | None:
     held = {row.holder: row for row in rows if row.state == HELD} if lineage else {}
