@@ -1,6 +1,7 @@
 import contextlib
 import re
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -151,6 +152,47 @@ def test_its_record_is_shown_pruned_and_moved_and_no_tick_fires_again(clock, sql
         assert [each.id[-9:] for each in app.runs()] == ["10:01:00Z", "08:01:00Z"]
 
 
+@pytest.mark.parametrize(("cron", "days", "runs"), [("0 2 * * *", 60, 60), ("30 * * * *", 2, 48)])
+def test_one_long_advance_of_the_virtual_clock_runs_every_tick(clock, sqlite_store, cron, days, runs):
+    app, late = surefoot.App(sqlite_store), []
+
+    @app.schedule(cron, catch_up=0)
+    @app.workflow
+    def job(at):
+        surefoot.sleep(60)
+        late.append(at)
+
+    with working(app):
+        clock.advance(days * 24 * HOUR)
+    assert len(late) == runs
+
+
+def test_a_record_that_is_ahead_of_the_clock_is_reported_and_can_start_afresh(clock, sqlite_store, caplog, capsys):
+    def status():
+        with pytest.raises(SystemExit):
+            cli.main(["status", "--store", sqlite_store])
+        return " ".join(capsys.readouterr().out.split())
+
+    start, app = clock.now(), program(sqlite_store, "@hourly", ticks := [], catch_up=10)
+    with working(app):
+        for hours in (0, 1):
+            reach(clock, start + hours * HOUR)
+        reach(clock, start + HOUR - 30)
+        assert "on record already" not in status() and not caplog.messages
+        reach(clock, start + 3 * HOUR)
+        reach(clock, start + 3 * HOUR + 1)
+        for minutes in (70, 72, 74):
+            reach(clock, start + minutes * 60)
+        remedy = "app.stream('surefoot.schedule/job').delete()"
+        assert remedy in status()
+        assert [remedy in each for each in caplog.messages] == [True]
+        app.stream("surefoot.schedule/job").delete()
+        for hours in (1.5, 2, 3, 4):
+            reach(clock, start + hours * HOUR)
+        assert remedy not in status()
+    assert [(each.timestamp() - start) / HOUR for each in ticks] == [1, 3, 2, 4]
+
+
 MISTAKES = [
     ({"cron": "0 2 * *"}, "The cron line '0 2 * *' is wrong"),
     ({"cron": "61 2 * * *"}, "is wrong: Bad minute"),
@@ -158,7 +200,8 @@ MISTAKES = [
     ({"cron": print}, "must be a string"),
     ({"zone": "Europe/Bonn"}, "no time zone 'Europe/Bonn'"),
     ({"zone": "../etc"}, "no time zone '../etc'"),
-    ({"zone": None}, "no time zone None"),
+    ({"zone": None}, "zone must be a string, but it is None"),
+    ({"zone": ZoneInfo("UTC")}, "zone must be a string, but it is zoneinfo.ZoneInfo"),
     ({"overlap": "never"}, "overlap must be one of"),
     ({"catch_up": -1}, "catch_up must be"),
 ]

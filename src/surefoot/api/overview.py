@@ -183,7 +183,8 @@ def _schedule(entries: list[Entry], now: float) -> Line:
     text += f" Recent ticks: {', '.join(told)}." if told else ""
     text += f" Queued: {len(last.queue)}." if last.queue else ""
     text += f" The last was {last.outcome}: {last.reason.rstrip('.')}." if last.reason else ""
-    return Line(text, is_overdue or bool(last.reason))
+    warning = last.warning(now)
+    return Line(f"{text} {warning}".rstrip(), is_overdue or bool(last.reason or warning))
 
 
 def alerts(reader: Reader, now: float) -> Iterator[Line]:

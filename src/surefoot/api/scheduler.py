@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, structs
@@ -29,6 +30,15 @@ _MOST_ENTRIES = 100  # in one commit
 _FAULTS = (Blocked, Conflict, Invalid, NewerRelease, NotFound)  # of one schedule or run, and not of the store
 
 
+class _Outlook(NamedTuple):
+    pause: float  # before the next look
+    until_tick: float
+    warning: str = ""
+
+
+_DUE = _Outlook(0.0, 0.0)
+
+
 class Scheduler:
     """Workers that disagree about a schedule all follow the one that registered it last."""
 
@@ -37,6 +47,7 @@ class Scheduler:
         self._registry = registry
         self._registered: set[Declared] = set()
         self._looks_at: dict[Declared, float] = {}
+        self._warnings: dict[Declared, str] = {}
 
     async def start_due(self) -> None:
         now = self._engine.system.now
@@ -53,12 +64,16 @@ class Scheduler:
     async def _advance(self, definition: Definition, declared: Declared) -> float:
         """Returns how long nothing more will be due."""
         key = Key(declared.tenant, "stream", declared.stream)
-        pause = await self._engine.read(lambda reader: _pause(reader, key)) if declared in self._registered else 0.0
-        if pause <= 0:
+        outlook = await self._engine.read(lambda reader: _look(reader, key)) if declared in self._registered else _DUE
+        self._engine.system.expect(outlook.until_tick)
+        if outlook.warning and outlook.warning != self._warnings.get(declared):
+            log.warning("The schedule of %s is ahead of the clock. %s", definition.name, outlook.warning)
+        self._warnings[declared] = outlook.warning
+        if outlook.pause <= 0:
             write = functools.partial(self._write, definition, declared, key)
             if await self._engine.transact(write, key):
                 self._registered.add(declared)
-        return pause
+        return outlook.pause
 
     def _write(self, definition: Definition, declared: Declared, key: Key, transaction: Transaction) -> bool:
         """Returns whether it is registered. A new rule waits until the ticks of the old one are on record."""
@@ -92,11 +107,12 @@ class Scheduler:
         claims.create(transaction, Key(tenant, "run", entry.run), binding, self._engine.store.id)
 
 
-def _pause(reader: Reader, key: Key) -> float:
+def _look(reader: Reader, key: Key) -> _Outlook:
     last, now = last_entry(reader, recovery.find(reader, key)), reader.now()
     if last is None or (last.queue and not _is_busy(reader, key, last)):
-        return 0.0
-    return min((last.next_tick or math.inf) - now, _QUEUE_POLL_SECONDS if last.queue else math.inf)
+        return _DUE
+    until_tick = (last.next_tick or math.inf) - now
+    return _Outlook(min(until_tick, _QUEUE_POLL_SECONDS if last.queue else math.inf), until_tick, last.warning(now))
 
 
 def _is_busy(reader: Reader, key: Key, last: Entry) -> bool:

@@ -5,6 +5,7 @@ the last entry is all that a worker needs. It commits together with the run that
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ STREAM_PREFIX = "surefoot.schedule/"
 MOST_QUEUED = 100
 LEAST_CATCH_UP = 5.0  # no worker is there at the very instant
 _MOST_MISSED = 1000  # in one entry, since counting them holds the store's lock
+_CLOCK_SLACK = 60.0
 _OVERLAPS = ("skip", "queue", "allow")
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -73,6 +75,15 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     def next_tick(self) -> float | None:
         return next(self.schedule.ticks(self.through), None)
 
+    def warning(self, now: float) -> str:
+        """If the clock was once ahead. Taking those ticks again would be a guess, since it may be behind now."""
+        if self.through - now <= _CLOCK_SLACK or next(self.schedule.ticks(now), math.inf) > self.through:
+            return ""
+        return (
+            f"Its ticks up to {self.schedule.local(self.through):%Y-%m-%d %H:%M} are on record already, and will not "
+            f"fire. If the clock is right now, start it afresh: app.stream({STREAM_PREFIX + self.workflow!r}).delete()."
+        )
+
 
 def checked(cron: str, zone: str, overlap: str, catch_up: Duration) -> Schedule:
     from cronsim import CronSimError
@@ -83,7 +94,8 @@ def checked(cron: str, zone: str, overlap: str, catch_up: Duration) -> Schedule:
     try:
         _zone(zone)
     except (KeyError, ValueError, TypeError, OSError):
-        raise Invalid(f"There is no time zone {shorten(repr(zone))}. Use a name such as 'Europe/Berlin'.") from None
+        fault = "There is no time zone" if isinstance(zone, str) else "zone must be a string, but it is"
+        raise Invalid(f"{fault} {shorten(repr(zone))}. Use a name such as 'Europe/Berlin'.") from None
     if overlap not in _OVERLAPS:
         raise Invalid(f"overlap must be one of {', '.join(map(repr, _OVERLAPS))}, but it is {overlap!r}.")
     line = " ".join(cron.split())

@@ -93,6 +93,9 @@ class System:
     def uses_loop(self, loop: Any) -> None:
         """The runtime is about to run the program's coroutines on this event loop."""
 
+    def expect(self, delay: float) -> None:
+        """A poll will have work after this long that is lost if it comes late, so a test's clock must not skip it."""
+
     def wait(self, promise: Awaited) -> None:
         """Block this thread until the promise is settled."""
         settled = threading.Lock()

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from surefoot.store.contract import Store
 
 _EXACT_SPAN = 120.0  # a longer advance takes `_COARSE_STEPS` steps, so that a day does not cost a day's polls
 _COARSE_STEPS = 200
+_APPROACH = 0.75
+_POLLED_WITHIN = 0.25  # seconds, for a worker to act at an expected time and then name the next
 _TURNS_WHEN_UNHOOKED = 24
 _STUCK_SECONDS = 5.0  # real time after which a thread is taken to be blocked on something of its own
 
@@ -32,6 +35,7 @@ class VirtualClock(System):
         self._start = 1_800_000_000.0
         self._elapsed = 0.0
         self._due: list[tuple[float, bool, int, float, Timer]] = []
+        self._expected: list[float] = []
         self._order = itertools.count()
         self._state = threading.Condition()
         self._busy: set[object] = set()
@@ -71,9 +75,15 @@ class VirtualClock(System):
                 _, _, _, when, timer = heapq.heappop(self._due)
                 if when > self._elapsed:
                     stride = min(step, self._elapsed - began)  # it grows, so that early timers stay nearly exact
-                    self._elapsed = max(when, min(self._elapsed + stride, end))
+                    self._elapsed = max(when, min(self._elapsed + min(stride, self._longest_stride()), end))
             if task := timer.task:
                 run_guarded(task)
+
+    def _longest_stride(self) -> float:
+        """Part of the way to what is expected next, so that what is due before it can finish first."""
+        while self._expected and self._expected[0] + _POLLED_WITHIN < self._elapsed:
+            heapq.heappop(self._expected)
+        return (self._expected[0] - self._elapsed) * _APPROACH if self._expected else math.inf
 
     # The system
 
@@ -82,6 +92,10 @@ class VirtualClock(System):
 
     def uses_loop(self, loop: Any) -> None:
         self._loops.add(loop)
+
+    def expect(self, delay: float) -> None:
+        with self._state:
+            heapq.heappush(self._expected, self._elapsed + max(delay, 0.0))
 
     def start_timers(self) -> None:
         """They run in `advance`."""
