@@ -11,6 +11,8 @@ AFTER_THE_CLOCK_WAS_SET_BACK = {
     "a wait": waiting(call=2),
     "an effect": intent(call=2),
     "a step": returned(call=2, began=49.0),
+    "a step that waits for a limit": events.Postponed(2, returned(call=2).site),
+    "a step that is still running": events.Began(2, returned(call=2).site, attempt=1, at=49.0, deadline=None),
 }
 
 

@@ -42,7 +42,7 @@ def apply(run: Run, event: Event, time: float) -> None:
     if call is None:
         if event.site is None:
             raise Inconsistent(f"call {event.call} was never made")
-        call = run.calls[event.call] = Call(event.call, event.site, run.revision, time)
+        call = run.calls[event.call] = Call(event.call, event.site, run.revision, time, recorded=time)
     _CALL_RULES[type(event)](run, call, event, time)
     _reindex(run, call)
     if run.permits:

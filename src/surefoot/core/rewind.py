@@ -86,7 +86,7 @@ def _fired_after(turn: Turn, call: Call) -> bool:
     ended or is slow, so only the clock shows what fired while it ran.
     """
     is_recorded_late = call.site.kind == "step" and not call.made_after
-    is_during = is_recorded_late and call.began < turn.time <= (call.ended or math.inf)
+    is_during = is_recorded_late and call.began < turn.time <= call.recorded
     return bool(turn.timer) and (turn.revision > call.revision or is_during)
 
 

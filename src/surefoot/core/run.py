@@ -85,6 +85,7 @@ class Call(Struct, eq=False, gc=False):
     attempts: tuple[Attempt, ...] = ()
     outcome: Outcome | None = None
     ended: float | None = None
+    recorded: float = 0.0  # the time of its first event, which for a step may be after it began
     awaited: bool = True
     detaches: int = 0
     round_start: int = 0  # attempts before this index came before the last retry by a person, and no longer count
