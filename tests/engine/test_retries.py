@@ -153,3 +153,19 @@ def test_an_observer_is_told_which_effect_is_unknown(store, clock):
         call.once("id")
     [update] = [each for each in seen if each.kind == "unknown"]
     assert (update.call, update.name, update.attempt) == (1, "call", 1) and "may or may not" in update.message
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (ExceptionGroup("tasks", [ExceptionGroup("inner", [Declined("422")])]), "Declined: 422. A person"),
+        (Invalid("a second write"), "Invalid: a second write. A person"),
+    ],
+)
+def test_an_unknown_effect_names_a_groups_error_and_gives_no_advice_to_list_ours(app, clock, error, told):
+    @app.effect
+    def pay():
+        raise error
+
+    with pytest.raises(OutcomeUnknown, match=told):
+        pay.once("id")

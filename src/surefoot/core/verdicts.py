@@ -5,7 +5,7 @@ from typing import Any
 from surefoot.core import failures, undo, words
 from surefoot.core.commands import command, refuse_if_undone
 from surefoot.core.errors import Blocked, Cancelled, Error, Invalid, OutcomeUnknown
-from surefoot.core.failures import ExceptionTypes
+from surefoot.core.failures import ExceptionTypes, Failure
 from surefoot.core.run import Call, Run
 from surefoot.core.status import Status, status_of, why_blocked
 from surefoot.core.values import Values
@@ -66,16 +66,21 @@ def about_healing(run: Run, call: Call) -> str:
     return (checks + "With heal=True, a worker would also send it again when that is safe." * recommends).strip()
 
 
+def _in_full(failure: Failure) -> str:
+    """A group's own message says nothing of what went wrong."""
+    return f"{failure}, first {_in_full(failure.members[0])}" if failure.members else str(failure)
+
+
 def _unknown(run: Run, store: str | None) -> OutcomeUnknown:
     if calls := run.unknown_calls():
         call, holder = calls[0], run.ref
         subject = f"{call.site.name} (call {call.number} of run {run.ref.id!r})"
         facts = {"call": call.number, "key": call.intent.key if call.intent else ""}
-        failure = next((str(each.failure) for each in call.attempts[::-1] if each.failure), "")
+        failure = next((_in_full(each.failure) for each in call.attempts[::-1] if each.failure), "")
         cause = f" Its attempt ended with {failure.rstrip('.')}." if failure else ""
         if call.attempts[-1].state == "not_applied":
             cause += " That was a refusal, but an earlier attempt got no answer."
-        elif (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] != "builtins":
+        elif (last := call.attempts[-1].failure) and last.types[0].partition(".")[0] not in ("builtins", "surefoot"):
             cause += (
                 " If that error always means that nothing was done, as a timeout or a 5xx does not, "
                 "list it in not_applied= or declined=."
