@@ -90,6 +90,6 @@ def test_a_place_that_is_reserved_for_a_run_which_nobody_takes_up_is_counted_and
             first.result()
             assert "0 holding, 1 reserved, 1 waiting. A place stays reserved until" in cli("status").out
             assert "A place is reserved for 'absent', not yet started. Resume or cancel" in cli("show", "last").out
-            assert "A place is reserved" not in cli("show", "absent").out
+            assert "'absent'" not in cli("show", "absent").out
             absent.cancel()
             eventually(lambda: reason(app, last.id) == "for 'go'")
