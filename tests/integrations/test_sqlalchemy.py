@@ -251,3 +251,29 @@ def test_what_could_not_be_exactly_once_is_refused(app, engine):
         transaction(app, create_async_engine(async_url(engine)))(lambda session: None)
     with pytest.raises(NotApplied, match="autocommit"):
         transaction(app, engine.execution_options(isolation_level="AUTOCOMMIT"))(lambda session: None).once("id")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_guarded_http_write_is_refused_unsent(app, engine, provider, is_async):
+    import httpx2
+
+    from surefoot.integrations.http import guard
+
+    def pay(session) -> None:
+        with guard(httpx2.Client(base_url=provider.url, trust_env=False)) as bank:
+            bank.get("/wires")
+            bank.post("/wires")
+
+    async def awaited(session) -> None:
+        pay(session)
+
+    async def scene():
+        database = create_async_engine(async_url(engine))
+        try:
+            await transaction(app, database)(awaited).once("wire")
+        finally:
+            await database.dispose()
+
+    with pytest.raises(NotApplied, match=r"POST .* was not sent: a rollback cannot take it back"):
+        asyncio.run(scene()) if is_async else transaction(app, engine)(pay).once("wire")
+    assert not provider.calls

@@ -1,8 +1,11 @@
 """Where the calling code is: in a workflow's own code, in the body of a step or an effect, or outside any run."""
 
 from typing import Any
+from weakref import WeakSet
 
 import surefoot
+
+transactions: WeakSet[object] = WeakSet()  # the attempts that are bodies of `transaction`, as `current` gives them
 
 
 def current() -> Any:

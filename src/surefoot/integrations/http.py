@@ -105,6 +105,11 @@ def _begin(request: Any, rules: _Rules) -> "_Write | None":
     current = _where.current()
     if current is None or not current.in_effect or request.method in _READS:
         return None
+    if current in _where.transactions:
+        raise surefoot.Invalid(
+            f"{_label(request)} was not sent: a rollback cannot take it back, and a transaction is run again after "
+            "any doubt. Send it from an effect of its own."
+        )
     try:
         identity: object = (request.method, request.url, request.content)
     except rules.library.RequestNotRead:  # a stream, which cannot be compared with another

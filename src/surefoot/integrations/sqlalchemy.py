@@ -13,6 +13,7 @@ from typing import Any
 
 import surefoot
 from surefoot.api.for_integrations import DeclaredEffect
+from surefoot.integrations import _where
 from surefoot.integrations._extras import require
 
 require("sqlalchemy")
@@ -168,7 +169,8 @@ class _Receipts:
 
     def claim(self, connection: sa.Connection) -> str | None:
         """Insert the row, which waits for any earlier attempt still in progress. If one committed, give its result."""
-        key = surefoot.current().key
+        _where.transactions.add(current := surefoot.current())
+        key = current.key
         if not self._has_table:
             if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
                 raise surefoot.Invalid("The engine is in autocommit mode, where nothing is atomic. Use another.")
