@@ -1,6 +1,7 @@
 """What holds in each framework alike."""
 
 import asyncio
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -342,3 +343,52 @@ def test_after_a_rewind_the_same_call_gets_its_result_and_a_reworded_one_waits(k
             run.signal(asked.id, False)
         assert (run.result(PATIENCE), jobs.made) == ("done", ["nightly"])
     assert ("job-1" if again is JOB else "refused it after a rewind") in chat.told[-1]
+
+
+def with_more_defaults(jobs):
+    def create_job(name: str, size: float = 1, region: str = "eu", note: str | None = None) -> str:
+        """Create a job."""
+        return jobs.tool(name, size)
+
+    return create_job
+
+
+def test_a_deploy_that_adds_parameters_with_defaults_does_not_get_round_an_unknown_call(kind, chat, app, jobs):
+    jobs.faults = [TimeoutError()]
+    parked = held(chat, [JOB])
+    deployed = kind(app, [with_more_defaults(jobs)])
+    assert held(deployed, [JOB]).id == parked.id
+    parked.resolve("applied", result="job-77")
+    deployed.forget()  # or the history could tell the model, whose next call would then be deliberate
+    deployed.turn([JOB])
+    assert deployed.told[-1].endswith("job-77") and jobs.made == ["nightly"]
+    deployed.turn([("create_job", {"name": "nightly", "region": "us"})], [JOB])
+    assert jobs.made == ["nightly"] * 3
+
+
+def ask_pydantic(chat, seller, earlier=None, name=None):
+    return chat.agent.run("pay", deps=seller, message_history=earlier and earlier.all_messages(), conversation_id=name)
+
+
+def ask_openai(chat, seller, earlier=None, name=None):
+    items = [*(earlier.to_input_list() if earlier else ()), {"role": "user", "content": "pay"}]
+    return chat.runner.run(chat.agent, items, context=seller, run_config={"group_id": name})
+
+
+@pytest.mark.parametrize(("kind", "ask"), [(chats.PydanticChat, ask_pydantic), (chats.OpenAIChat, ask_openai)])
+@pytest.mark.parametrize("how", ["in a workflow", "in a step", "named", "one history"])
+def test_agents_that_take_turns_each_send_their_call_or_are_told_why_not(chat, app, jobs, ask, how):
+    async def both() -> None:
+        first = await ask(chat, "ann", name="ann" if how == "named" else None)
+        await ask(chat, "bob", first if how == "one history" else None, "bob" if how == "named" else None)
+
+    chat.script, body = [[JOB], []] * 2, both if how == "in a workflow" else app.step(both)
+
+    @app.workflow
+    async def payouts() -> None:
+        await body()
+
+    is_refused = how == "in a step"
+    with pytest.raises(surefoot.Invalid, match="Give each its own") if is_refused else contextlib.nullcontext():
+        asyncio.run(payouts.run("batch"))
+    assert len(jobs.made) == (1 if is_refused else 2)

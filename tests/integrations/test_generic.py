@@ -195,3 +195,16 @@ def test_after_a_rewind_the_same_call_gets_its_result_and_a_reworded_one_waits(s
             assert (asked.details["new"]["arguments"]["name"], jobs.made) == (wording, ["nightly"])
             run.signal(asked.id, True)
         assert (run.result(PATIENCE), jobs.made) == ("done", list(dict.fromkeys(["nightly", wording])))
+
+
+@pytest.mark.parametrize("hold_tool", [False, True])
+def test_a_call_is_the_same_after_its_tool_has_gained_a_parameter_with_a_default(start, app, jobs, hold_tool):
+    def create_job(name: str, size: float = 1, tags: tuple[str, ...] = ()) -> str:
+        return jobs.tool(name)
+
+    jobs.faults = [TimeoutError()]
+    start(hold_tool=hold_tool)("a")
+    deployed = guard(create_job, app=app, conversation="chat", hold_tool=hold_tool)
+    assert deployed("a").startswith("Do not retry")
+    app.runs(status="unknown")[0].resolve("applied", result="job-77")
+    assert (deployed("a"), jobs.made) == ("job-77", ["a"])

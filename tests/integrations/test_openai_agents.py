@@ -1,6 +1,7 @@
 """What is particular to the OpenAI Agents SDK. It is imported only by the tests that run."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import sys
@@ -430,3 +431,89 @@ def test_a_def_tool_that_is_an_effect_of_the_workflow_keeps_its_own_guard(app, j
     chat = OpenAIChat(app, [app.effect(name="own", id=id)(jobs.tool)])
     assert resumed(chat, jobs, [JOB]).final_output == "done"
     assert (chat.told, jobs.made, app.runs(prefix="ticket/")) == (["job-77"], ["nightly"], [])
+
+
+def test_a_recorded_run_goes_on_after_a_strict_tool_has_gained_parameters_with_defaults(app, jobs, sdk):
+    def create_job(name: str, size: float = 1, region: str = "eu", note: str | None = None) -> str:
+        return jobs.tool(name)
+
+    jobs.faults = [TimeoutError()]
+    with pytest.raises(surefoot.OutcomeUnknown) as unknown:
+        run(OpenAIChat(app, [sdk.function_tool(jobs.tool)]), [JOB])
+    app.get(unknown.value.run_id).resolve("applied", result="job-77")
+    deployed = OpenAIChat(app, [sdk.function_tool(create_job)])
+    assert (run(deployed).final_output, deployed.told, jobs.made) == ("done", ["job-77"], ["nightly"])
+
+    jobs.faults = [TimeoutError()]
+    for chat, more in (OpenAIChat(app, [sdk.function_tool(jobs.tool)]), {}), (deployed, {"region": "eu", "note": None}):
+        with pytest.raises(Held):
+            chat.turn([("create_job", {"name": "weekly", "size": 1} | more)])
+    assert jobs.made == ["nightly", "weekly"]
+
+
+def failing_at_its_end(chat):
+    """The model's request fails where it would have said "done"."""
+    reply, failures = chat.reply, [ConnectionError("the model is down")]
+
+    def failing(asked, results):
+        if not (calls := reply(asked, results)) and failures:
+            raise failures.pop()
+        return calls
+
+    chat.reply = failing
+    return chat
+
+
+@streamed_or_not
+def test_a_turn_with_an_approval_that_is_sent_again_repeats_no_call(app, jobs, sdk, stream):
+    close = sdk.function_tool(jobs.tool, name_override="close", needs_approval=True)
+    chat = failing_at_its_end(OpenAIChat(app, [jobs.tool, close], stream=stream))
+    chat.script = [[JOB], [("close", {"name": "account"})], []] * 2
+
+    @app.workflow
+    async def support() -> str:
+        with contextlib.suppress(ConnectionError):
+            await chat.runner.run(chat.agent, "go")
+        return (await chat.runner.run(chat.agent, "go")).final_output
+
+    with app.worker():
+        handle = asyncio.run(support.start("ticket"))
+        for _ in range(2):
+            handle.signal(eventually(handle.pending)[0].id, True)
+        assert handle.result(timeout=PATIENCE) == "done"
+    assert (jobs.made, chat.told) == (["nightly", "account"], ["job-1", "job-2"])
+
+
+@pytest.mark.parametrize("place", ["workflow", "step"])
+@pytest.mark.parametrize(
+    ("second", "groups", "made"),
+    [
+        ({"input": "pay bob"}, "", None),
+        ({"context": "bob"}, "", None),
+        ({}, "", 1),
+        ({"context": "bob"}, "aa", 1),
+        ({"context": "bob"}, "ab", 2),
+    ],
+)
+def test_another_agent_in_the_run_is_not_given_a_call_that_may_be_about_someone_else(
+    app, jobs, place, second, groups, made
+):
+    chat = failing_at_its_end(OpenAIChat(app, [jobs.tool]))
+    chat.script = [[JOB], []] * 2
+    configs = [{"run_config": {"group_id": each}} for each in groups] or [{}, {}]
+
+    async def both() -> None:
+        first = {"input": "pay ann", "context": "ann"}
+        with contextlib.suppress(ConnectionError):
+            await chat.runner.run(chat.agent, **first, **configs[0])
+        await chat.runner.run(chat.agent, **first | second, **configs[1])
+
+    body = app.step(both) if place == "step" else both
+
+    @app.workflow
+    async def payouts() -> None:
+        await body()
+
+    with contextlib.nullcontext() if made else pytest.raises(surefoot.Invalid, match="its own run_config"):
+        asyncio.run(payouts.run("batch"))
+    assert len(jobs.made) == (made or 1)

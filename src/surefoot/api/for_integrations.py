@@ -1,12 +1,14 @@
 """All that `surefoot.integrations` uses beyond the public API. None of it is public."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from surefoot.api.inside import current
 from surefoot.api.place import Home
+from surefoot.core.chain import Key
 from surefoot.core.events import RunRef
 from surefoot.engine.context import SCOPE, workflow_calls
-from surefoot.engine.flow import block
+from surefoot.engine.flow import block, drive
 
 
 def new_agent_run_id() -> str:
@@ -22,6 +24,20 @@ def unclaimed_runs() -> dict[str, str]:
         return {}
     run = scope.run.run
     return {via.id: f"{run.start.seed}/{run.rewinds}" for via in run.unclaimed if isinstance(via, RunRef)}
+
+
+def calling_code() -> object:
+    """One object for as long as this workflow or attempt runs, and another for its replay or its next attempt."""
+    return workflow_calls() or current()
+
+
+async def existing_streams(app: Home, names: Sequence[str]) -> set[str]:
+    """In one read, which no run records."""
+    place = app._place()
+    keys = [Key(place.tenant, "stream", name) for name in names]
+    if not await drive(place.engine.has_store()):
+        return set()
+    return {key.name for key in await drive(place.engine.read(lambda reader: reader.heads(keys)))}
 
 
 def read_gauges(app: Home) -> dict[str, dict[str, Any]]:

@@ -14,17 +14,19 @@ which joins run 1 and gets its receipt. That is *delivered* to the model. So if 
 """
 
 import asyncio
+import itertools
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import sha256
 from typing import Any
 
 import surefoot
 from surefoot import Status
+from surefoot.api.for_integrations import existing_streams
 from surefoot.integrations._answers import ENDED, NOT_STARTED, Answer, ToolRuns
 from surefoot.integrations._registry import registered
 from surefoot.integrations._series import Seen, Series, state_name, swap
@@ -36,6 +38,7 @@ Record = Callable[[Send], Awaitable[Any]]  # runs a function, as a step if the c
 UNFIT = "\x00-\x1f\x7f-\x9f\ud800-\udfff"
 
 POLL_SECONDS = 0.05
+_MOST_FORMS = 255  # every choice among eight parameters, or any two among twenty-two
 _POLLS_FOR_A_START = 100  # a run is claimed a moment before it starts; past this its caller is taken to be gone
 
 _sending: ContextVar[dict[str, str | None]] = ContextVar("surefoot.sending")
@@ -48,6 +51,19 @@ class ToolCall:
     arguments: Mapping[str, Any]  # JSON data
     id: str | None = None  # the same when this very call is resumed after a crash, and for no other call
     model_id: str | None = None  # the id that the model gave it
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the tool's parameters
+
+    def earlier_forms(self) -> Iterator["ToolCall"]:
+        """The call as it would have been before the tool gained parameters that it leaves at their defaults."""
+        unset = [name for name, value in self.arguments.items() if (name, value) in self.defaults.items()]
+        choices = (each for count in range(len(unset)) for each in itertools.combinations(unset, count + 1))
+        for added in itertools.islice(choices, _MOST_FORMS):
+            yield replace(self, arguments={name: each for name, each in self.arguments.items() if name not in added})
+
+    def as_in(self, run_id: str) -> "ToolCall":
+        """In the form that this run was given."""
+        forms = itertools.chain([self], self.earlier_forms())
+        return next((each for each in forms if run_id.startswith(each.series)), self)
 
     @property
     def series(self) -> str:
@@ -92,14 +108,14 @@ class Guard:
         claim, waited_for = partial(self._claim, call, seen), None
         while True:
             run_id, is_own = await (record(claim) if record else claim())
-            answer = await self.send(run_id, call, send, **options)
+            answer = await self.send(run_id, call.as_in(run_id), send, **options)
             if is_own or run_id == waited_for:
                 return answer
             waited_for = run_id  # it was in the way and is settled now, so claim again
 
     async def _claim(self, call: ToolCall, seen: Seen | None) -> tuple[str, bool]:
         """A run's id, and whether that run answers this call. If not, it is one that must be settled first."""
-        name, polls = call.series, 0
+        name, polls = await self.series_of(call), 0
         state = self._state(name)
         while True:  # until no other caller changes the state between the read and the swap
             delivering = set(self._delivering)  # before the read, so that a delivery shows in one or the other
@@ -132,6 +148,12 @@ class Guard:
             if not changes or await swap(state, changes, read.revision):
                 return f"{name}/{number}", True
 
+    async def series_of(self, call: ToolCall) -> str:
+        """Its own, unless only an earlier form of the call has one."""
+        names = [each.series for each in (call, *call.earlier_forms())]
+        found = await existing_streams(self.app, [*map(state_name, names)]) if names[1:] else ()
+        return next((name for name in names if state_name(name) in found), names[0])
+
     async def _first_open_run(self, name: str, series: Series) -> tuple[str, Status | None]:
         """An earlier run that had failed and is being tried again by its own call; or else the latest, open or not."""
         for number in (*series.failed, series.latest):
@@ -142,8 +164,9 @@ class Guard:
 
     async def claimed(self, call: ToolCall) -> str | None:
         """The run that this very call has claimed, if any."""
-        number = (await self._read(call.series)).number_of(call.id)
-        return f"{call.series}/{number}" if number else None
+        name = await self.series_of(call)
+        number = (await self._read(name)).number_of(call.id)
+        return f"{name}/{number}" if number else None
 
     async def find(self, call: ToolCall) -> str | None:
         """As `claimed`, for a call in a conversation's history, whose arguments may not be those that were sent."""

@@ -57,10 +57,11 @@ class ToolHold:
             return None  # the call is being resumed, and its run has the answer
         read = await self._state.aio.read()
         sent: list[str] = read.value.get("sent", [])
-        this_call = [self.call.series, self.call.id]
+        series = await self.guard.series_of(self.call)
+        this_call = [series, self.call.id]
         if self.call.id is not None and read.value.get("refused", {}).get("call") == this_call:
             return str(read.value["refused"]["text"])
-        identical = [each for each in sent if each.startswith(f"{self.call.series}/")]
+        identical = [each for each in sent if each.startswith(f"{series}/")]
         others = [each for each in sent if each not in identical]
         beside = set(filter(self.guard.is_awaited, others))  # this call is made beside those, not in their place
         for run_id in others:

@@ -15,6 +15,7 @@ from surefoot.integrations._guard import Guard, Record, Send, ToolCall
 from surefoot.integrations._lost_replies import raise_if_lost
 from surefoot.integrations._series import Seen
 from surefoot.integrations._tool_hold import ToolHold, refusal_error
+from surefoot.integrations._unnamed import UnnamedRun
 
 T = TypeVar("T")
 
@@ -82,6 +83,12 @@ class Tools:
         if not isinstance(run_id, str) or not run_id:
             raise surefoot.Invalid(f"{call.tool} was not called: its key must be a non-empty string, not {run_id!r}.")
         return run_id
+
+    def ambiguity(
+        self, call: ToolCall, run: UnnamedRun | None, is_in_history: Callable[[ToolCall], bool]
+    ) -> surefoot.Invalid | None:
+        """The error that must stop the agent, if this call may or may not be another agent's. A key tells."""
+        return run.refusal(call, is_in_history) if run and "key" not in self.options(call.tool) else None
 
     def raise_if_lost(self, tool: str, text: object, cause: BaseException | None = None) -> None:
         raise_if_lost(text, cause, hold_errors=self.options(tool).get("hold_errors", False))

@@ -143,7 +143,9 @@ class _Tool:
                     value if self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
                 )
         conversation = _checked(self._conversation()) if callable(self._conversation) else self._conversation
-        return ToolCall(conversation, self._name, {name: self._as_data(name, value) for name, value in named.items()})
+        data = {name: self._as_data(name, value) for name, value in named.items()}
+        unset = [each.name for each in self._signature.parameters.values() if _is_at_its_default(each, named)]
+        return ToolCall(conversation, self._name, data, defaults={name: data[name] for name in unset})
 
     def _as_data(self, name: str, value: object) -> Any:
         try:
@@ -198,6 +200,10 @@ class _Tool:
         text = str(error) if isinstance(error, surefoot.Conflict) else do_not_retry(error)
         log.warning("%s", text if text.isprintable() else ascii(text))
         return text
+
+
+def _is_at_its_default(parameter: inspect.Parameter, named: dict[str, Any]) -> bool:
+    return parameter.name in named and named[parameter.name] == parameter.default
 
 
 def _checked(conversation: object) -> str:

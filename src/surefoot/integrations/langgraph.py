@@ -202,7 +202,8 @@ class _GuardedTool:
             returned.append(output)
             return _stored("output", output, input["id"])
 
-        call = ToolCall(history.thread, self._name, self._arguments(input), history.call_id, input["id"])
+        arguments, defaults = self._arguments(input), _defaults(self._tool)
+        call = ToolCall(history.thread, self._name, arguments, history.call_id, input["id"], defaults)
         answer = await self._tools.call(call, send, history.seen)
         await self._tools.delivered(answer, self._name)
         if unsent and answer.error is not None:

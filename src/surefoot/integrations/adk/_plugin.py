@@ -202,8 +202,9 @@ def _asked_by_a_node(tool: str, args: dict[str, Any], context: ToolContext) -> A
 
 def _tool_call(history: History, asked: Asked, context: InvocationContext) -> ToolCall:
     name = asked.call.name or ""
-    arguments = _defaults(context, asked.event.author, name) | (asked.call.args or {})
-    return ToolCall(history.conversation, name, as_data(arguments), asked.id, asked.call.id)
+    defaults = _defaults(context, asked.event.author, name)
+    arguments = as_data(defaults | (asked.call.args or {}))
+    return ToolCall(history.conversation, name, arguments, asked.id, asked.call.id, defaults)
 
 
 def _defaults(context: InvocationContext, author: str, tool: str) -> dict[str, Any]:

@@ -83,13 +83,17 @@ class SurefootRunner:
 
     async def run(self, starting_agent: Agent[Any], input: Any, **kwargs: Any) -> RunResult:
         """As `Runner.run`. In a workflow it asks for each approval itself, and so returns no interruptions."""
-        result: RunResult = await self._until_interrupted(starting_agent, input, kwargs)
-        while result.interruptions and in_workflow():
-            state = result.to_state()
-            answers = await asyncio.gather(*map(_ask, result.interruptions))
-            for item, is_approved in zip(result.interruptions, answers, strict=True):
-                (state.approve if is_approved else state.reject)(item)
-            result = await self._until_interrupted(starting_agent, state, kwargs, _IN_THE_STATE)
+        run = self._new_run(starting_agent, input, kwargs)
+        async with run.finishing():
+            result: RunResult = await self._until_interrupted(run, starting_agent, input, kwargs)
+            while result.interruptions and in_workflow():
+                run.stop_if_held()
+                state = result.to_state()
+                answers = await asyncio.gather(*map(_ask, result.interruptions))
+                for item, is_approved in zip(result.interruptions, answers, strict=True):
+                    (state.approve if is_approved else state.reject)(item)
+                rest = {name: value for name, value in kwargs.items() if name not in _IN_THE_STATE}
+                result = await self._until_interrupted(run, starting_agent, state, rest)
         return result
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **kwargs: Any) -> RunResult:
@@ -99,35 +103,29 @@ class SurefootRunner:
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **kwargs: Any) -> RunResultStreaming:
         """As `Runner.run_streamed`. Approvals come back as its `interruptions`."""
-        return self._streamed(self._new_run(kwargs), starting_agent, input, kwargs)
+        run = self._new_run(starting_agent, input, kwargs)
 
-    def _new_run(self, kwargs: Mapping[str, Any]) -> AgentRun:
-        return AgentRun(self._tools, self._hosted, self._steps, conversation_of(kwargs))
-
-    async def _until_interrupted(
-        self, agent: Agent[Any], input: Any, kwargs: dict[str, Any], left_out: Collection[str] = ()
-    ) -> Any:
-        run = self._new_run(kwargs)
-        kwargs = {name: value for name, value in kwargs.items() if name not in left_out}
-        if self._is_streaming:
-            streamed = self._streamed(run, agent, input, kwargs)
-            async for _ in streamed.stream_events():
-                pass
-            return streamed
-        async with run.finishing():
-            with run.entered():
-                return await Runner.run(agent, input, **kwargs)
-
-    def _streamed(self, run: AgentRun, agent: Agent[Any], input: Any, kwargs: dict[str, Any]) -> RunResultStreaming:
         async def events(result: RunResultStreaming, stream_events: Any) -> AsyncIterator[Any]:
             async with run.finishing(), contextlib.aclosing(stream_events()) as stream:
                 async for event in stream:
                     yield event
 
         with run.entered():  # the SDK's task takes the context with it
-            result = Runner.run_streamed(agent, input, **kwargs)
+            result = Runner.run_streamed(starting_agent, input, **kwargs)
         intercept(result, "stream_events", events)
         return result
+
+    def _new_run(self, agent: Agent[Any], input: Any, kwargs: Mapping[str, Any]) -> AgentRun:
+        return AgentRun(self._tools, self._hosted, self._steps, *conversation_of(agent.name, input, kwargs))
+
+    async def _until_interrupted(self, run: AgentRun, agent: Agent[Any], input: Any, kwargs: dict[str, Any]) -> Any:
+        with run.entered():
+            if not self._is_streaming:
+                return await Runner.run(agent, input, **kwargs)
+            streamed = Runner.run_streamed(agent, input, **kwargs)
+        async for _ in streamed.stream_events():
+            pass
+        return streamed
 
 
 async def _ask(item: ToolApprovalItem) -> bool:

@@ -111,7 +111,11 @@ class _FunctionCall:
                 raise
             return _tools.plain(self._as_data(returned[-1]))
 
-        answer = await self._run.effect(self.name, self._named(), self._context.tool_call_id, send)
+        properties = self._tool.params_json_schema.get("properties", {})
+        defaults = _tools.defaults(properties)
+        unstated = dict.fromkeys(properties if self._tool.strict_json_schema else ())  # it omits a default of None
+        arguments, call_id = self._named(defaults), self._context.tool_call_id
+        answer = await self._run.effect(self.name, arguments, call_id, send, unstated | defaults)
         if answer.error is not None:
             return Result(await self._failure(answer), is_sdk_generated_error=True)
         if returned and not in_workflow():  # nothing replays this run, so the value need not pass through JSON
@@ -128,13 +132,12 @@ class _FunctionCall:
             raise answer.error
         return await _tools.awaited(handler(self._context, answer.error))
 
-    def _named(self) -> dict[str, Any]:
+    def _named(self, defaults: dict[str, Any]) -> dict[str, Any]:
         """What the model asked for, with defaults filled in."""
         try:
             asked = json.loads(self._arguments or "{}")
         except ValueError:
             asked = self._arguments
-        defaults = _tools.defaults(self._tool.params_json_schema.get("properties", {}))
         return defaults | asked if isinstance(asked, dict) else {"input": asked}
 
     def _as_data(self, value: Any) -> Any:

@@ -32,10 +32,10 @@ from pydantic_ai.tools import AgentDepsT
 from pydantic_ai.toolsets import AbstractToolset
 
 import surefoot
-from surefoot.api.for_integrations import new_agent_run_id
 from surefoot.integrations import _where
 from surefoot.integrations._steps import emit_text, report_tokens, run_agent
 from surefoot.integrations._tools import ToolOptions, Tools
+from surefoot.integrations.pydantic_ai import _ids
 from surefoot.integrations.pydantic_ai._outcomes import CODEC
 from surefoot.integrations.pydantic_ai._units import GuardedToolset, Units, note_response, stop_if_held
 
@@ -108,14 +108,10 @@ class SurefootDurability(BaseDurabilityCapability[AgentDepsT]):
         return (lambda: datetime.now(UTC)) if self.in_durable_context else None
 
     def get_default_run_id(self) -> str | None:
-        current = _where.current()
-        if current is None or not current.run_id:
-            return None
-        # In a step's body nothing is recorded, but its key is the same for each attempt.
-        return f"{current.run_id}:{new_agent_run_id()[-12:]}"
+        return _ids.new_run_id()
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
-        return run_id
+        return _ids.conversation_id(run_id)
 
     async def get_run_start_time(self, run_id: str) -> datetime | None:
         return surefoot.now() if self.in_durable_context else None

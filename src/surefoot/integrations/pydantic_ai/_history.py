@@ -9,6 +9,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, RetryPromptPart, T
 
 from surefoot.integrations import _tools
 from surefoot.integrations._answers import Answer
+from surefoot.integrations._guard import ToolCall
 from surefoot.integrations.pydantic_ai._outcomes import as_data, returned
 
 
@@ -51,6 +52,9 @@ class History:
         self.tool_name = own.call.tool_name if own else None  # as the model knows it, with any prefix
         self._calls = {each.id: each for each in calls}
         self._certain = {*answered, *(each.id for each in calls if own and each.response is own.response)}
+
+    def has(self, call: ToolCall) -> bool:
+        return call.id in self._calls
 
     def seen(self, call_id: str, outcome: Answer | None) -> bool | None:
         """An answer that is not the tool's own may be a hook's doing, or was patched in for a dangling call."""

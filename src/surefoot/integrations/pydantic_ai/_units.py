@@ -21,8 +21,9 @@ from surefoot.integrations._answers import HELD, Answer
 from surefoot.integrations._guard import ToolCall
 from surefoot.integrations._steps import Body, Steps
 from surefoot.integrations._tools import Tools
+from surefoot.integrations._unnamed import UnnamedRun
 from surefoot.integrations._where import in_a_body, in_workflow
-from surefoot.integrations.pydantic_ai import _outcomes
+from surefoot.integrations.pydantic_ai import _ids, _outcomes
 from surefoot.integrations.pydantic_ai._history import Asked, History, calls_in
 from surefoot.integrations.pydantic_ai._outcomes import CODEC, as_data
 
@@ -35,6 +36,7 @@ class _AgentRun:
     held: dict[str | None, Exception] = field(default_factory=dict)
     time: datetime | None = None  # in a workflow: when the run began, or the model last responded
     has_recalled: bool = False
+    unnamed: UnnamedRun | None = None
 
     def now(self) -> datetime:
         """The clock that stamps messages. A replay must stamp them alike, or it could not pass them to a call."""
@@ -73,6 +75,8 @@ class Units:
         # Runs that an earlier release began have no record of their time, nor of interrupted calls.
         is_new = surefoot.patched("surefoot.messages")
         this_run = _AgentRun(time=surefoot.now() if is_new and in_workflow() else None, has_recalled=not is_new)
+        if _ids.is_shared(ctx.conversation_id):
+            this_run.unnamed = UnnamedRun("conversation_id", ctx.prompt, ctx.deps)
         token = _agent_run.set(this_run)
         try:
             with override_now_utc(this_run.now):
@@ -154,7 +158,12 @@ class Units:
                 _raise_if_from_the_body(outcome, arguments, kind)
             return _outcomes.stored(outcome)
 
-        call = ToolCall(_conversation(ctx), name, as_data(arguments), history.call_id, ctx.tool_call_id)
+        definition = getattr(tool, "tool_def", tool)  # a dynamic toolset gives that alone
+        defaults = _tools.defaults(definition.parameters_json_schema.get("properties", {}))
+        call = ToolCall(_conversation(ctx), name, as_data(arguments), history.call_id, ctx.tool_call_id, defaults)
+        if refusal := self.tools.ambiguity(call, _this_run().unnamed, history.has):
+            _this_run().held[ctx.tool_call_id] = refusal
+            raise refusal
         answer = await self.tools.call(call, send, history.seen, partial(self._steps.claim, place))
         if pause := getattr(answer.error, "outcome", None):
             return pause
