@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -392,3 +393,87 @@ def test_agents_that_take_turns_each_send_their_call_or_are_told_why_not(chat, a
     with pytest.raises(surefoot.Invalid, match="Give each its own") if is_refused else contextlib.nullcontext():
         asyncio.run(payouts.run("batch"))
     assert len(jobs.made) == (1 if is_refused else 2)
+
+
+@pytest.mark.parametrize("kind", [chats.PydanticChat, chats.LangGraphChat, chats.AdkChat, chats.OpenAIChat])
+@pytest.mark.parametrize("times", [1, 3])
+def test_a_step_that_starts_its_agent_afresh_gets_each_result_of_its_last_attempt(kind, app, jobs, times):
+    @app.step(retries=1, backoff=0)
+    async def ask() -> list[str]:
+        chat = kind(app, [jobs.tool])
+        if kind is chats.AdkChat:
+            from google.adk.sessions import InMemorySessionService
+
+            chat.build(InMemorySessionService())
+        await chat.aturn(*[[JOB]] * (times + surefoot.current().attempt - 1))
+        assert surefoot.current().attempt == 2
+        return [text.rpartition(" ")[2] for text in chat.told]
+
+    @app.workflow
+    async def support() -> list[str]:
+        return await ask()
+
+    assert asyncio.run(support.run("ticket")) == [f"job-{each + 1}" for each in range(times + 1)]
+    assert len(jobs.made) == times + 1
+
+
+@pytest.mark.parametrize("kind", [chats.PydanticChat, chats.DurablePydanticChat, chats.OpenAIChat])
+def test_a_turn_that_is_sent_again_gets_each_applied_result_in_order(chat, jobs):
+    jobs.refusals = [surefoot.NotApplied("busy")]
+    with pytest.raises(TypeError):
+        chat.turn([JOB], [JOB], [JOB], [None])  # the model's fourth reply fails
+    chat.turn([JOB], [JOB])
+    assert (chat.told, len(jobs.made)) == (["job-1", "job-2"], 2)
+    chat.forget()
+    chat.turn([JOB])
+    assert chat.told == ["job-3"]
+
+
+@pytest.mark.parametrize("is_spelled_first", [False, True])
+def test_defaults_of_any_kind_make_no_difference_if_spelled_out(kind, app, jobs, is_spelled_first):
+    def create_job(name: str, note: str | None = None, tags: list[str] = []) -> str:  # noqa: B006
+        """Create a job."""
+        return jobs.tool(name)
+
+    calls = [JOB, ("create_job", {"name": "nightly", "note": None, "tags": []})][:: -1 if is_spelled_first else 1]
+    chat, jobs.faults = kind(app, [create_job]), [TimeoutError()]
+    assert held(chat, calls[:1]).id == held(chat, calls[1:]).id
+
+
+@pytest.mark.parametrize(("kind", "ask"), [(chats.PydanticChat, ask_pydantic), (chats.OpenAIChat, ask_openai)])
+def test_neither_a_reused_context_nor_a_steps_retry_hides_that_two_agents_made_one_call(chat, app, jobs, ask):
+    context, waiting, chat.script = types.SimpleNamespace(), ["ann", "bob"], [[JOB], [], [JOB], [JOB]]
+
+    @app.step(retries=1, backoff=0)
+    async def pay_all() -> None:
+        while waiting:
+            context.seller = waiting[0]
+            await ask(chat, context)
+            del waiting[0]
+
+    @app.workflow
+    async def payouts() -> None:
+        await pay_all()
+
+    with pytest.raises(surefoot.Invalid, match="Give each its own"):
+        asyncio.run(payouts.run("batch"))
+    assert (waiting, chat.script, len(jobs.made)) == (["bob"], [], 1)
+
+
+def test_a_keyed_call_gets_its_result_after_a_deploy_has_added_defaults(app, jobs):
+    options = {"create_job": {"key": lambda name: f"job:{name}"}}
+    for tool in (jobs.tool, with_more_defaults(jobs)):
+        chat = chats.LangGraphChat(app, [tool], options=options)
+        chat.turn([JOB])
+        assert chat.told[-1].endswith("job-1") and jobs.made == ["nightly"]
+
+
+def test_adk_finds_the_first_releases_call_however_many_defaults_that_left_out(app, jobs):
+    def create_job(
+        name: str, size: float = 1, a=None, b=None, c=None, d=None, e=None, f=None, g=None, h=None, i=None, j=None
+    ) -> str:
+        return jobs.tool(name)
+
+    jobs.faults = [TimeoutError()]
+    parked = held(chats.AdkChat(app, [jobs.tool]), [JOB])  # with the arguments that it stored for the longer one
+    assert held(chats.AdkChat(app, [create_job]), [JOB]).id == parked.id

@@ -517,3 +517,30 @@ def test_another_agent_in_the_run_is_not_given_a_call_that_may_be_about_someone_
     with contextlib.nullcontext() if made else pytest.raises(surefoot.Invalid, match="its own run_config"):
         asyncio.run(payouts.run("batch"))
     assert len(jobs.made) == (made or 1)
+
+
+def test_a_turn_with_an_approval_may_be_sent_again_in_a_step_with_a_new_and_equal_context(app, jobs, sdk):
+    class Context:
+        def __init__(self):
+            self.seller = "ann"
+
+    chat = failing_at_its_end(OpenAIChat(app, [sdk.function_tool(jobs.tool, needs_approval=True)]))
+    chat.script = [[JOB], []] * 2
+
+    async def turn():
+        state = (await chat.runner.run(chat.agent, "go", context=Context())).to_state()
+        state.approve(*state.get_interruptions())
+        await chat.runner.run(chat.agent, state)
+
+    @app.step
+    async def ask() -> None:
+        with contextlib.suppress(ConnectionError):
+            await turn()
+        await turn()
+
+    @app.workflow
+    async def support() -> None:
+        await ask()
+
+    asyncio.run(support.run("ticket"))
+    assert (chat.told, jobs.made) == (["job-1"], ["nightly"])

@@ -1,9 +1,10 @@
 import asyncio
 import os
 from functools import partial
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, RunContext, Tool, capture_run_messages
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelHTTPError, ModelRetry, ToolFailed
@@ -497,3 +498,15 @@ def test_an_interrupted_call_is_told_as_unknown_and_then_as_it_was_settled(app, 
     app.get(held.value.run_id).resolve("applied", result="job-77")
     chat.turn([JOB])
     assert chat.told == ["job-77", "job-2"]
+
+
+def test_a_new_parameter_whose_default_has_a_factory_does_not_get_round_an_unknown_call(app):
+    def create_job(name: str, tags: Annotated[list[str], Field(default_factory=list)], size: float = 1) -> str:
+        return jobs.tool(name)
+
+    jobs = Jobs()
+    jobs.faults = [TimeoutError()]
+    for tool in (jobs.tool, create_job):
+        with pytest.raises(Held):
+            PydanticChat(app, [tool]).turn([JOB])
+    assert jobs.made == ["nightly"]

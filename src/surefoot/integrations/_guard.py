@@ -7,6 +7,7 @@ runs, and is answered by it:
 - After a rewind, a new call id takes the first run whose receipt is unclaimed.
 - Any other new call id joins the latest run, unless the model has seen that run's outcome. So it waits while the run
   is in flight, is refused while it is unknown, gets the result if it was applied, and sends once if it was not.
+  If the model has not heard of applied runs before that one either, it joins the first of those.
 - Otherwise the repeat is deliberate, and gets the next run once the latest has ended.
 
 For example, call A pays as run 1, and the process dies before the model hears of it. The model asks again as call B,
@@ -17,7 +18,7 @@ import asyncio
 import itertools
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +31,7 @@ from surefoot.api.for_integrations import existing_streams
 from surefoot.integrations._answers import ENDED, NOT_STARTED, Answer, ToolRuns
 from surefoot.integrations._registry import registered
 from surefoot.integrations._series import Seen, Series, state_name, swap
+from surefoot.integrations._where import in_workflow
 
 Send = Callable[[], Awaitable[Any]]
 Record = Callable[[Send], Awaitable[Any]]  # runs a function, as a step if the caller is a workflow
@@ -52,12 +54,13 @@ class ToolCall:
     id: str | None = None  # the same when this very call is resumed after a crash, and for no other call
     model_id: str | None = None  # the id that the model gave it
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of the tool's parameters
+    once_left_out: Sequence[Collection[str]] = ()  # sets of defaults that an earlier release may not have filled in
 
     def earlier_forms(self) -> Iterator["ToolCall"]:
         """The call as it would have been before the tool gained parameters that it leaves at their defaults."""
         unset = [name for name, value in self.arguments.items() if (name, value) in self.defaults.items()]
         choices = (each for count in range(len(unset)) for each in itertools.combinations(unset, count + 1))
-        for added in itertools.islice(choices, _MOST_FORMS):
+        for added in (*filter(None, self.once_left_out), *itertools.islice(choices, _MOST_FORMS)):
             yield replace(self, arguments={name: each for name, each in self.arguments.items() if name not in added})
 
     def as_in(self, run_id: str) -> "ToolCall":
@@ -120,7 +123,7 @@ class Guard:
         while True:  # until no other caller changes the state between the read and the swap
             delivering = set(self._delivering)  # before the read, so that a delivery shows in one or the other
             read = await state.aio.read()
-            series = Series(**read.value)
+            series = Series.of(read.value)
             if number := series.number_of(call.id):
                 return f"{name}/{number}", True
             latest_id = f"{name}/{series.latest}"
@@ -143,6 +146,8 @@ class Guard:
                     continue
                 elif open_id != latest_id:  # its caller is gone. If it is the latest, this call joins it
                     return open_id, False
+            elif seen:
+                number = await self._first_unheard(name, series, seen, delivering)
             if call.id is not None:
                 changes["calls"] = [*series.calls, [call.id, number]]
             if not changes or await swap(state, changes, read.revision):
@@ -153,6 +158,27 @@ class Guard:
         names = [each.series for each in (call, *call.earlier_forms())]
         found = await existing_streams(self.app, [*map(state_name, names)]) if names[1:] else ()
         return next((name for name in names if state_name(name) in found), names[0])
+
+    async def as_stored(self, run_id: str, call: ToolCall) -> ToolCall:
+        """As `ToolCall.as_in`, for a run with a key for its id. A workflow's own code may not look."""
+        if in_workflow() or not any(call.earlier_forms()) or await self.runs.status(run_id) is None:
+            return call
+        try:
+            stored = (await (await self.app.aio.get(run_id)).aio.describe()).get("arguments")
+        except (surefoot.NotFound, surefoot.Conflict, surefoot.Blocked):  # sending says why
+            return call
+        return next((each for each in call.earlier_forms() if _normal(each.arguments) == stored), call)
+
+    async def _first_unheard(self, name: str, series: Series, seen: Seen, delivering: set[str]) -> int:
+        """The latest run, unless a turn that made the call several times was lost whole, and is being sent again."""
+        first = series.latest
+        for number in range(series.latest - 1, series.delivered, -1):
+            outcome = await self.runs.settled(f"{name}/{number}")
+            if f"{name}/{number}" in delivering or any(series.sightings(number, outcome, seen)):
+                break
+            if outcome is not None and outcome.error is None:  # to join one that was not applied would send it
+                first = number
+        return first
 
     async def _first_open_run(self, name: str, series: Series) -> tuple[str, Status | None]:
         """An earlier run that had failed and is being tried again by its own call; or else the latest, open or not."""
@@ -182,7 +208,7 @@ class Guard:
         return self.app.state(state_name(series))
 
     async def _read(self, series: str) -> Series:
-        return Series(**(await self._state(series).aio.read()).value)
+        return Series.of((await self._state(series).aio.read()).value)
 
     # What the model has been told
 
@@ -197,9 +223,10 @@ class Guard:
         try:
             while True:
                 read = await state.aio.read()
-                if read.value.get("latest") != int(number) or read.value.get("delivered") == int(number):
+                series = Series.of(read.value)
+                if not series.delivered < int(number) <= series.latest:
                     return
-                if await swap(state, {"delivered": int(number)}, read.revision):
+                if await swap(state, series.changes_for_delivery(int(number)), read.revision):
                     return
         finally:
             self._delivering.discard(run_id)
@@ -209,7 +236,7 @@ class Guard:
         name, _, number = run_id.rpartition("/")
         state = self._state(name)
         while (read := await state.aio.read()).value.get("delivered") == int(number):
-            await swap(state, {"delivered": 0}, read.revision)
+            await swap(state, {"delivered": int(number) - 1}, read.revision)
 
     async def is_told(self, run_id: str, seen: Seen | None = None) -> bool:
         """Whether the model has this settled run's outcome."""

@@ -4,12 +4,13 @@ The runs of a series are numbered from 1, and have the ids `<series>/<number>`. 
 """
 
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import surefoot
 from surefoot.api.for_integrations import unclaimed_runs
+from surefoot.integrations import _where
 from surefoot.integrations._answers import Answer
 
 # Given an earlier call's id, and its outcome if it is settled: does the conversation show that the model has that
@@ -28,6 +29,26 @@ class Series:
     calls: Sequence[Sequence[Any]] = ()  # pairs of a call id and the number of its run
     failed: Sequence[int] = ()  # earlier runs that failed, and that their own calls may try again
     reclaimed: Sequence[Sequence[Any]] = ()  # pairs of a rewind and the number of a run that a call has taken since
+    delivered_in: Sequence[Any] = ()  # if that was in a body: its key, its attempt's token, and `delivered` before it
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> "Series":
+        """As the calling code finds it. What a body's earlier attempt was told is lost with that attempt's agent."""
+        series, attempt = cls(**state), _where.attempt()
+        if attempt and series.delivered_in:
+            key, token, before = series.delivered_in
+            if key == attempt[0] and token != attempt[1]:
+                return replace(series, delivered=before)
+        return series
+
+    def changes_for_delivery(self, number: int) -> dict[str, Any]:
+        if (attempt := _where.attempt()) is None:
+            return {"delivered": number} | ({"delivered_in": []} if self.delivered_in else {})
+        before = self.delivered_in[2] if attempt[0] in self.delivered_in[:1] else self.delivered
+        return {"delivered": number, "delivered_in": [*attempt, before]}
+
+    def sightings(self, number: int, outcome: Answer | None, seen: Seen | None) -> list[bool | None]:
+        return [seen(id, outcome) for id, each in self.calls if each == number] if seen else []
 
     def number_of(self, call_id: str | None) -> int | None:
         return next((number for id, number in self.calls if id == call_id), None)
@@ -48,7 +69,7 @@ class Series:
         """
         if outcome is not None and isinstance(outcome.error, surefoot.Cancelled):
             return True  # the latest can never be sent
-        was_seen = [seen(id, outcome) for id, number in self.calls if number == self.latest] if seen else []
+        was_seen = self.sightings(self.latest, outcome, seen)
         if any(was_seen):
             return True
         if was_seen and was_seen[-1] is False:  # the conversation is better evidence than the mark

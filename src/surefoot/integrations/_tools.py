@@ -126,7 +126,7 @@ class Tools:
 
         options["lookup"] = find and lookup
         if run_id:
-            answer = await self.guard.send(run_id, call, attempt, **options)
+            answer = await self.guard.send(run_id, await self.guard.as_stored(run_id, call), attempt, **options)
         else:
             answer = await self.guard.call(call, attempt, seen=seen, record=record, **options)
         return Answer("", error=refusal_error(str(answer.error))) if hasattr(answer.error, "is_held") else answer

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextvars import ContextVar
+from enum import Enum
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -57,13 +58,13 @@ class SurefootPlugin(BasePlugin):
     async def _run(self, tool: BaseTool, args: dict[str, Any], context: ToolContext, invoke: Invoke) -> Any:
         is_effect = tool.name not in _STEERING_TOOLS and self._tools.is_effect(tool.name, getattr(tool, "func", None))
         try:
-            return await (self._guarded(tool.name, args, context, invoke) if is_effect else invoke())
+            return await (self._guarded(tool, args, context, invoke) if is_effect else invoke())
         except HELD as held:
             context.actions.state_delta[f"{_HELD_KEY}{context.function_call_id}"] = str(held)
             raise
 
-    async def _guarded(self, tool: str, args: dict[str, Any], context: ToolContext, invoke: Invoke) -> Any:
-        history, actions = History(context.session), context.actions
+    async def _guarded(self, called: BaseTool, args: dict[str, Any], context: ToolContext, invoke: Invoke) -> Any:
+        tool, history, actions = called.name, History(context.session), context.actions
         asked = history.newest.get(context.function_call_id) or _asked_by_a_node(tool, args, context)
         before = as_data({key: value for key, value in context.state.to_dict().items() if key[:5] != "temp:"})
         returned: list[Any] = []
@@ -81,7 +82,7 @@ class SurefootPlugin(BasePlugin):
                 raise _tools.pause("The tool paused to ask for input, confirmation or credentials.")
             return _stored(returned[-1], actions, before)
 
-        call = _tool_call(history, asked, context.get_invocation_context())
+        call = _tool_call(history, asked, called)
         answer = await self._tools.call(call, send, partial(history.seen, asked))
         await self._tools.delivered(answer, tool)
         if paused and paused[0] is not None:
@@ -144,7 +145,7 @@ class SurefootPlugin(BasePlugin):
         self, context: InvocationContext, history: History, asked: Asked, event: Event, response: types.FunctionResponse
     ) -> bool:
         """Fill in the response with what is known of the call. False if there is nothing new to tell."""
-        call = _tool_call(history, asked, context)
+        call = _tool_call(history, asked, _listed_tool(context, asked))
         try:
             run_id = self._tools.business_key(call) or await self._tools.guard.claimed(call)
         except surefoot.Invalid:
@@ -200,22 +201,29 @@ def _asked_by_a_node(tool: str, args: dict[str, Any], context: ToolContext) -> A
     return Asked(event, types.FunctionCall(id=context.node_path or context.function_call_id, name=tool, args=args))
 
 
-def _tool_call(history: History, asked: Asked, context: InvocationContext) -> ToolCall:
-    name = asked.call.name or ""
-    defaults = _defaults(context, asked.event.author, name)
-    arguments = as_data(defaults | (asked.call.args or {}))
-    return ToolCall(history.conversation, name, arguments, asked.id, asked.call.id, defaults)
+def _tool_call(history: History, asked: Asked, tool: object) -> ToolCall:
+    declared, given = _defaults(getattr(tool, "func", tool)), as_data(asked.call.args or {})
+    name, defaults, filled = asked.call.name or "", as_data(declared), declared.keys() - given.keys()
+    # Surefoot 0.1 filled in only strings and numbers, and nothing for a toolset's tools.
+    left_out = [{each for each in filled if not isinstance(declared[each], str | int | float)}, filled]
+    return ToolCall(history.conversation, name, defaults | given, asked.id, asked.call.id, defaults, left_out)
 
 
-def _defaults(context: InvocationContext, author: str, tool: str) -> dict[str, Any]:
-    """To spell out a function's default does not make another call of it."""
+def _listed_tool(context: InvocationContext, asked: Asked) -> object:
+    """None if it is in a toolset. Its call is then found by its id."""
     root = getattr(context.agent, "root_agent", None)
-    for each in getattr(root and root.find_agent(author), "tools", ()):
-        function = getattr(each, "func", each)
-        if inspect.isroutine(function) and getattr(each, "name", function.__name__) == tool:
-            parameters = inspect.signature(function).parameters.values()
-            return {each.name: each.default for each in parameters if isinstance(each.default, str | int | float)}
-    return {}
+    tools = getattr(root and root.find_agent(asked.event.author), "tools", ())
+    return next((t for t in tools if getattr(t, "name", getattr(t, "__name__", None)) == asked.call.name), None)
+
+
+def _defaults(function: object) -> dict[str, Any]:
+    """To spell out a function's default does not make another call of it."""
+    parameters = inspect.signature(function).parameters.values() if inspect.isroutine(function) else ()
+    return {each.name: each.default for each in parameters if _is_data(each.default) and each.name != "tool_context"}
+
+
+def _is_data(default: object) -> bool:
+    return default is None or isinstance(default, str | int | float | list | tuple | dict | Enum)
 
 
 def _error_text(result: Any) -> object:

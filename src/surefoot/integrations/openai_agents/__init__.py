@@ -116,7 +116,7 @@ class SurefootRunner:
         return result
 
     def _new_run(self, agent: Agent[Any], input: Any, kwargs: Mapping[str, Any]) -> AgentRun:
-        return AgentRun(self._tools, self._hosted, self._steps, *conversation_of(agent.name, input, kwargs))
+        return AgentRun(self._tools, self._hosted, self._steps, *conversation_of(agent, input, kwargs))
 
     async def _until_interrupted(self, run: AgentRun, agent: Agent[Any], input: Any, kwargs: dict[str, Any]) -> Any:
         with run.entered():

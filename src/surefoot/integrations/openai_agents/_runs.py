@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from agents import OpenAIConversationsSession, RunState
+from agents import Agent, OpenAIConversationsSession, RunState
 
 import surefoot
 from surefoot.integrations import _tools
@@ -150,7 +150,7 @@ class AgentRun:
         return [each for each in self.turn.input if isinstance(each, Mapping) and each.get("call_id", "") == sdk_id]
 
 
-def conversation_of(agent: str, input: object, kwargs: Mapping[str, Any]) -> tuple[str, UnnamedRun | None]:
+def conversation_of(agent: Agent[Any], input: object, kwargs: Mapping[str, Any]) -> tuple[str, UnnamedRun | None]:
     config = kwargs.get("run_config")
     group = config.get("group_id") if isinstance(config, Mapping) else getattr(config, "group_id", None)
     if named := group or kwargs.get("conversation_id"):
@@ -160,7 +160,12 @@ def conversation_of(agent: str, input: object, kwargs: Mapping[str, Any]) -> tup
     if session is not None and not isinstance(session, OpenAIConversationsSession):
         return str(session.session_id), None
     if in_workflow() or in_a_body():
-        return surefoot.current().run_id, UnnamedRun("run_config.group_id", agent, input, kwargs.get("context"))
+        context = kwargs.get("context")
+        if isinstance(input, RunState):
+            context = context or (input._context and input._context.context)
+            input = input._original_input
+        unnamed = UnnamedRun("run_config.group_id", agent.name, agent.instructions, input, context)
+        return surefoot.current().run_id, unnamed
     return uuid.uuid4().hex, None
 
 

@@ -50,6 +50,7 @@ class History:
         own = next((each for each in reversed(calls) if each.call.tool_call_id == ctx.tool_call_id), None)
         self.call_id = own.id if own else f"{ctx.tool_call_id}@{ctx.run_id}:{ctx.run_step}"
         self.tool_name = own.call.tool_name if own else None  # as the model knows it, with any prefix
+        self.arguments = own.call.args_as_dict() if own else None  # as the model gave them
         self._calls = {each.id: each for each in calls}
         self._certain = {*answered, *(each.id for each in calls if own and each.response is own.response)}
 

@@ -76,7 +76,7 @@ class Units:
         is_new = surefoot.patched("surefoot.messages")
         this_run = _AgentRun(time=surefoot.now() if is_new and in_workflow() else None, has_recalled=not is_new)
         if _ids.is_shared(ctx.conversation_id):
-            this_run.unnamed = UnnamedRun("conversation_id", ctx.prompt, ctx.deps)
+            this_run.unnamed = UnnamedRun("conversation_id", ctx.agent and ctx.agent.name, ctx.prompt, ctx.deps)
         token = _agent_run.set(this_run)
         try:
             with override_now_utc(this_run.now):
@@ -160,7 +160,10 @@ class Units:
 
         definition = getattr(tool, "tool_def", tool)  # a dynamic toolset gives that alone
         defaults = _tools.defaults(definition.parameters_json_schema.get("properties", {}))
-        call = ToolCall(_conversation(ctx), name, as_data(arguments), history.call_id, ctx.tool_call_id, defaults)
+        data = as_data(arguments)
+        if history.arguments is not None and history.arguments.keys() <= data.keys():  # a factory's is in no schema
+            defaults |= {name: data[name] for name in data.keys() - history.arguments.keys()}
+        call = ToolCall(_conversation(ctx), name, data, history.call_id, ctx.tool_call_id, defaults)
         if refusal := self.tools.ambiguity(call, _this_run().unnamed, history.has):
             _this_run().held[ctx.tool_call_id] = refusal
             raise refusal
