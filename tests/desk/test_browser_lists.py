@@ -232,7 +232,7 @@ def test_labels_lead_to_their_runs_and_limits_are_shown(app, page):
     with app.using(labels={"team": "<b>ops"}, priority=2):
         flow.start("labelled")
     page.goto("")
-    expect(page.get_by_text("The limit '<one>' (1 at once): 0 holding, 1 waiting.")).to_be_visible()
+    expect(page.get_by_text("The limit '<one>' (1 at once): 0 holding, 1 reserved, 1 waiting.")).to_be_visible()
     page.goto("#/runs?show=all")
     rows(page).filter(has_text="for the limit '<one>'").click()
     expect(page.get_by_text("under the limit <one>")).to_contain_text("priority 2")
