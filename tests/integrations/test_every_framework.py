@@ -477,3 +477,18 @@ def test_adk_finds_the_first_releases_call_however_many_defaults_that_left_out(a
     jobs.faults = [TimeoutError()]
     parked = held(chats.AdkChat(app, [jobs.tool]), [JOB])  # with the arguments that it stored for the longer one
     assert held(chats.AdkChat(app, [create_job]), [JOB]).id == parked.id
+
+
+@pytest.mark.parametrize("options", [{}, {"key": lambda name: f"job:{name}"}], ids=["plain", "keyed"])
+def test_adk_tells_a_new_turn_what_came_of_a_toolsets_call_that_left_a_default_out(app, jobs, options):
+    from google.adk.tools import FunctionTool
+    from google.adk.tools.base_toolset import BaseToolset
+
+    class Toolset(BaseToolset):
+        async def get_tools(self, readonly_context=None):
+            return [FunctionTool(jobs.tool)]
+
+    chat, jobs.faults = chats.AdkChat(app, [Toolset()], options={"create_job": options}), [TimeoutError()]
+    held(chat, [JOB]).resolve("applied", result="job-77")
+    chat.turn()
+    assert (chat.told, jobs.made) == (["job-77"], ["nightly"])

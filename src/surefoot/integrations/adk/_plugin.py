@@ -147,7 +147,7 @@ class SurefootPlugin(BasePlugin):
         """Fill in the response with what is known of the call. False if there is nothing new to tell."""
         call = _tool_call(history, asked, _listed_tool(context, asked))
         try:
-            run_id = self._tools.business_key(call) or await self._tools.guard.claimed(call)
+            run_id = self._tools.business_key(call) or await self._tools.guard.find(call)
         except surefoot.Invalid:
             return False
         if run_id is None and call.tool not in self._tools.read_only:
