@@ -82,7 +82,7 @@ class StagedImport:
         self.duplicates = 0
         self.jumps = 0  # places where the sequence of a CloudEvents source skips numbers
         self.first_jump = ""
-        self.untied = 0  # finished runs whose links to others still name the file's tenant
+        self.broken_links = 0  # finished runs whose links to others still name the file's tenant
         self._tenant = tenant
         self._stream = stream
         self._progress = progress
@@ -284,7 +284,7 @@ class _History:
                 raise self._row.fault(
                     f"Run {head.key.name!r} is unfinished and tied to other runs. Leave out --tenant."
                 )
-            self._staged.untied += 1
+            self._staged.broken_links += 1
         if self._state is not None and self.applied >= checkpoint.USUAL_SPAN:
             latest = state.checkpoint_of(head.key, state.Position(head.link, self._state.position.value))
             self._checkpoints += filter(None, [latest])

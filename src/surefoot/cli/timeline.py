@@ -97,10 +97,10 @@ class Printer:
         for need in [each for each in needs if each.kind == "concurrency"][:1]:
             rows = self._target.client.read(lambda reader: reader.limits().look(need.bucket, 0))  # noqa: B023
             rows = [row for row in rows if row.run and row.tenant == run.ref.tenant]
-            rows = [row for row in rows if row.run != run.ref.id or not row.is_reserved_for_good]
+            rows = [row for row in rows if row.run != run.ref.id or not row.is_reserved]
             if rows:
                 yield plain(f"Ahead of it in {permits.named(need.use)}: {_runs_of(rows)}.", "dim")
-            if kept := [row for row in rows if row.is_reserved_for_good]:
+            if kept := [row for row in rows if row.is_reserved]:
                 yield plain(f"A place is reserved for {_runs_of(kept)}, not yet started. Resume or cancel that.", "dim")
 
     def _timeline(self, seen: RunView, run: Run) -> Iterator[Text]:

@@ -138,9 +138,9 @@ def _import(
     if staged.jumps:
         places = counted(staged.jumps, "place")
         warn(f"Events may be missing: a source's sequence skips numbers in {places}. {staged.first_jump}.")
-    if staged.untied:
+    if staged.broken_links:
         warn(
-            f"The links of {counted(staged.untied, 'run')} to parents or children still name the file's tenant, so an "
-            "undo or a rewind will not follow them here. To keep that possible, import without --tenant."
+            f"The links of {counted(staged.broken_links, 'run')} to parents or children still name the file's tenant, "
+            "so an undo or a rewind will not follow them here. To keep that possible, import without --tenant."
         )
     return done

@@ -57,7 +57,7 @@ class Row(NamedTuple):
         return holder_id(self.tenant, self.run, self.call)
 
     @property
-    def is_reserved_for_good(self) -> bool:
+    def is_reserved(self) -> bool:
         """An invitation that does not lapse."""
         return self.state == INVITED and self.expires is None
 

@@ -19,7 +19,7 @@ STREAM_PREFIX = "surefoot.schedule/"
 MOST_QUEUED = 100
 LEAST_CATCH_UP = 5.0  # no worker is there at the very instant
 _MOST_MISSED = 1000  # in one entry, since counting them holds the store's lock
-_CLOCK_SLACK = 60.0
+_CLOCK_SLACK = 60.0  # a record that is ahead by less is not reported
 _OVERLAPS = ("skip", "queue", "allow")
 _SHORTHANDS = {
     "@hourly": "0 * * * *",

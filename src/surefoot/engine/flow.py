@@ -146,7 +146,7 @@ class _Launched(Promise[T]):
         self.settle(*outcome)
 
 
-def _named_in_public(make_flow: Callable[P, Flow[T]]) -> Callable[P, Flow[T]]:
+def _with_public_name(make_flow: Callable[P, Flow[T]]) -> Callable[P, Flow[T]]:
     """Python's own error for wrong arguments names this function."""
     if make_flow.__qualname__ == make_flow.__name__:  # any other begins with the user's own name
         make_flow.__qualname__ = make_flow.__name__.lstrip("_")
@@ -156,7 +156,7 @@ def _named_in_public(make_flow: Callable[P, Flow[T]]) -> Callable[P, Flow[T]]:
 def blocking(make_flow: Callable[P, Flow[T]]) -> Callable[P, T]:
     """The blocking form of a flow, as a public function or method."""
 
-    @functools.wraps(_named_in_public(make_flow))
+    @functools.wraps(_with_public_name(make_flow))
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return block(make_flow(*args, **kwargs))
 
@@ -166,7 +166,7 @@ def blocking(make_flow: Callable[P, Flow[T]]) -> Callable[P, T]:
 def awaitable(make_flow: Callable[P, Flow[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """The form of a flow that asyncio can await."""
 
-    @functools.wraps(_named_in_public(make_flow))
+    @functools.wraps(_with_public_name(make_flow))
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return await drive(make_flow(*args, **kwargs))
 

@@ -54,17 +54,17 @@ class ToolCall:
     id: str | None = None  # the same when this very call is resumed after a crash, and for no other call
     model_id: str | None = None  # the id that the model gave it
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of the tool's parameters
-    once_left_out: Sequence[Collection[str]] = ()  # sets of defaults that an earlier release may not have filled in
+    legacy_omissions: Sequence[Collection[str]] = ()  # sets of defaults that Surefoot 0.1 may not have filled in
 
     def earlier_forms(self) -> Iterator["ToolCall"]:
         """The call as it would have been before the tool gained parameters that it leaves at their defaults."""
         unset = [name for name, value in self.arguments.items() if (name, value) in self.defaults.items()]
         choices = (each for count in range(len(unset)) for each in itertools.combinations(unset, count + 1))
-        for added in (*filter(None, self.once_left_out), *itertools.islice(choices, _MOST_FORMS)):
+        for added in (*filter(None, self.legacy_omissions), *itertools.islice(choices, _MOST_FORMS)):
             yield replace(self, arguments={name: each for name, each in self.arguments.items() if name not in added})
 
     def as_in(self, run_id: str) -> "ToolCall":
-        """In the form that this run was given."""
+        """This call, or the earlier form of it to whose series the run belongs."""
         forms = itertools.chain([self], self.earlier_forms())
         return next((each for each in forms if run_id.startswith(each.series)), self)
 
@@ -154,13 +154,13 @@ class Guard:
                 return f"{name}/{number}", True
 
     async def series_of(self, call: ToolCall) -> str:
-        """Its own, unless only an earlier form of the call has one."""
+        """The name of the call's series, or of an earlier form's if only that one is stored."""
         names = [each.series for each in (call, *call.earlier_forms())]
         found = await existing_streams(self.app, [*map(state_name, names)]) if names[1:] else ()
         return next((name for name in names if state_name(name) in found), names[0])
 
     async def as_stored(self, run_id: str, call: ToolCall) -> ToolCall:
-        """As `ToolCall.as_in`, for a run with a key for its id. A workflow's own code may not look."""
+        """The form of the call that a business key's run has stored. Not in a workflow, which would record the read."""
         if in_workflow() or not any(call.earlier_forms()) or await self.runs.status(run_id) is None:
             return call
         try:

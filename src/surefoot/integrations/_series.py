@@ -29,7 +29,8 @@ class Series:
     calls: Sequence[Sequence[Any]] = ()  # pairs of a call id and the number of its run
     failed: Sequence[int] = ()  # earlier runs that failed, and that their own calls may try again
     reclaimed: Sequence[Sequence[Any]] = ()  # pairs of a rewind and the number of a run that a call has taken since
-    delivered_in: Sequence[Any] = ()  # if that was in a body: its key, its attempt's token, and `delivered` before it
+    # If `delivered` was set inside a step or an effect: that call's key, its attempt's token, and the earlier value.
+    delivered_in: Sequence[Any] = ()
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "Series":
@@ -48,6 +49,7 @@ class Series:
         return {"delivered": number, "delivered_in": [*attempt, before]}
 
     def sightings(self, number: int, outcome: Answer | None, seen: Seen | None) -> list[bool | None]:
+        """What `seen` says of each call that has claimed this run."""
         return [seen(id, outcome) for id, each in self.calls if each == number] if seen else []
 
     def number_of(self, call_id: str | None) -> int | None:

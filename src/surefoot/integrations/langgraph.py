@@ -202,7 +202,8 @@ class _GuardedTool:
             returned.append(output)
             return _stored("output", output, input["id"])
 
-        arguments, defaults = self._arguments(input), _defaults(self._tool)
+        defaults = _defaults(self._tool)
+        arguments = defaults | self._arguments(input)
         call = ToolCall(history.thread, self._name, arguments, history.call_id, input["id"], defaults)
         answer = await self._tools.call(call, send, history.seen)
         await self._tools.delivered(answer, self._name)
@@ -217,11 +218,9 @@ class _GuardedTool:
         return result
 
     def _arguments(self, input: dict[str, Any]) -> dict[str, Any]:
-        """What the model asked for, with defaults filled in and without what the graph injects."""
+        """What the model asked for, without what the graph injects."""
         schema, asked = self._tool.args, self._request.tool_call["args"]
-        return _defaults(self._tool) | {
-            name: input["args"].get(name, value) if name in schema else value for name, value in asked.items()
-        }
+        return {name: input["args"].get(name, value) if name in schema else value for name, value in asked.items()}
 
     def _interrupt(self, held: surefoot.Error) -> GraphInterrupt:
         """Not by `interrupt()`, which would take an answer that was meant for the tool's own question."""

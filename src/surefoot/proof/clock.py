@@ -19,7 +19,7 @@ from surefoot.store.contract import Store
 
 _EXACT_SPAN = 120.0  # a longer advance takes `_COARSE_STEPS` steps, so that a day does not cost a day's polls
 _COARSE_STEPS = 200
-_APPROACH = 0.75
+_APPROACH = 0.75  # of the time left before an expected tick, which is the most that one step may take
 _POLLED_WITHIN = 0.25  # seconds, for a worker to act at an expected time and then name the next
 _TURNS_WHEN_UNHOOKED = 24
 _STUCK_SECONDS = 5.0  # real time after which a thread is taken to be blocked on something of its own
